@@ -1,0 +1,3 @@
+from dicom_node.cli import main
+
+main(prog_name="scopenode")

@@ -1,0 +1,60 @@
+"""The `scopenode` command. It imports a subcommand only to run it, so that start-up stays quick."""
+
+import logging
+import os
+import pkgutil
+import warnings
+from typing import Any
+
+import click
+
+from dicom_node import __version__
+from dicom_node.errors import UserError
+
+COMMANDS = {
+    "demo": ("training.demo:demo", "Send studies through a node and a small PACS."),
+    "serve": ("dicom_node.serve:serve", "Receive studies, analyse them and deliver the results."),
+    "analyze": ("workers.analyze:analyze", "Analyse DICOM files, with no server."),
+    "status": ("dicom_node.ledger.cli:status", "Show studies and their states."),
+    "route": ("dicom_node.ledger.cli:route", "Release a held study to a pipeline."),
+    "retry": ("dicom_node.ledger.cli:retry", "Analyse or deliver a study again."),
+    "audit": ("dicom_node.ledger.cli:audit", "Read and verify the audit log."),
+    "models": ("models.cli:models", "Install and list the reference models."),
+    "train": ("training.cli:train", "Train a bundle on labelled images."),
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return pkgutil.resolve_name(COMMANDS[cmd_name][0]) if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly, as `scopenode status | head` expects.
+        except OSError as error:
+            cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            raise UserError(f"{cause}. Check the path, its permissions and the free space.") from error
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="scopenode")
+def main() -> None:
+    """An AI node for hospital PACS: colonoscopy and colposcopy studies in, DICOM SR and SEG out."""
+    protect_patient_data()
+
+
+def protect_patient_data() -> None:
+    """Keep new files private, and silence the DICOM libraries, whose messages quote header values."""
+    os.umask(0o077)
+    for library in "pydicom", "pynetdicom", "highdicom":
+        logging.getLogger(library).setLevel(logging.CRITICAL + 1)
+        warnings.filterwarnings("ignore", module=library)

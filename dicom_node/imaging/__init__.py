@@ -1,0 +1,1 @@
+"""Reading DICOM images: headers, frames and routing."""

@@ -1,0 +1,195 @@
+"""`scopenode status`, `route`, `retry` and `audit`."""
+
+import getpass
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+import click
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from dicom_node.errors import UserError
+from dicom_node.ledger import audit as audit_log
+from dicom_node.ledger import studies
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.tables import AuditEvent, Delivery, Image, State, Study
+from dicom_node.settings import Settings, config_option, data_dir_option
+from models.card import PIPELINES
+
+limit_option = click.option(
+    "--limit", default=50, type=click.IntRange(1, 10**9), help="The most rows to show [50]."
+)
+
+
+@click.command()
+@click.argument("study", required=False)
+@click.option(
+    "--state", type=click.Choice([str(state) for state in State]), help="Only studies in this state."
+)
+@limit_option
+@config_option
+@data_dir_option
+def status(
+    study: str | None, state: str | None, limit: int, config: Path | None, data_dir: Path | None
+) -> None:
+    """Show the newest studies and their states, or one STUDY and its results.
+
+    STUDY is a number from the list, an accession number or a Study Instance UID.
+    """
+    settings = Settings.load(config, data_dir=data_dir)
+    with Ledger(settings).read() as session:
+        if study:
+            found = _find(session, study)
+            _print_studies(session, [found])
+            _print_results(session, found, settings.spool)
+            return
+        counts = session.execute(select(Study.state, func.count()).group_by(Study.state)).all()
+        click.echo(", ".join(f"{count} {name}" for name, count in counts) or "No studies yet.")
+        newest = select(Study).order_by(Study.id.desc()).limit(limit)
+        if listed := session.scalars(newest.where(Study.state == state) if state else newest).all():
+            click.echo()
+            _print_studies(session, listed)
+
+
+@click.command()
+@click.argument("study")
+@click.option("--as", "pipeline", required=True, type=click.Choice(PIPELINES))
+@click.option("--without-conflicts", is_flag=True, help="Leave out images that contradict earlier ones.")
+@config_option
+@data_dir_option
+def route(
+    study: str, pipeline: str, without_conflicts: bool, config: Path | None, data_dir: Path | None
+) -> None:
+    """Release a held STUDY to a pipeline."""
+    with Ledger(Settings.load(config, data_dir=data_dir)).write() as session:
+        found = _find(session, study)
+        if found.state != State.HELD:
+            raise UserError(f"Study {found.id} is {found.state}. Only a held study can be routed.")
+        conflicts = session.scalars(select(Image.conflict).where(Image.study_id == found.id)).all()
+        if all(conflicts):
+            raise UserError(f"Every image of study {found.id} is in conflict. Send it again with new UIDs.")
+        if any(conflicts) and not without_conflicts:
+            raise UserError(
+                f"In study {found.id}, {next(filter(None, conflicts))}. Check it in the PACS. "
+                "If what arrived first is right, add --without-conflicts."
+            )
+        studies.set_route(session, found, pipeline, "by an administrator", _user())
+        studies.reopen(session, found)
+    click.echo(f"Study {found.id} goes to the {pipeline} pipeline.")
+
+
+@click.command()
+@click.argument("study")
+@config_option
+@data_dir_option
+def retry(study: str, config: Path | None, data_dir: Path | None) -> None:
+    """Analyse STUDY again if it failed or its bundle changed, and send what is still undelivered."""
+    with Ledger(Settings.load(config, data_dir=data_dir)).write() as session:
+        found = _find(session, study)
+        if found.state == State.HELD:
+            raise UserError(f"Study {found.id} is held: {found.reason}. Release it with `scopenode route`.")
+        audit_log.record(session, "study.retried", found.study_uid, _user())
+        studies.reopen(session, found)
+    click.echo(f"Study {found.id} will be tried again.")
+
+
+@click.group()
+def audit() -> None:
+    """Read and verify the audit log."""
+
+
+@audit.command()
+@click.argument("study", required=False)
+@limit_option
+@config_option
+@data_dir_option
+def show(study: str | None, limit: int, config: Path | None, data_dir: Path | None) -> None:
+    """Follow one STUDY from its arrival on, or show the newest rows."""
+    with Ledger(Settings.load(config, data_dir=data_dir)).read() as session:
+        if study:
+            events = audit_log.trail(session, study) or audit_log.trail(
+                session, _find(session, study).study_uid
+            )
+        else:
+            events = list(session.scalars(select(AuditEvent).order_by(AuditEvent.id.desc()).limit(limit)))[
+                ::-1
+            ]
+        rows = [
+            [event.id, _local(datetime.fromisoformat(event.at)), event.action, event.actor, _detail(event)]
+            for event in events
+        ]
+    _print_table(["ROW", "TIME", "ACTION", "BY", "DETAIL"], rows)
+
+
+@audit.command()
+@config_option
+@data_dir_option
+def verify(config: Path | None, data_dir: Path | None) -> None:
+    """Check the hash chain. Exits 0 only for an intact log."""
+    settings = Settings.load(config, data_dir=data_dir)
+    with Ledger(settings).read() as session:
+        click.echo(f"The audit log is intact: {audit_log.verify(session, settings.data_dir)} rows.")
+
+
+def _find(session: Session, name: str) -> Study:
+    matches = (Study.study_uid == name) | (Study.accession_number == name)
+    if name.isdecimal() and len(name) < 10:
+        matches |= Study.id == int(name)
+    match session.scalars(select(Study).where(matches).limit(10)).all():
+        case [study]:
+            return study
+        case []:
+            raise UserError(f"There is no study {name}. `scopenode status` lists them.")
+        case several:
+            uids = ", ".join(study.study_uid for study in several)
+            raise UserError(f"{name} fits several studies. Name one by its UID: {uids}")
+
+
+def _print_studies(session: Session, listed: Sequence[Study]) -> None:
+    rows = [
+        [
+            study.id,
+            _local(study.received_at.replace(tzinfo=UTC)),
+            study.accession_number or "-",
+            study.route if study.route in PIPELINES else "-",
+            session.scalar(select(func.count()).where(Image.study_id == study.id)),
+            study.state,
+            study.study_uid,
+            study.reason or "",
+        ]
+        for study in listed
+    ]
+    _print_table(
+        ["STUDY", "RECEIVED", "ACCESSION", "PIPELINE", "IMAGES", "STATE", "STUDY UID", "REASON"], rows
+    )
+
+
+def _print_results(session: Session, study: Study, spool: Path) -> None:
+    for report in study.reports:
+        click.echo(f"\nReport {report.version}: {report.summary}")
+        rows = []
+        for result in report.results:
+            deliveries = session.scalars(select(Delivery).where(Delivery.result_id == result.id))
+            fate = ", ".join(f"{delivery.destination} {delivery.state}" for delivery in deliveries)
+            rows.append([result.kind, fate or "not sent", spool / result.path])
+        _print_table(["RESULT", "DELIVERY", "FILE"], rows)
+
+
+def _print_table(headings: list[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [headings, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def _detail(event: AuditEvent) -> str:
+    return " ".join(f"{name}={json.dumps(value)}" for name, value in json.loads(event.detail).items())
+
+
+def _local(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def _user() -> str:
+    return f"user {getpass.getuser()}"

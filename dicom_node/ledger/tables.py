@@ -1,0 +1,163 @@
+"""The ledger's tables. Times are UTC. A change here needs a migration."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Literal
+
+from sqlalchemy import Enum, ForeignKey, Index, MetaData, String, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+
+def now() -> datetime:
+    return datetime.now(UTC).replace(tzinfo=None)
+
+
+class State(StrEnum):
+    RECEIVING = "receiving"
+    ANALYSING = "analysing"
+    REPORTED = "reported"
+    DELIVERING = "delivering"
+    DELIVERED = "delivered"
+    INCOMPLETE = "incomplete"
+    KEPT = "kept"
+    HELD = "held"
+    FAILED = "failed"
+
+
+class Base(DeclarativeBase):
+    # SQLite migrations can alter only constraints that have names.
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+
+
+class Study(Base):
+    __tablename__ = "study"
+    __table_args__ = (Index(None, "state", "closes_at"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    study_uid: Mapped[str] = mapped_column(unique=True)
+    patient_id: Mapped[str] = mapped_column(index=True)
+    patient_name: Mapped[str]
+    accession_number: Mapped[str] = mapped_column(index=True)
+    route: Mapped[str]
+    """A pipeline, "hold" or "unknown"."""
+    route_reason: Mapped[str]
+    state: Mapped[State] = mapped_column(
+        Enum(
+            State,
+            native_enum=False,
+            length=16,
+            values_callable=lambda states: [str(state) for state in states],
+        )
+    )
+    reason: Mapped[str | None]
+    """Why the study is in its state, where that needs saying."""
+    received_at: Mapped[datetime] = mapped_column(default=now)
+    closes_at: Mapped[datetime]
+
+    reports: Mapped[list["Report"]] = relationship(back_populates="study", order_by="Report.version")
+
+    def enter(self, state: State, reason: str | None = None) -> None:
+        self.state, self.reason = state, reason
+
+
+class Image(Base):
+    __tablename__ = "image"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    study_id: Mapped[int] = mapped_column(ForeignKey("study.id"), index=True)
+    sop_instance_uid: Mapped[str] = mapped_column(index=True)
+    sha256: Mapped[str]
+    pixel_sha256: Mapped[str]
+    path: Mapped[str]
+    """Within the spool, which other machines may mount elsewhere."""
+    conflict: Mapped[str | None]
+    """An image with a conflict is kept, but takes no part in results."""
+    bundle_checksum: Mapped[str | None]
+    assessment: Mapped[str | None]
+    """What that bundle found in each frame, as JSON."""
+
+
+class Job(Base):
+    """A study that a worker should attend to. While it is leased, `due_at` is the lease's end."""
+
+    __tablename__ = "job"
+    __table_args__ = (Index(None, "pipeline", "due_at"),)
+
+    study_id: Mapped[int] = mapped_column(ForeignKey("study.id"), primary_key=True)
+    pipeline: Mapped[str]
+    due_at: Mapped[datetime] = mapped_column(default=now)
+    lease: Mapped[str | None]
+    attempts: Mapped[int] = mapped_column(default=0)
+
+
+class Report(Base):
+    __tablename__ = "report"
+    __table_args__ = (UniqueConstraint("study_id", "version"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    study_id: Mapped[int] = mapped_column(ForeignKey("study.id"))
+    version: Mapped[int]
+    input_sha256: Mapped[str]
+    summary: Mapped[str]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+
+    study: Mapped[Study] = relationship(back_populates="reports")
+    results: Mapped[list["Result"]] = relationship(back_populates="report", order_by="Result.id")
+
+
+class Result(Base):
+    __tablename__ = "result"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    report_id: Mapped[int] = mapped_column(ForeignKey("report.id"), index=True)
+    kind: Mapped[Literal["SR", "SEG", "overlay"]] = mapped_column(String)
+    series_uid: Mapped[str]
+    sop_class_uid: Mapped[str]
+    sop_instance_uid: Mapped[str] = mapped_column(unique=True)
+    sha256: Mapped[str]
+    path: Mapped[str]
+
+    report: Mapped[Report] = relationship(back_populates="results")
+
+
+class Delivery(Base):
+    """The outbox: one result for one destination."""
+
+    __tablename__ = "delivery"
+    __table_args__ = (
+        UniqueConstraint("result_id", "destination"),
+        Index(None, "destination", "state", "due_at"),
+    )
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    result_id: Mapped[int] = mapped_column(ForeignKey("result.id"))
+    destination: Mapped[str]
+    """An AE title, so that deliveries follow a corrected address."""
+    state: Mapped[Literal["pending", "delivered", "refused"]] = mapped_column(String, default="pending")
+    due_at: Mapped[datetime] = mapped_column(default=now)
+    attempts: Mapped[int] = mapped_column(default=0)
+    reason: Mapped[str | None]
+
+    result: Mapped[Result] = relationship(lazy="joined")
+
+
+class AuditEvent(Base):
+    """Its columns are the exact text that is hashed."""
+
+    __tablename__ = "audit_event"
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    at: Mapped[str]
+    action: Mapped[str]
+    actor: Mapped[str]
+    study_uid: Mapped[str | None] = mapped_column(index=True)
+    detail: Mapped[str]
+    previous_hash: Mapped[str] = mapped_column(unique=True)
+    hash: Mapped[str]

@@ -1,0 +1,1 @@
+"""Receiving from and sending to a PACS."""

@@ -1,0 +1,1 @@
+"""The DICOM objects that go back to the PACS."""

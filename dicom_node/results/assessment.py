@@ -1,0 +1,87 @@
+"""All that is known of a study when its results are written."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel, TypeAdapter
+from pydicom import Dataset
+
+from dicom_node.imaging.header import frame_count, number
+from models.card import Bundle, PipelineName
+from models.findings import Finding, Outcome, Summary
+
+
+class FrameAssessment(BaseModel):
+    decoded: bool
+    outcome: Outcome
+
+
+FRAMES = TypeAdapter(list[FrameAssessment])
+"""An image's frames, in order, to and from the JSON that the ledger keeps."""
+
+
+@dataclass(frozen=True)
+class Still:
+    """One frame of a source image."""
+
+    position: int
+    """In the study's capture order, from 1."""
+    path: Path
+    header: Dataset
+    frame: int
+    decoded: bool
+    outcome: Outcome
+
+    @property
+    def finding(self) -> Finding | None:
+        return self.outcome if isinstance(self.outcome, Finding) else None
+
+    @property
+    def frame_reference(self) -> int | None:
+        """DICOM forbids a frame number in a reference to a single-frame image."""
+        return self.frame if frame_count(self.header) > 1 else None
+
+    @property
+    def name(self) -> str:
+        """Tells a reader where to find it in a viewer."""
+        places = {
+            "series": number(self.header, "SeriesNumber"),
+            "instance": number(self.header, "InstanceNumber"),
+            "frame": self.frame_reference,
+        }
+        place = ", ".join(f"{name} {value}" for name, value in places.items() if value)
+        return f"Image {self.position} ({place})" if place else f"Image {self.position}"
+
+
+class Predecessor(NamedTuple):
+    series_uid: str
+    sop_class_uid: str
+    sop_instance_uid: str
+
+
+@dataclass(frozen=True)
+class StudyAssessment:
+    pipeline: PipelineName
+    bundle: Bundle | None
+    stills: list[Still]
+    summary: Summary
+    input_sha256: str
+    version: int = 1
+    predecessor: Predecessor | None = None
+
+    @property
+    def model(self) -> tuple[str, str]:
+        """Name and version."""
+        return (self.bundle.card.name, self.bundle.card.version) if self.bundle else ("no model", "none")
+
+    @property
+    def limits(self) -> tuple[str, ...]:
+        return self.bundle.card.limits if self.bundle else ()
+
+    @property
+    def statement(self) -> str:
+        left_out = sum(still.finding is None for still in self.stills)
+        if 0 < left_out < len(self.stills):
+            return f"{self.summary.statement} Not assessed: {left_out} of {len(self.stills)} images."
+        return self.summary.statement

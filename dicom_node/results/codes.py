@@ -1,0 +1,89 @@
+"""How each pipeline's findings are named, coded and coloured."""
+
+from typing import NamedTuple
+
+from pydicom.sr.coding import Code
+
+from models.card import PipelineName
+from models.findings import Measure, RegionKind
+
+SCHEME = "99SCOPENODE"
+"""For what neither DICOM nor SNOMED CT has a code for."""
+
+RESEARCH_USE = "research use"
+DISCLAIMER = (
+    "For research use: this model has not been validated at this site, and ScopeNode is not a certified "
+    "medical device. No clinician has verified this result."
+)
+
+
+class Examination(NamedTuple):
+    title: str
+    body_part: str
+    site: Code
+
+
+class Segment(NamedTuple):
+    label: str
+    category: Code
+    type: Code
+    colour: tuple[int, int, int]
+    is_lesion: bool
+
+
+EXAMINATIONS: dict[PipelineName, Examination] = {
+    "uc": Examination("Ulcerative colitis", "COLON", Code("71854001", "SCT", "Colon")),
+    "colposcopy": Examination("Colposcopy", "CERVIX", Code("71252005", "SCT", "Cervix")),
+}
+
+MEASURES: dict[Measure, Code] = {
+    "uc_probability": Code("UC-PROBABILITY", SCHEME, "Probability of active ulcerative colitis"),
+    "acetowhite_share": Code("AW-SHARE", SCHEME, "Acetowhite share of the field of view"),
+}
+
+SEGMENTS: dict[RegionKind, Segment] = {
+    "uc_evidence": Segment(
+        "Model evidence for UC, not a lesion outline",
+        Code("85756007", "SCT", "Tissue"),
+        Code("UC-EVIDENCE", SCHEME, "Model evidence for ulcerative colitis"),
+        (80, 200, 255),
+        is_lesion=False,
+    ),
+    "acetowhite": Segment(
+        "Acetowhite area",
+        Code("49755003", "SCT", "Morphologically Abnormal Structure"),
+        Code("ACETOWHITE", SCHEME, "Acetowhite area"),
+        (0, 230, 160),
+        is_lesion=True,
+    ),
+}
+
+ALGORITHM_NAME = Code("111001", "DCM", "Algorithm Name")
+ALGORITHM_PARAMETERS = Code("111002", "DCM", "Algorithm Parameters")
+ALGORITHM_VERSION = Code("111003", "DCM", "Algorithm Version")
+ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
+COMMENT = Code("121106", "DCM", "Comment")
+DEVICE = Code("121007", "DCM", "Device")
+DEVICE_OBSERVER_NAME = Code("121013", "DCM", "Device Observer Name")
+DEVICE_OBSERVER_UID = Code("121012", "DCM", "Device Observer UID")
+ENGLISH = Code("en", "RFC5646", "English")
+FINDING = Code("121071", "DCM", "Finding")
+FINDING_SITE = Code("363698007", "SCT", "Finding Site")
+IMAGE_LIBRARY = Code("111028", "DCM", "Image Library")
+IMAGE_LIBRARY_GROUP = Code("126200", "DCM", "Image Library Group")
+IMAGE_REGION = Code("111030", "DCM", "Image Region")
+IMAGING_MEASUREMENTS = Code("126010", "DCM", "Imaging Measurements")
+IMAGING_PROCEDURE = Code("363679005", "SCT", "Imaging procedure")
+LANGUAGE = Code("121049", "DCM", "Language of Content Item and Descendants")
+LIMITATION = Code("LIMITATION", SCHEME, "Limitation")
+MEASUREMENT_GROUP = Code("125007", "DCM", "Measurement Group")
+MEASUREMENT_REPORT = Code("126000", "DCM", "Imaging Measurement Report")
+NOT_ASSESSED = Code("NOT-ASSESSED", SCHEME, "Not assessed")
+OBSERVER_TYPE = Code("121005", "DCM", "Observer Type")
+PERCENT = Code("%", "UCUM", "Percent")
+PROCEDURE_REPORTED = Code("121058", "DCM", "Procedure reported")
+QUALITATIVE_EVALUATIONS = Code("C0034375", "UMLS", "Qualitative Evaluations")
+SOURCE = Code("260753009", "SCT", "Source")
+SUMMARY = Code("121111", "DCM", "Summary")
+TRACKING_IDENTIFIER = Code("112039", "DCM", "Tracking Identifier")
+TRACKING_UID = Code("112040", "DCM", "Tracking Unique Identifier")

@@ -1,0 +1,113 @@
+"""The structured report: a TID 1500 Measurement Report that cites every image."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from highdicom import SOPClass
+from pydicom import Dataset
+from pydicom.uid import ComprehensiveSRStorage, ExplicitVRLittleEndian
+
+from dicom_node.imaging.header import MANUFACTURER
+from dicom_node.results import codes, content
+from dicom_node.results.assessment import Still, StudyAssessment
+from dicom_node.results.content import CONTAINS, CONTEXT, MODIFIER, dataset
+from dicom_node.results.filing import Filing, derived_uid
+from models.findings import Finding
+
+SERIES_NUMBER = 9000
+
+
+def structured_report(filing: Filing) -> Dataset:
+    study, study_uid = filing.study, filing.identity.StudyInstanceUID
+    report = SOPClass(
+        study_instance_uid=study_uid,
+        sop_class_uid=ComprehensiveSRStorage,
+        modality="SR",
+        transfer_syntax_uid=ExplicitVRLittleEndian,
+        **filing.arguments("report", SERIES_NUMBER),
+    )
+    report.CompletionFlag = "COMPLETE"
+    report.PreliminaryFlag = "PRELIMINARY"
+    report.VerificationFlag = "UNVERIFIED"
+    report.PerformedProcedureCodeSequence = []
+    report.ReferencedPerformedProcedureStepSequence = []
+    report.CodingSchemeIdentificationSequence = [
+        dataset(CodingSchemeDesignator=codes.SCHEME, CodingSchemeName="ScopeNode findings")
+    ]
+    images = [still.header for still in study.stills if still.frame == 1]
+    report.CurrentRequestedProcedureEvidenceSequence = _references(study_uid, images)
+    if previous := study.predecessor:
+        cited = dataset(
+            SeriesInstanceUID=previous.series_uid,
+            SOPClassUID=previous.sop_class_uid,
+            SOPInstanceUID=previous.sop_instance_uid,
+        )
+        report.PredecessorDocumentsSequence = _references(study_uid, [cited])
+    report.update(content.container(codes.MEASUREMENT_REPORT, _sections(filing, images), template="1500"))
+    del report.RelationshipType
+    return filing.file(report)
+
+
+def _sections(filing: Filing, images: list[Dataset]) -> Iterator[Dataset]:
+    study = filing.study
+    yield content.code(codes.LANGUAGE, codes.ENGLISH, MODIFIER)
+    yield content.code(codes.OBSERVER_TYPE, codes.DEVICE, CONTEXT)
+    yield content.uid(codes.DEVICE_OBSERVER_UID, derived_uid(MANUFACTURER))
+    yield content.text(codes.DEVICE_OBSERVER_NAME, MANUFACTURER, CONTEXT)
+    yield content.code(codes.PROCEDURE_REPORTED, codes.IMAGING_PROCEDURE, MODIFIER)
+    library = content.container(codes.IMAGE_LIBRARY_GROUP, (content.image(each, CONTAINS) for each in images))
+    yield content.container(codes.IMAGE_LIBRARY, [library])
+    groups = [_measurement_group(filing, still, still.finding) for still in study.stills if still.finding]
+    yield content.container(codes.IMAGING_MEASUREMENTS, [*_algorithm(study), *groups])
+    yield content.container(codes.QUALITATIVE_EVALUATIONS, _evaluations(study))
+
+
+def _algorithm(study: StudyAssessment) -> Iterator[Dataset]:
+    name, version = study.model
+    yield content.text(codes.ALGORITHM_NAME, name, MODIFIER)
+    yield content.text(codes.ALGORITHM_VERSION, version, MODIFIER)
+    if study.bundle:
+        yield content.text(codes.ALGORITHM_PARAMETERS, f"Bundle SHA-256 {study.bundle.checksum}", MODIFIER)
+
+
+def _measurement_group(filing: Filing, still: Still, finding: Finding) -> Dataset:
+    """Its region is the field of view that was assessed. OHIF fails on a group that has none."""
+    left, top, right, bottom = finding.field_of_view.in_pixels(still.header.Rows, still.header.Columns)
+    items = [
+        content.text(codes.TRACKING_IDENTIFIER, still.name, CONTEXT),
+        content.uid(codes.TRACKING_UID, filing.uid("group", still.position)),
+        content.polyline([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)], still),
+        content.code(codes.FINDING_SITE, codes.EXAMINATIONS[filing.study.pipeline].site, MODIFIER),
+        content.percentage(codes.MEASURES[finding.measure], finding.value),
+        content.text(codes.COMMENT, finding.statement),
+    ]
+    return content.container(codes.MEASUREMENT_GROUP, items, template="1410")
+
+
+def _evaluations(study: StudyAssessment) -> Iterator[Dataset]:
+    yield content.text(codes.SUMMARY, study.statement)
+    yield content.text(codes.COMMENT, codes.DISCLAIMER)
+    if study.predecessor:
+        yield content.text(
+            codes.COMMENT, f"This is version {study.version}. It replaces all earlier versions."
+        )
+    for still in study.stills:
+        if not isinstance(still.outcome, Finding):
+            item = content.text(codes.NOT_ASSESSED, f"{still.name}: not assessed: {still.outcome.reason}")
+            item.ContentSequence = [content.image(still.header, "INFERRED FROM", still.frame_reference)]
+            yield item
+    for question, reason in study.summary.not_assessed.items():
+        yield content.text(codes.NOT_ASSESSED, f"{question}: not assessed: {reason}")
+    if study.bundle:
+        for meaning in study.bundle.card.outputs.values():
+            yield content.text(codes.COMMENT, meaning)
+    for limit in study.limits:
+        yield content.text(codes.LIMITATION, limit)
+
+
+def _references(study_uid: str, instances: Iterable[Dataset]) -> list[Dataset]:
+    by_series = defaultdict(list)
+    for instance in instances:
+        by_series[instance.SeriesInstanceUID].append(content.reference(instance))
+    series = [dataset(SeriesInstanceUID=uid, ReferencedSOPSequence=cited) for uid, cited in by_series.items()]
+    return [dataset(StudyInstanceUID=study_uid, ReferencedSeriesSequence=series)]

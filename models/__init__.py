@@ -1,0 +1,1 @@
+"""Networks, bundles and pipelines: pictures in, typed findings out."""

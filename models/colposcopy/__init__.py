@@ -1,0 +1,1 @@
+"""Acetowhite areas in colposcopy stills."""

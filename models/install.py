@@ -1,0 +1,29 @@
+"""The product's only download."""
+
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from models.card import Backbone, BundleError, file_sha256
+
+
+def install(backbone: Backbone) -> None:
+    """Put the backbone in the user's cache, unless it lies there intact."""
+    if backbone.path.is_file() and file_sha256(backbone.path) == backbone.sha256:
+        return
+    repository = f"timm/{backbone.name}"
+    backbone.path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=backbone.path.parent) as folder:
+        try:
+            file = Path(
+                hf_hub_download(repository, "model.safetensors", revision=backbone.revision, local_dir=folder)
+            )
+        except Exception as error:  # The hub's client lets its HTTP library's errors through.
+            raise BundleError(
+                f"Cannot download {repository} from huggingface.co ({type(error).__name__}). Check the network, "
+                f"or run this command on another machine and copy its file to {backbone.path}."
+            ) from error
+        if file_sha256(file) != backbone.sha256:
+            raise BundleError(f"The download of {repository} has the wrong checksum. Run this command again.")
+        file.replace(backbone.path)

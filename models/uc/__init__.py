@@ -1,0 +1,1 @@
+"""Ulcerative colitis (UC) in colonoscopy stills."""

@@ -1,0 +1,1 @@
+"""Data sets, recipes, trainers and generated studies."""

@@ -1,0 +1,52 @@
+"""Brushes for generated pictures. They exercise the software and resemble tissue only roughly."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from models.findings import Mask, Pixels
+
+Field = NDArray[np.floating]
+
+
+@dataclass(frozen=True)
+class Generated:
+    pixels: Pixels
+    positive: bool
+    region: Mask | None = None
+
+
+class Canvas:
+    def __init__(
+        self, rng: np.random.Generator, rows: int, columns: int, colour: tuple[int, int, int]
+    ) -> None:
+        self.rng, self.shape = rng, (rows, columns)
+        self.rgb: Field = np.full((rows, columns, 3), colour + rng.normal(0, 5, 3), np.float32)
+        y, x = np.mgrid[:rows, :columns].astype(np.float32)
+        # Both in picture heights, from the centre.
+        self.x, self.y = (x - columns / 2) / rows, y / rows - 0.5
+
+    def noise(self, cells: float) -> Field:
+        """Smooth noise of about unit spread, with `cells` bumps from top to bottom."""
+        rows, columns = self.shape
+        grid = self.rng.standard_normal((round(cells) + 1, round(cells * columns / rows) + 1), np.float32)
+        return np.asarray(cv2.resize(grid, (columns, rows), interpolation=cv2.INTER_CUBIC), np.float32)
+
+    def distance(self, x: float, y: float, stretch: float = 1) -> Field:
+        return np.hypot((self.x - x) / stretch, self.y - y)
+
+    def paint(self, colour: tuple[int, int, int], opacity: Field) -> None:
+        self.rgb += np.clip(opacity, 0, 1)[..., None] * (np.array(colour, np.float32) - self.rgb)
+
+    def shade(self, light: Field) -> None:
+        self.rgb *= light[..., None]
+
+    def glint(self, where: Field) -> None:
+        """Reflections of the lamp on wet tissue."""
+        self.paint((255, 255, 255), (self.noise(90) + 0.9 * self.noise(7) + where - 3.7) * 3)
+
+    def pixels(self) -> Pixels:
+        grain = 1.5 * self.rng.standard_normal(self.rgb.shape, np.float32)
+        return np.clip(self.rgb + grain, 0, 255).astype(np.uint8)

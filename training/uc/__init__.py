@@ -1,0 +1,1 @@
+"""Training and generated pictures for the UC classifier."""

@@ -1,0 +1,32 @@
+"""The worker that `scopenode serve` starts: `python -m workers.embedded`."""
+
+import os
+import sys
+import threading
+from typing import Any
+
+from celery import signals
+
+from dicom_node.serve import start_logging
+
+
+def exit_with_node() -> None:
+    """The node holds the other end of standard input, which closes however the node dies."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+@signals.setup_logging.connect
+def log_like_the_node(**_: Any) -> None:
+    start_logging()
+
+
+if __name__ == "__main__":
+    threading.Thread(target=exit_with_node, daemon=True).start()
+    os.nice(5)  # When cores are short, intake comes before inference.
+
+    from workers.celery import app
+
+    app.Worker(
+        quiet=True, redirect_stdouts=False, without_mingle=True, without_gossip=True, without_heartbeat=True
+    ).start()

@@ -1,0 +1,86 @@
+"""Writes a study's results to a folder, and describes them for findings.json."""
+
+from pathlib import Path
+from typing import Any, get_args
+
+from pydicom import dcmread
+
+from dicom_node.results.assessment import FrameAssessment, Still
+from dicom_node.results.writer import write_results
+from dicom_node.settings import Settings
+from models.card import PipelineName, file_sha256
+from models.findings import Finding, Measure, NotAssessed, Picture
+from workers.analyst import Analyst, AssessedImage, in_capture_order, pictures
+from workers.folders import StudyFiles
+
+
+class Exporter:
+    def __init__(self, settings: Settings, out: Path) -> None:
+        self.settings, self.out = settings, out
+        self.analysts: dict[PipelineName, Analyst] = {}
+
+    @property
+    def faults(self) -> set[str]:
+        return {analyst.fault for analyst in self.analysts.values() if analyst.fault}
+
+    def export(self, files: StudyFiles) -> dict[str, Any]:
+        pipeline = files.route.pipeline
+        entry = {"study_uid": files.first.study_uid, "pipeline": pipeline, "route": files.route.reason}
+        return entry | (self._analysed(files, pipeline) if pipeline else _held(files))
+
+    def _analysed(self, files: StudyFiles, pipeline: PipelineName) -> dict[str, Any]:
+        if pipeline not in self.analysts:
+            self.analysts[pipeline] = Analyst(pipeline, self.settings.bundle_folder(pipeline))
+        analyst = self.analysts[pipeline]
+        hashes = map(file_sha256, files.paths)
+        study = analyst.conclude(list(map(AssessedImage, files.paths, hashes, analyst.assess(files.paths))))
+        names = []
+        for result in write_results(study):
+            names.append(f"{study.input_sha256[:12]}-{result.name}.dcm")
+            (self.out / names[-1]).write_bytes(result.content)
+        return {
+            "summary": study.statement,
+            "model": study.bundle and study.bundle.card.title,
+            "not_assessed": study.summary.not_assessed,
+            "results": names,
+            "images": list(map(_describe, study.stills)),
+        }
+
+
+def _held(files: StudyFiles) -> dict[str, Any]:
+    held = NotAssessed(reason=f"the study is held: {files.route.reason}")
+
+    def unassessed(path: Path) -> AssessedImage:
+        frames = [
+            FrameAssessment(
+                decoded=isinstance(frame, Picture), outcome=held if isinstance(frame, Picture) else frame
+            )
+            for frame in pictures(dcmread(path))
+        ]
+        return AssessedImage(path, "", frames)
+
+    remedy = "Separate the files." if files.conflict else "If you know its kind, name it with --as."
+    return {
+        "summary": f"Held: {files.route.reason}. {remedy}",
+        "model": None,
+        "not_assessed": {},
+        "results": [],
+        "images": list(map(_describe, in_capture_order(list(map(unassessed, files.paths))))),
+    }
+
+
+def _describe(still: Still) -> dict[str, Any]:
+    outcome = still.outcome
+    entry = {
+        "sop_instance_uid": still.header.SOPInstanceUID,
+        "frame": still.frame,
+        "path": str(still.path),
+        "decoded": still.decoded,
+        "assessed": isinstance(outcome, Finding),
+        "reason": None,
+        "finding": None,
+        **dict.fromkeys(get_args(Measure)),
+    }
+    if isinstance(outcome, Finding):
+        return entry | {"finding": outcome.statement, outcome.measure: round(outcome.value, 6)}
+    return entry | {"reason": outcome.reason}

@@ -1,0 +1,173 @@
+"""Takes studies from the ledger, and puts assessments and reports back."""
+
+import hashlib
+import logging
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from sqlalchemy import Select, select, update
+from sqlalchemy.orm import Session
+
+from dicom_node.ledger import audit, jobs
+from dicom_node.ledger.database import Ledger, cause
+from dicom_node.ledger.jobs import Lease, LeaseLostError
+from dicom_node.ledger.spool import Spool
+from dicom_node.ledger.tables import Image, Report, Result, State, Study
+from dicom_node.results.assessment import FRAMES, Predecessor, StudyAssessment
+from dicom_node.results.writer import write_results
+from dicom_node.settings import Settings
+from models.card import PipelineName
+from workers.analyst import BATCH_SIZE, Analyst, AssessedImage
+
+ACTOR = "worker"
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.ledger, self.spool = Ledger(settings, create=True), Spool(settings.spool)
+        self.analysts: dict[PipelineName, Analyst] = {}
+
+    def analyst(self, pipeline: PipelineName) -> Analyst:
+        """Loaded once, or each time while its model is unusable, so that installing it needs no restart."""
+        known = self.analysts.get(pipeline)
+        if known is None or known.fault:
+            self.analysts[pipeline] = Analyst(pipeline, self.settings.bundle_folder(pipeline))
+            if (fault := self.analysts[pipeline].fault) and not known:
+                log.warning("%s Until then, %s studies are reported as not assessed.", fault, pipeline)
+        return self.analysts[pipeline]
+
+    def work(self, pipeline: PipelineName) -> bool:
+        """Attend to one study. Returns whether there was one."""
+        lease = jobs.claim(self.ledger, pipeline)
+        if lease is None:
+            return False
+        with lease.kept_alive(), suppress(LeaseLostError):
+            try:
+                self._attend(lease, self.analyst(pipeline))
+            except LeaseLostError:
+                raise
+            except Exception as error:
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                log.error("Study %d: %s at %s:%s", lease.study_id, cause(error), place.filename, place.lineno)
+                lease.fail(f"the analysis failed ({cause(error)})")
+        return True
+
+    def _attend(self, lease: Lease, analyst: Analyst) -> None:
+        """Assess what has arrived, and report if the study has closed. Images may arrive at any step."""
+        while True:
+            with lease.write() as (session, job, study):
+                waiting = session.scalars(_unassessed(study, analyst).limit(BATCH_SIZE)).all()
+                if not waiting and study.state != State.ANALYSING:
+                    session.delete(job)
+                    return
+                complete = [] if waiting else session.scalars(_images(study)).all()
+            if waiting:
+                self._assess(lease, analyst, waiting)
+            else:
+                self._report(lease, analyst, complete)
+
+    def _assess(self, lease: Lease, analyst: Analyst, images: Sequence[Image]) -> None:
+        assessed = analyst.assess([self.spool.root / image.path for image in images])
+        with lease.write() as (session, job, study):
+            job.attempts, study.reason = 1, None  # Progress: only failures in a row set a study aside.
+            for image, frames in zip(images, assessed, strict=True):
+                assessment = FRAMES.dump_json(frames)
+                values = {"bundle_checksum": analyst.checksum, "assessment": assessment.decode()}
+                session.execute(update(Image).where(Image.id == image.id).values(values))
+                audit.record(
+                    session,
+                    "inference",
+                    study.study_uid,
+                    ACTOR,
+                    sop_instance_uid=image.sop_instance_uid,
+                    bundle=analyst.bundle and analyst.bundle.card.title,
+                    bundle_sha256=analyst.bundle and analyst.bundle.checksum,
+                    input_sha256=image.sha256,
+                    output_sha256=hashlib.sha256(assessment).hexdigest(),
+                )
+
+    def _report(self, lease: Lease, analyst: Analyst, images: Sequence[Image]) -> None:
+        assessment = analyst.conclude(
+            [
+                AssessedImage(
+                    self.spool.root / image.path, image.sha256, FRAMES.validate_json(image.assessment or "")
+                )
+                for image in images
+            ]
+        )
+        with self.ledger.read() as session:
+            revised = _next_version(session.get_one(Study, lease.study_id), assessment)
+        results = [] if revised is None else self._store_results(lease.study_id, revised)
+        with lease.write() as (session, _, study):
+            if study.state == State.ANALYSING and not session.scalar(_unassessed(study, analyst).limit(1)):
+                if revised:
+                    _record_report(session, study, revised, results)
+                study.enter(State.REPORTED)
+                return
+        for result in results:  # A late image has outdated them.
+            self.spool.discard(result.path)
+
+    def _store_results(self, study_id: int, assessment: StudyAssessment) -> list[Result]:
+        return [
+            Result(
+                kind=file.kind,
+                series_uid=file.series_uid,
+                sop_class_uid=file.sop_class_uid,
+                sop_instance_uid=file.sop_instance_uid,
+                **self.spool.store(
+                    f"results/{study_id}-v{assessment.version}-{file.name}-", file.content
+                )._asdict(),
+            )
+            for file in write_results(assessment)
+        ]
+
+
+def _images(study: Study) -> Select[Image]:
+    return select(Image).where(Image.study_id == study.id, Image.conflict.is_(None)).order_by(Image.id)
+
+
+def _unassessed(study: Study, analyst: Analyst) -> Select[Image]:
+    """Another bundle's assessment counts as none, so that no report mixes two models."""
+    return _images(study).where(Image.bundle_checksum.is_distinct_from(analyst.checksum))
+
+
+def _next_version(study: Study, assessment: StudyAssessment) -> StudyAssessment | None:
+    """None if the newest report already answers this very input."""
+    if not study.reports:
+        return assessment
+    newest = study.reports[-1]
+    if newest.input_sha256 == assessment.input_sha256:
+        return None
+    [sr] = (result for result in newest.results if result.kind == "SR")
+    predecessor = Predecessor(sr.series_uid, sr.sop_class_uid, sr.sop_instance_uid)
+    return replace(assessment, version=newest.version + 1, predecessor=predecessor)
+
+
+def _record_report(
+    session: Session, study: Study, assessment: StudyAssessment, results: list[Result]
+) -> None:
+    version, input_sha256 = assessment.version, assessment.input_sha256
+    session.add(
+        Report(
+            study=study,
+            version=version,
+            input_sha256=input_sha256,
+            summary=assessment.statement,
+            results=results,
+        )
+    )
+    audit.record(
+        session,
+        "report.written",
+        study.study_uid,
+        ACTOR,
+        version=version,
+        bundle_sha256=assessment.bundle and assessment.bundle.checksum,
+        input_sha256=input_sha256,
+        output_sha256={result.sop_instance_uid: result.sha256 for result in results},
+    )
