@@ -35,6 +35,7 @@ class EmbeddedWorker:
                 [sys.executable, "-P", "-m", "workers.embedded"],
                 env=self.environment,
                 stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
         elif (status := self.process.poll()) is not None:

@@ -31,7 +31,7 @@ class Encoder(nn.Module):
         self.network.set_input_size((architecture.input_size, architecture.input_size))
         self.input_size, self.blocks = architecture.input_size, list(architecture.blocks)
         self.width = self.network.embed_dim * len(self.blocks)
-        config = timm.data.resolve_model_data_config(self.network)  # type: ignore[attr-defined]
+        config = timm.get_pretrained_cfg(backbone.name).to_dict()  # type: ignore[union-attr]
         self.mean = nn.Buffer(255 * torch.tensor(config["mean"]).view(3, 1, 1))
         self.std = nn.Buffer(255 * torch.tensor(config["std"]).view(3, 1, 1))
         self.eval().requires_grad_(False).to(DEVICE)

@@ -21,8 +21,8 @@ def install(backbone: Backbone) -> None:
             )
         except Exception as error:  # The hub's client lets its HTTP library's errors through.
             raise BundleError(
-                f"Cannot download {repository} from huggingface.co ({type(error).__name__}). Check the network, "
-                f"or run this command on another machine and copy its file to {backbone.path}."
+                f"Cannot download {repository} from huggingface.co ({type(error).__name__}). "
+                f"Check the network, or run this command elsewhere and copy its file to {backbone.path}."
             ) from error
         if file_sha256(file) != backbone.sha256:
             raise BundleError(f"The download of {repository} has the wrong checksum. Run this command again.")

@@ -12,7 +12,7 @@ def augment(rng: np.random.Generator, pixels: Pixels, mask: Mask | None) -> tupl
     rows, columns = pixels.shape[:2]
     top, bottom, left, right = (rng.uniform(0, 0.12, 4) * [rows, rows, columns, columns]).astype(int)
     window = np.s_[top : rows - bottom, left : columns - right]
-    flips = tuple(np.flatnonzero(rng.random(2) < 0.5))
+    flips = tuple(axis for axis in (0, 1) if rng.random() < 0.5)
     pixels = _recompress(rng, _recolour(rng, np.ascontiguousarray(np.flip(pixels[window], flips))))
     if mask is not None:
         return pixels, np.flip(mask[window], flips)

@@ -35,7 +35,7 @@ class Canvas:
         return np.asarray(cv2.resize(grid, (columns, rows), interpolation=cv2.INTER_CUBIC), np.float32)
 
     def distance(self, x: float, y: float, stretch: float = 1) -> Field:
-        return np.hypot((self.x - x) / stretch, self.y - y)
+        return np.asarray(np.hypot((self.x - x) / stretch, self.y - y), np.float32)
 
     def paint(self, colour: tuple[int, int, int], opacity: Field) -> None:
         self.rgb += np.clip(opacity, 0, 1)[..., None] * (np.array(colour, np.float32) - self.rgb)

@@ -45,7 +45,7 @@ def train(pipeline: PipelineName, manifest: Path, recipe: Recipe, about: About, 
     figures = trainer.cross_validate()
     if not figures[0].low > (figures[0].baseline or 0):
         raise UserError(
-            f"No bundle was written, since the model does not clearly beat the trivial baseline. {figures[0]}. "
+            f"No bundle was written, as the model does not clearly beat the baseline. {figures[0]}. "
             "Check the labels, or add patients."
         )
 
@@ -66,7 +66,7 @@ def train(pipeline: PipelineName, manifest: Path, recipe: Recipe, about: About, 
             sources=about.sources,
         ),
         method=(
-            f"{recipe.folds}-fold cross-validation by patient, on real images only, with 95% bootstrap intervals "
+            f"{recipe.folds}-fold cross-validation by patient, on real images, with 95% bootstrap intervals "
             "by patient. The bundle's weights were then trained in the same way on all images."
         ),
         figures=tuple(figures),

@@ -3,9 +3,11 @@
 import os
 import sys
 import threading
+import warnings
 from typing import Any
 
 from celery import signals
+from celery.exceptions import SecurityWarning
 
 from dicom_node.serve import start_logging
 
@@ -24,6 +26,9 @@ def log_like_the_node(**_: Any) -> None:
 if __name__ == "__main__":
     threading.Thread(target=exit_with_node, daemon=True).start()
     os.nice(5)  # When cores are short, intake comes before inference.
+
+    # The node speaks for its worker: Celery's advice names options that `serve` does not have.
+    warnings.filterwarnings("ignore", category=SecurityWarning)
 
     from workers.celery import app
 

@@ -15,9 +15,9 @@ TASK = "scopenode.work"
 class FolderChannel(filesystem.Channel):
     supports_fanout = False  # Fan-out keeps a routing file, which two starting processes can corrupt.
 
-    def _get(self, queue: str) -> Any:
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
         try:
-            return super()._get(queue)  # type: ignore[misc]
+            return super()._get(queue)
         except ValueError as error:  # A half-written message would stop the worker; a lost one is sent again.
             raise Empty from error
 
@@ -30,7 +30,7 @@ class FolderTransport(filesystem.Transport):
 
 
 def configuration(settings: Settings) -> dict[str, Any]:
-    common = {
+    common: dict[str, Any] = {
         "task_queues": {pipeline: {} for pipeline in PIPELINES},
         "task_default_queue": PIPELINES[0],
         "task_ignore_result": True,
@@ -47,7 +47,7 @@ def configuration(settings: Settings) -> dict[str, Any]:
     folder = settings.data_dir / "broker"
     folder.mkdir(parents=True, exist_ok=True)
     return common | {
-        "broker_url": "filesystem://",
+        "broker_url": "filesystem://localhost",
         "broker_transport": f"{__name__}:FolderTransport",
         "broker_transport_options": {"data_folder_in": str(folder), "data_folder_out": str(folder)},
     }

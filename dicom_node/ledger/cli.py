@@ -2,18 +2,20 @@
 
 import getpass
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
 import click
 from sqlalchemy import func, select
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit as audit_log
 from dicom_node.ledger import studies
-from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.database import Ledger, cause
 from dicom_node.ledger.tables import AuditEvent, Delivery, Image, State, Study
 from dicom_node.settings import Settings, config_option, data_dir_option
 from models.card import PIPELINES
@@ -39,7 +41,7 @@ def status(
     STUDY is a number from the list, an accession number or a Study Instance UID.
     """
     settings = Settings.load(config, data_dir=data_dir)
-    with Ledger(settings).read() as session:
+    with _session(settings) as session:
         if study:
             found = _find(session, study)
             _print_studies(session, [found])
@@ -63,7 +65,7 @@ def route(
     study: str, pipeline: str, without_conflicts: bool, config: Path | None, data_dir: Path | None
 ) -> None:
     """Release a held STUDY to a pipeline."""
-    with Ledger(Settings.load(config, data_dir=data_dir)).write() as session:
+    with _session(Settings.load(config, data_dir=data_dir), write=True) as session:
         found = _find(session, study)
         if found.state != State.HELD:
             raise UserError(f"Study {found.id} is {found.state}. Only a held study can be routed.")
@@ -86,7 +88,7 @@ def route(
 @data_dir_option
 def retry(study: str, config: Path | None, data_dir: Path | None) -> None:
     """Analyse STUDY again if it failed or its bundle changed, and send what is still undelivered."""
-    with Ledger(Settings.load(config, data_dir=data_dir)).write() as session:
+    with _session(Settings.load(config, data_dir=data_dir), write=True) as session:
         found = _find(session, study)
         if found.state == State.HELD:
             raise UserError(f"Study {found.id} is held: {found.reason}. Release it with `scopenode route`.")
@@ -107,7 +109,7 @@ def audit() -> None:
 @data_dir_option
 def show(study: str | None, limit: int, config: Path | None, data_dir: Path | None) -> None:
     """Follow one STUDY from its arrival on, or show the newest rows."""
-    with Ledger(Settings.load(config, data_dir=data_dir)).read() as session:
+    with _session(Settings.load(config, data_dir=data_dir)) as session:
         if study:
             events = audit_log.trail(session, study) or audit_log.trail(
                 session, _find(session, study).study_uid
@@ -129,8 +131,18 @@ def show(study: str | None, limit: int, config: Path | None, data_dir: Path | No
 def verify(config: Path | None, data_dir: Path | None) -> None:
     """Check the hash chain. Exits 0 only for an intact log."""
     settings = Settings.load(config, data_dir=data_dir)
-    with Ledger(settings).read() as session:
+    with _session(settings) as session:
         click.echo(f"The audit log is intact: {audit_log.verify(session, settings.data_dir)} rows.")
+
+
+@contextmanager
+def _session(settings: Settings, write: bool = False) -> Iterator[Session]:
+    ledger = Ledger(settings)
+    try:
+        with ledger.write() if write else ledger.read() as session:
+            yield session
+    except DBAPIError as error:
+        raise UserError(f"The database fails: {cause(error)}. Check it, or restore a backup.") from error
 
 
 def _find(session: Session, name: str) -> Study:

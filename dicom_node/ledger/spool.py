@@ -34,7 +34,7 @@ class Spool:
         descriptor, name = tempfile.mkstemp(dir=self.root / "incoming")
         partial, whole = Path(name), self.root / stored.path
         try:
-            with open(descriptor, "wb") as file:
+            with os.fdopen(descriptor, "wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(descriptor)

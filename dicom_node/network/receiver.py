@@ -13,7 +13,7 @@ from pynetdicom import _config, evt
 from pynetdicom.association import Association
 from pynetdicom.events import Event
 from pynetdicom.pdu_primitives import A_ASSOCIATE
-from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
+from pynetdicom.sop_class import Verification
 from sqlalchemy.exc import SQLAlchemyError
 
 from dicom_node.imaging.header import Header, HeaderError, reason_to_ignore, text
@@ -62,7 +62,7 @@ class Receiver:
         server = self.entity.start_server(
             (self.settings.host, self.settings.port), False, evt_handlers=handlers
         )
-        if server:
+        if server and server.socket:
             server.socket.listen(MAX_ASSOCIATIONS)  # The default queue of five makes a burst of callers wait.
 
     def stop(self) -> None:

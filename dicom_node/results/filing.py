@@ -55,7 +55,7 @@ class Filing:
 
 
 def identity(source: Dataset) -> Dataset:
-    """Names and IDs byte for byte, in the source's character set, which may be wrong. The rest is repaired."""
+    """Names and IDs byte for byte, since their character set may be wrong. The rest is repaired."""
     kept = Dataset()
     for keyword in REQUIRED_TEXT + OPTIONAL_TEXT:
         element = source.get_item(keyword)

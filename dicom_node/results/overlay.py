@@ -139,7 +139,7 @@ def _capture(filing: Filing, pixels: Pixels, still: Still | None) -> Dataset:
         study_instance_uid=filing.identity.StudyInstanceUID,
         **filing.arguments("overlay", SERIES_NUMBER, 1 + (still.position if still else 0)),
     )
-    capture.PatientOrientation = None
+    capture.PatientOrientation = []
     capture.BurnedInAnnotation = "YES"
     capture.BodyPartExamined = codes.EXAMINATIONS[filing.study.pipeline].body_part
     capture.ImageComments = still.name if still else filing.study.statement

@@ -79,7 +79,7 @@ def _measurement_group(filing: Filing, still: Still, finding: Finding) -> Datase
         content.polyline([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)], still),
         content.code(codes.FINDING_SITE, codes.EXAMINATIONS[filing.study.pipeline].site, MODIFIER),
         content.percentage(codes.MEASURES[finding.measure], finding.value),
-        content.text(codes.COMMENT, finding.statement),
+        content.text(codes.FINDING, finding.statement),
     ]
     return content.container(codes.MEASUREMENT_GROUP, items, template="1410")
 
@@ -98,9 +98,8 @@ def _evaluations(study: StudyAssessment) -> Iterator[Dataset]:
             yield item
     for question, reason in study.summary.not_assessed.items():
         yield content.text(codes.NOT_ASSESSED, f"{question}: not assessed: {reason}")
-    if study.bundle:
-        for meaning in study.bundle.card.outputs.values():
-            yield content.text(codes.COMMENT, meaning)
+    for name, meaning in study.bundle.card.outputs.items() if study.bundle else ():
+        yield content.text(codes.COMMENT, f"{name}: {meaning}")
     for limit in study.limits:
         yield content.text(codes.LIMITATION, limit)
 

@@ -64,7 +64,8 @@ class ColposcopyPipeline(Pipeline):
         positives = sum(finding.positive for finding in findings)
         statement = f"Acetowhite areas outlined in {positives} of {len(findings)} assessed images."
         if not positives:
-            statement = f"The model outlined nothing in {len(findings)} assessed images. This does not exclude disease."
+            statement = f"The model outlined nothing in {len(findings)} assessed images."
+            statement += " This does not exclude disease."
         return Summary(statement, dict.fromkeys(OPEN_QUESTIONS, "no model installed"))
 
 

@@ -1,0 +1,83 @@
+"""Finds and runs the real programs that the tests talk to."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+SHARED = ROOT.parent / "shared" / "data"
+needs_real_images = pytest.mark.skipif(not SHARED.is_dir(), reason=f"needs the public images in {SHARED}")
+
+# pynetdicom installs commands with the same names as DCMTK's.
+SEARCH_PATH = [folder for folder in os.get_exec_path() if Path(folder) != BIN]
+SEARCH_PATH += ["/usr/sbin", *map(str, Path("/usr/lib/postgresql").glob("*/bin"))]
+
+
+def program(name):
+    """Skips the test where the program is missing, except in CI."""
+    if path := shutil.which(name, path=os.pathsep.join(SEARCH_PATH)):
+        return path
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}; .ci/run lists the packages")
+    return None
+
+
+def run(*command, env=None, **options):
+    environment = os.environ | {"TCP_NODELAY": "1"} | (env or {})
+    return subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=environment,
+        timeout=600,
+        **options,
+    )
+
+
+@contextmanager
+def background(*command, log, env=None, **options):
+    environment = os.environ | {"TCP_NODELAY": "1"} | (env or {})
+    with log.open("a") as output:
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=output, stderr=output, env=environment, **options
+        )
+    try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return result
+
+
+def wait_for_port(port):
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    wait_for(listening)
+
+
+def validation_errors(path):
+    checked = run(program("dciodvfy"), path)
+    errors = [line for line in checked.stderr.splitlines() if line.startswith("Error")]
+    return errors or ([checked.stderr] if checked.returncode else [])

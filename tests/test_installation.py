@@ -1,0 +1,67 @@
+"""The product as a new user gets it."""
+
+import shutil
+import sys
+import sysconfig
+
+import pytest
+from PIL import Image
+
+from tests.support.programs import BIN, ROOT, run
+from tests.support.studies import picture
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The files that git would hand a user, with any uncommitted changes."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT, check=True).stdout.splitlines():
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    for step in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m."],
+    ):
+        run("git", *step, cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_runs_the_demo(origin, repository, tmp_path):
+    source = f"git+file://{repository}"
+    if origin == "wheel":
+        run(BIN / "pip", "wheel", "--no-deps", "-w", tmp_path, repository, check=True)
+        [source] = tmp_path.glob("*.whl")
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv", check=True)
+    run(BIN / "pip", "--python", tmp_path / "venv/bin/python", "install", "--no-deps", source, check=True)
+    # Lends it the libraries but not the checkout, since .pth files in a lent folder are ignored.
+    [packages] = (tmp_path / "venv").glob("lib/*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+
+    demo = run(tmp_path / "venv/bin/scopenode", "demo", cwd=tmp_path)
+
+    assert demo.returncode == 0, demo.stderr
+    assert "ulcerative colitis in 3 of 8" in demo.stdout
+    assert "Acetowhite areas outlined in 2 of 3" in demo.stdout
+    overlays = [line.strip() for line in demo.stdout.splitlines() if line.endswith(".png")]
+    assert len(overlays) == 4
+    assert all((tmp_path / overlay).is_file() for overlay in overlays)
+    assert str(packages) in run(tmp_path / "venv/bin/scopenode", "models", "list", cwd=tmp_path).stdout
+
+
+def test_the_demo_takes_the_users_pictures(tmp_path):
+    Image.fromarray(picture("uc", True).pixels).convert("RGBA").save(tmp_path / "mine.PNG")
+    assert "--as uc" in run(BIN / "scopenode", "demo", "--images", tmp_path).stderr
+    demo = run(BIN / "scopenode", "demo", "--images", tmp_path, "--as", "uc", cwd=tmp_path)
+    assert "ulcerative colitis in 1 of 1" in demo.stdout
+
+
+@pytest.mark.parametrize("command", ["serve", "status", "audit", "analyze", "train", "demo", "models"])
+def test_no_command_imports_torch_before_it_needs_a_model(command):
+    imports = run(
+        sys.executable, "-X", "importtime", "-m", "dicom_node", command, "--help", check=True
+    ).stderr
+    assert "click" in imports
+    assert "torch" not in imports
