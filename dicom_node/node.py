@@ -94,7 +94,7 @@ def _announce(settings: Settings, bundles: list[Bundle]) -> None:
     for bundle in bundles:
         log.info("The %s pipeline uses %s, for research use", bundle.card.pipeline, bundle.card.title)
         try:
-            check_installed(bundle.card.architecture.backbone)
+            check_installed(bundle.card.backbones)
         except BundleError as error:
             log.warning("%s Until then, its images are reported as not assessed.", error.message)
     if not settings.senders and not settings.destinations:

@@ -1,13 +1,14 @@
 """A bundle is a folder with safetensors weights and a card that says what they are and how good."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
 import click
 import platformdirs
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 PipelineName = Literal["uc", "colposcopy"]
 PIPELINES: tuple[PipelineName, ...] = get_args(PipelineName)
@@ -41,17 +42,54 @@ class Backbone(Section):
         return platformdirs.user_cache_path("scopenode") / f"{self.sha256}.safetensors"
 
 
+BACKBONES = {
+    backbone.name: backbone
+    for backbone in [
+        Backbone(
+            name="convnext_tiny.fb_in22k",
+            revision="342f2588bb2ea79d793d0712c9be16ec6ae0149a",
+            sha256="2b40f8d53b566a8c08c0c75f93ff5ac6fa33bd213afb27ee40766af7ffe5943b",
+            licence="Apache-2.0 (ConvNeXt, Meta AI; trained on ImageNet-22k)",
+        ),
+        Backbone(
+            name="resnet50.a1_in1k",
+            revision="767268603ca0cb0bfe326fa87277f19c419566ef",
+            sha256="773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
+            licence="Apache-2.0 (timm; trained on ImageNet-1k)",
+        ),
+        Backbone(
+            name="vit_small_patch14_dinov2.lvd142m",
+            revision="4610ca143709d58a633b6397a74412c2c3842454",
+            sha256="04d27f3400d059fc0cfd7d17dd1909a75bf3ea8fb3eeb48b97cb99e57ee20081",
+            licence="Apache-2.0 (DINOv2, Meta AI)",
+        ),
+    ]
+}
+
+
 class Architecture(Section):
-    backbone: Backbone
-    input_size: int
-    blocks: tuple[int, ...]
-    preprocessing: str
-    head: str
+    encoder: str
+    """A timm architecture."""
+    options: dict[str, int | list[int]] = {}
+    backbone: Backbone | None = None
+    """The public weights that the encoder starts from."""
+    frozen: bool = False
+    """The encoder keeps its public weights, and the bundle does not hold them."""
+    blocks: tuple[int, ...] = Field(min_length=1)
+    input_size: tuple[PositiveInt, PositiveInt]
+    """Rows and columns."""
+    keep_aspect: bool = False
+    """Pad a picture to the input size, rather than stretch it."""
+    width: int = Field(0, ge=0)
+    """Of the layers that follow the encoder."""
+    input_dropout: float = Field(0, ge=0, lt=1)
+    """How often training hid each input of a case classifier. Above zero, it copes with missing ones."""
 
 
 class Figure(Section):
-    """A measure on held-out real images, with its 95% interval."""
+    """A measure on held-out images, with its 95% interval."""
 
+    output: str
     name: str
     value: float
     low: float
@@ -60,7 +98,8 @@ class Figure(Section):
 
     def __str__(self) -> str:
         baseline = "" if self.baseline is None else f"; trivial baseline {self.baseline:.2f}"
-        return f"{self.name}: {self.value:.2f} (95% interval {self.low:.2f} to {self.high:.2f}{baseline})"
+        interval = f"95% interval {self.low:.2f} to {self.high:.2f}{baseline}"
+        return f"{self.output}, {self.name}: {self.value:.2f} ({interval})"
 
 
 class Source(Section):
@@ -70,10 +109,12 @@ class Source(Section):
 
 
 class TrainingData(Section):
-    images: int
-    patients: int
+    real_images: int
     generated_images: int
+    patients: int
     sources: tuple[Source, ...]
+    fingerprints: tuple[str, ...]
+    """The start of each image's SHA-256, by which an evaluation knows what the bundle has seen."""
 
 
 class Card(Section):
@@ -81,14 +122,24 @@ class Card(Section):
     name: Label
     version: Label
     pipeline: PipelineName
-    architecture: Architecture
     outputs: dict[str, str]
-    threshold: float = Field(gt=0, lt=1)
+    """What is served, and what it means."""
     limits: tuple[str, ...]
-    training_data: TrainingData
     method: str
     figures: tuple[Figure, ...] = Field(min_length=1)
+    preprocessing: str
+    screen: Architecture
+    networks: dict[str, Architecture]
+    thresholds: dict[str, float]
+    """For the reader: the weights hold the values that are used."""
     weights_sha256: Sha256
+    training_data: TrainingData
+
+    @property
+    def backbones(self) -> set[Backbone]:
+        """The public weights that serving needs."""
+        parts = [self.screen, *self.networks.values()]
+        return {part.backbone for part in parts if part.frozen and part.backbone}
 
     @property
     def title(self) -> str:
@@ -103,7 +154,7 @@ class Bundle:
     """SHA-256 of the card, which holds the checksums of all weights."""
 
     @classmethod
-    def open(cls, folder: Path, pipeline: PipelineName) -> Self:
+    def open(cls, folder: Path, pipeline: PipelineName | None = None) -> Self:
         """Read the card, and check that the weights beside it are the ones that it describes."""
         remedy = "Copy the whole bundle again, or train a new one with `scopenode train`."
         try:
@@ -118,7 +169,7 @@ class Bundle:
             raise BundleError(
                 f"{folder / CARD_FILE} is no card ({place}: {fault['msg']}). {remedy}"
             ) from error
-        if card.pipeline != pipeline:
+        if pipeline not in (None, card.pipeline):
             raise BundleError(f"{folder} is a {card.pipeline} bundle. Set it as bundles.{card.pipeline}.")
         if weights_sha256 != card.weights_sha256:
             raise BundleError(f"The weights in {folder} do not match their card's checksum. {remedy}")
@@ -129,9 +180,11 @@ def reference_folder(pipeline: PipelineName) -> Path:
     return Path(__file__).parent / pipeline / "reference"
 
 
-def check_installed(backbone: Backbone) -> None:
-    if not backbone.path.is_file():
-        raise BundleError(f"The backbone {backbone.name} is not installed. Run `scopenode models install`.")
+def check_installed(backbones: Iterable[Backbone]) -> None:
+    for backbone in backbones:
+        if not backbone.path.is_file():
+            name = backbone.name
+            raise BundleError(f"The backbone {name} is not installed. Run `scopenode models install {name}`.")
 
 
 def file_sha256(path: Path) -> str:

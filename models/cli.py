@@ -4,7 +4,7 @@ import os
 
 import click
 
-from models.card import PIPELINES, Bundle, reference_folder
+from models.card import BACKBONES, PIPELINES, Bundle, reference_folder
 
 
 @click.group()
@@ -13,12 +13,14 @@ def models() -> None:
 
 
 @models.command("install")
-def install_backbones() -> None:
-    """Download the public backbone that the reference bundles need (88 MB, once)."""
+@click.argument("names", metavar="[BACKBONE]...", nargs=-1, type=click.Choice(list(BACKBONES)))
+def install_backbones(names: tuple[str, ...]) -> None:
+    """Download the public backbones that the reference bundles need, or the named ones."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Read when the hub's client is imported.
     from models.install import install
 
-    for backbone in {bundle.card.architecture.backbone for bundle in _reference_bundles()}:
+    needed = {backbone for bundle in _reference_bundles() for backbone in bundle.card.backbones}
+    for backbone in [BACKBONES[name] for name in names] or needed:
         install(backbone)
         click.echo(f"{backbone.name} is installed at {backbone.path}")
 
@@ -28,7 +30,8 @@ def list_bundles() -> None:
     """Show the reference bundles and their held-out figures."""
     for bundle in _reference_bundles():
         card = bundle.card
-        ready = "ready" if card.architecture.backbone.path.is_file() else "needs `scopenode models install`"
+        installed = all(backbone.path.is_file() for backbone in card.backbones)
+        ready = "ready" if installed else "needs `scopenode models install`"
         click.echo(f"{card.pipeline}: {card.title} ({ready})\n  {bundle.folder}")
         for figure in card.figures:
             click.echo(f"  {figure}")

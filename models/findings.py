@@ -1,8 +1,8 @@
 """What pipelines take and give. Positions are fractions of the picture, so they hold at any size."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import BytesIO
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,22 @@ Pixels = NDArray[np.uint8]
 """Rows x columns x RGB."""
 Mask = NDArray[np.bool_]
 
-Measure = Literal["uc_probability", "acetowhite_share"]
-RegionKind = Literal["uc_evidence", "acetowhite"]
+Measure = Literal["uc_probability", "uc_probability_in_context", "lesion_share", "lsil_probability"]
+Trait = Literal["location", "mayo", "stain", "stain_basis"]
+RegionKind = Literal["uc_evidence", "acetowhite", "iodine_negative"]
+SiteKind = Literal["acetowhite", "hsil"]
+
+Location = Literal["right colon", "left colon", "rectum"]
+Stain = Literal["saline", "acetic", "iodine", "green filter"]
+Hpv = Literal["negative", "positive"]
+Cytology = Literal["NILM", "ASC-US", "LSIL", "ASC-H", "HSIL", "SCC", "AGC", "AIS"]
+Zone = Literal["1", "2", "3"]
+
+NO_MODEL = "no model installed"
+NOTHING_ASSESSED = "Not assessed: no image of this study could be assessed. This does not exclude disease."
 
 WORKING_SIZE = 480
-"""No model needs a shorter side than this, so decoders may reduce a picture down to it."""
+"""Decoders may reduce a picture's shorter side down to this, unless a model needs more."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,22 @@ class Picture:
     pixels: Pixels
     caption: str = ""
     """What the device or the examiner wrote about it, with the most specific line first."""
+    generated: bool = False
+
+
+class Clinical(BaseModel):
+    """None means unknown, never normal."""
+
+    model_config = ConfigDict(frozen=True)
+
+    age: int | None = None
+    hpv: Hpv | None = None
+    cytology: Cytology | None = None
+    zone: Zone | None = None
+
+    def described(self) -> dict[str, str | None]:
+        age = None if self.age is None else str(self.age)
+        return {"age": age, "HPV": self.hpv, "cytology": self.cytology, "transformation zone": self.zone}
 
 
 class Box(NamedTuple):
@@ -55,11 +82,6 @@ class Region(BaseModel):
         Image.fromarray((scores * 255).round().astype(np.uint8)).save(png, "PNG", compress_level=1)
         return cls(kind=kind, box=box, scores_png=png.getvalue())
 
-    def within(self, view: Box) -> Self:
-        """The same region on the picture cut down to `view`, which must hold its box."""
-        origin, size = np.tile(view[:2], 2), np.tile(np.subtract(view[2:], view[:2]), 2)
-        return self.model_copy(update={"box": Box(*((self.box - origin) / size))})
-
     def mask(self, rows: int, columns: int) -> Mask:
         left, top, right, bottom = self.box.in_pixels(rows, columns)
         scores = Image.open(BytesIO(self.scores_png))
@@ -70,17 +92,49 @@ class Region(BaseModel):
         return mask
 
 
+class Site(BaseModel):
+    """A place to consider for biopsy."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: SiteKind
+    box: Box
+    x: float
+    y: float
+    radius: float
+    """As a share of the picture's height."""
+    confidence: float
+    clock: int
+    """Seen from the middle of the cervix, with the image's top as 12."""
+    ppv: float | None = None
+    """The share of such sites that were right, on the bundle's held-out images."""
+    rank: int = 0
+    """Within the study, from 1."""
+
+
 class Finding(BaseModel):
     """A model's answer for one picture."""
 
     model_config = ConfigDict(frozen=True)
 
     statement: str
-    positive: bool
+    positive: bool | None
+    """None if the model cannot tell."""
     field_of_view: Box
-    measure: Measure
-    value: float
+    measurements: dict[Measure, float] = {}
+    """The last one is what the statement rests on."""
+    traits: dict[Trait, str] = {}
     region: Region | None = None
+    sites: tuple[Site, ...] = ()
+    notes: dict[str, list[float]] = {}
+    """What the pipeline's study-level step needs of this picture."""
+
+    @property
+    def value(self) -> float:
+        return next(reversed(self.measurements.values()), 0.0)
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
 
 
 class NotAssessed(BaseModel):
@@ -97,5 +151,17 @@ class Summary:
     """A pipeline's answer for a whole study."""
 
     statement: str
+    outcomes: list[Outcome]
+    """Each picture's, in capture order, revised in the light of the others."""
+    measurements: dict[Measure, float] = field(default_factory=dict)
+    details: list[str] = field(default_factory=list)
     not_assessed: dict[str, str] = field(default_factory=dict)
     """Each question that was left open, and why."""
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+
+def percent(share: float) -> str:
+    """Rounding must not turn a small chance into none, or a large one into certainty."""
+    return "<1%" if 0 < share < 0.01 else ">99%" if share > 0.99 else f"{share:.0%}"

@@ -1,79 +1,148 @@
 """What every pipeline does, and how one is loaded from its bundle."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from typing import ClassVar
 
-import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.nn import functional
 
-from models.backbone import DEVICE, Encoder
-from models.card import WEIGHTS_FILE, Bundle, BundleError
-from models.findings import Finding, NotAssessed, Outcome, Picture, Summary
-from models.gate import Gate
-from models.view import View
+from models.card import WEIGHTS_FILE, Architecture, Bundle, BundleError, Figure, PipelineName
+from models.encoder import DEVICE, Encoder, as_tensors, fuse, tissue_mean
+from models.findings import (
+    NOTHING_ASSESSED,
+    WORKING_SIZE,
+    Clinical,
+    NotAssessed,
+    Outcome,
+    Picture,
+    Pixels,
+    Summary,
+)
+from models.screen import Screen
+from models.view import View, cut
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A picture, and a coarse mask of what a pipeline looks at. Training and serving cut views from it."""
+
+    pixels: Pixels
+    area: Pixels
+
+    def view(self, architecture: Architecture) -> View:
+        return cut(self.pixels, self.area, architecture)
+
+
+class Batch:
+    """Subjects whose views and features are computed once, however many networks read them."""
+
+    def __init__(self, subjects: Sequence[Subject]) -> None:
+        self.subjects = subjects
+        self._views: dict[object, list[View]] = {}
+        self._grids: dict[object, list[Tensor]] = {}
+
+    def views(self, encoder: Encoder) -> list[View]:
+        spec = encoder.architecture
+        if (key := (spec.input_size, spec.keep_aspect)) not in self._views:
+            self._views[key] = [subject.view(spec) for subject in self.subjects]
+        return self._views[key]
+
+    def encode(self, encoder: Encoder, rows: Sequence[int]) -> tuple[list[View], list[Tensor], Tensor]:
+        """Views, feature grids and tissue masks of some of the subjects."""
+        views = [self.views(encoder)[row] for row in rows]
+        pictures, tissue = as_tensors(views)
+        spec = encoder.architecture
+        if not spec.frozen:
+            return views, encoder(pictures), tissue
+        key = spec.encoder, spec.blocks, spec.input_size, spec.keep_aspect
+        if key not in self._grids:
+            self._grids[key] = encoder(as_tensors(self.views(encoder))[0])
+        return views, [grid[list(rows)] for grid in self._grids[key]], tissue
 
 
 class Pipeline(ABC):
-    """A frozen encoder, a gate and a trained head. Each package under `models` names its own `PIPELINE`."""
+    """Each package under `models` names its own as `pipeline.PIPELINE`."""
 
     subject: ClassVar[str]
-    head_type: ClassVar[type[nn.Module]]
+    preprocessing: ClassVar[str]
+    network_types: ClassVar[Mapping[str, Callable[[Architecture], nn.Module]]]
 
-    def __init__(self, encoder: Encoder, gate: Gate, head: nn.Module, threshold: float) -> None:
-        self.encoder, self.gate, self.head, self.threshold = encoder, gate, head, threshold
-        self.trained = nn.ModuleDict({"gate": gate, "head": head}).eval().to(DEVICE)
+    def __init__(
+        self,
+        screen: Screen,
+        networks: Mapping[str, nn.Module],
+        outputs: Collection[str],
+        figures: Sequence[Figure] = (),
+        generated_only: bool = False,
+    ) -> None:
+        self.screen, self.networks, self.outputs, self.figures = screen, networks, outputs, figures
+        self.generated_only = generated_only
+        self.weights = nn.ModuleDict({"screen": screen, **networks}).eval().to(DEVICE)
+        sizes = [each.architecture.input_size for each in self.weights.modules() if isinstance(each, Encoder)]
+        self.working_size = max(WORKING_SIZE, *map(min, sizes))
 
     @staticmethod
     @abstractmethod
-    def prepare(picture: Picture, size: int) -> View | NotAssessed:
-        """The preprocessing, which training calls too."""
+    def find(picture: Picture) -> Subject | NotAssessed: ...
 
     @abstractmethod
-    def interpret(self, view: View, logits: Tensor, tissue: Tensor) -> Finding:
-        """Turn the head's grid of logits, and each patch's share of tissue, into a finding."""
+    def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
+        """Run the networks on the subjects that passed the screen."""
 
     @abstractmethod
-    def summarise(self, findings: Sequence[Finding]) -> Summary:
-        """Answer for a study from its findings, of which there is at least one."""
+    def conclude(self, outcomes: Sequence[Outcome], clinical: Clinical) -> Summary:
+        """Answer for a study in which there is at least one finding."""
+
+    @torch.inference_mode()
+    def summarise(self, outcomes: Sequence[Outcome], clinical: Clinical) -> Summary:
+        """Answer for a study from its outcomes, in capture order."""
+        if all(isinstance(outcome, NotAssessed) for outcome in outcomes):
+            return Summary(NOTHING_ASSESSED, list(outcomes))
+        return self.conclude(outcomes, clinical)
+
+    def admit(self, picture: Picture) -> Subject | NotAssessed:
+        if self.generated_only and not picture.generated:
+            return NotAssessed(reason="the model learnt only from generated images, and this one is real")
+        return self.find(picture)
 
     @torch.inference_mode()
     def assess(self, pictures: Sequence[Picture]) -> list[Outcome]:
-        prepared = [self.prepare(picture, self.encoder.input_size) for picture in pictures]
-        views = [view for view in prepared if isinstance(view, View)]
-        outcomes = map(self.judge, views, *encode(self.encoder, views)) if views else iter(())
-        return [next(outcomes) if isinstance(view, View) else view for view in prepared]
+        found = list(map(self.admit, pictures))
+        subjects = [each for each in found if isinstance(each, Subject)]
+        outcomes = iter(self._assess(Batch(subjects)) if subjects else [])
+        return [next(outcomes) if isinstance(each, Subject) else each for each in found]
 
-    @torch.inference_mode()
-    def judge(self, view: View, features: Tensor, tissue: Tensor) -> Outcome:
-        if reason := self.gate.objection(view.sharpness(), tissue_mean(features, tissue), self.subject):
-            return NotAssessed(reason=reason)
-        return self.interpret(view, self.head(features[None])[0, 0].cpu(), tissue[0].cpu())
-
-
-def encode(encoder: Encoder, views: Sequence[View]) -> tuple[Tensor, Tensor]:
-    """Patch features, and the share of each patch that is tissue."""
-    features = encoder([view.pixels for view in views])
-    tissue = torch.from_numpy(np.stack([view.tissue for view in views])).to(features)
-    return features, functional.adaptive_avg_pool2d(tissue[:, None], features.shape[-2:])
+    def _assess(self, batch: Batch) -> list[Outcome]:
+        views, grids, tissue = batch.encode(self.screen.encoder, range(len(batch.subjects)))
+        objections = [
+            self.screen.objection(view.sharpness(), features, self.subject)
+            for view, features in zip(views, tissue_mean(fuse(grids), tissue), strict=True)
+        ]
+        passed = [row for row, objection in enumerate(objections) if not objection]
+        outcomes = iter(self.examine(batch, passed) if passed else [])
+        return [NotAssessed(reason=objection) if objection else next(outcomes) for objection in objections]
 
 
-def tissue_mean(grid: Tensor, tissue: Tensor) -> Tensor:
-    return (grid * tissue).sum(dim=(-2, -1)) / tissue.sum(dim=(-2, -1))
+def pipeline_type(name: PipelineName) -> type[Pipeline]:
+    kind: type[Pipeline] = import_module(f"models.{name}.pipeline").PIPELINE
+    return kind
 
 
 def load(bundle: Bundle) -> Pipeline:
-    card = bundle.card
-    kind: type[Pipeline] = import_module(f"models.{card.pipeline}.pipeline").PIPELINE
-    encoder = Encoder(card.architecture)
-    pipeline = kind(encoder, Gate(encoder.width), kind.head_type(encoder.width), card.threshold)
+    card, kind = bundle.card, pipeline_type(bundle.card.pipeline)
     try:
-        pipeline.trained.load_state_dict(load_file(bundle.folder / WEIGHTS_FILE))
-    except (RuntimeError, SafetensorError) as error:
-        raise BundleError(f"The weights of {card.title} do not fit its network. Train it again.") from error
+        networks = {
+            name: kind.network_types[name](architecture) for name, architecture in card.networks.items()
+        }
+        pipeline = kind(
+            Screen(card.screen), networks, card.outputs, card.figures, not card.training_data.real_images
+        )
+        pipeline.weights.load_state_dict(load_file(bundle.folder / WEIGHTS_FILE))
+    except (KeyError, RuntimeError, SafetensorError) as error:
+        raise BundleError(f"The weights of {card.title} do not fit its networks. Train it again.") from error
     return pipeline

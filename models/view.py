@@ -1,24 +1,47 @@
 """Finds the tissue in a picture, so that borders, burned-in text and insets do not reach a model."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 
+from models.card import Architecture
 from models.findings import Box, Mask, NotAssessed, Pixels
 
-SEARCH_SIZE = 160
+Shape = tuple[int, int]
+
+SEARCH_SHAPE = (160, 160)
 MIN_SIDE = 96
 MIN_TISSUE_SHARE = 0.08
 
 
 @dataclass(frozen=True)
 class View:
-    """The field of view, scaled to a model's square input."""
+    """Part of a picture, scaled to a network's input."""
 
     box: Box
+    """Where it lies in the picture."""
+    window: tuple[slice, slice]
+    """Where it lies in `pixels`; the rest is padding."""
     pixels: Pixels
     tissue: Mask
+
+    def place(self, plane: Pixels, labels: bool = False) -> Pixels:
+        """Give another array that covers the picture the view's cut, scale and padding."""
+        left, top, right, bottom = self.box.in_pixels(*plane.shape[:2])
+        placed = np.zeros(self.tissue.shape + plane.shape[2:], np.uint8)
+        rows, columns = placed[self.window].shape[:2]
+        placed[self.window] = resize(plane[top:bottom, left:right], (rows, columns), labels)
+        return placed
+
+    def locate(self, x: float, y: float) -> tuple[float, float]:
+        """From a position in `pixels` to one in the picture, as shares of its width and height."""
+        (rows, columns), box = self.window, self.box
+        return (
+            float(np.interp(x, [columns.start, columns.stop], [box.left, box.right])),
+            float(np.interp(y, [rows.start, rows.stop], [box.top, box.bottom])),
+        )
 
     def sharpness(self) -> float:
         """Fine detail as a share of coarse detail, which exposure and contrast do not change."""
@@ -30,38 +53,44 @@ class View:
         return float(np.sqrt(fine / (coarse + inside.sum() + 1)))
 
 
-def find_view(pixels: Pixels, size: int) -> View | NotAssessed:
-    rows, columns = pixels.shape[:2]
-    if min(rows, columns) < MIN_SIDE:
+def find_field(pixels: Pixels, is_tissue: Callable[[Pixels], Mask]) -> Pixels | NotAssessed:
+    """A coarse mask of the largest stretch of tissue, with what it encloses: lumen, glare, instruments."""
+    if min(pixels.shape[:2]) < MIN_SIDE:
         return NotAssessed(reason=f"the image is under {MIN_SIDE} pixels on a side")
-    small = resize(pixels, SEARCH_SIZE)
+    small = resize(pixels, SEARCH_SHAPE)
     if small.std(axis=(0, 1)).max() < 2:
         return NotAssessed(reason="the image is blank")
-    tissue = _largest_tissue_area(small)
-    if tissue.mean() < MIN_TISSUE_SHARE:
-        return NotAssessed(reason="the image shows too little tissue in white light")
-    x, y, width, height = cv2.boundingRect(tissue)
-    box = Box(*(edge / SEARCH_SIZE for edge in (x, y, x + width, y + height)))
-    return View(box, crop(pixels, box, size), resize(255 * tissue[y : y + height, x : x + width], size) > 127)
-
-
-def crop(pixels: Pixels, box: Box, size: int) -> Pixels:
-    left, top, right, bottom = box.in_pixels(*pixels.shape[:2])
-    return resize(pixels[top:bottom, left:right], size)
-
-
-def resize(pixels: Pixels, size: int) -> Pixels:
-    method = cv2.INTER_AREA if min(pixels.shape[:2]) >= size else cv2.INTER_LINEAR
-    return np.asarray(cv2.resize(pixels, (size, size), interpolation=method))
-
-
-def _largest_tissue_area(pixels: Pixels) -> Pixels:
-    """Mucosa is reddish; what it encloses (lumen, glare, instruments) belongs to the view too."""
-    red, green, blue = pixels.astype(np.int16).transpose(2, 0, 1)
-    reddish = (red > 30) & (red + 3 >= green) & (red > 0.8 * blue) & (red - np.minimum(green, blue) > 8)
-    solid = cv2.morphologyEx(reddish.astype(np.uint8), cv2.MORPH_OPEN, np.ones((5, 5), np.uint8))
+    solid = cv2.morphologyEx(is_tissue(small).astype(np.uint8), cv2.MORPH_OPEN, np.ones((5, 5), np.uint8))
     outlines, _ = cv2.findContours(solid, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    area = np.zeros(reddish.shape, np.uint8)
+    field = np.zeros(SEARCH_SHAPE, np.uint8)
     if outlines:
-        cv2.drawContours(area, [max(outlines, key=cv2.contourArea)], 0, 1, cv2.FILLED)
-    return area
+        cv2.drawContours(field, [max(outlines, key=cv2.contourArea)], 0, 255, cv2.FILLED)
+    if np.mean(field > 0) < MIN_TISSUE_SHARE:
+        return NotAssessed(reason="the image shows too little tissue in white light")
+    return field
+
+
+def reddish(pixels: Pixels) -> Mask:
+    red, green, blue = pixels.astype(np.int16).transpose(2, 0, 1)
+    return np.asarray(
+        (red > 30) & (red + 3 >= green) & (red > 0.8 * blue) & (red - np.minimum(green, blue) > 8)
+    )
+
+
+def cut(pixels: Pixels, area: Pixels, architecture: Architecture) -> View:
+    """The bounding box of `area`, a coarse mask, stretched or padded to a network's input."""
+    shape, keep_aspect = architecture.input_size, architecture.keep_aspect
+    x, y, width, height = cv2.boundingRect(area)
+    box = Box(*(np.array([x, y, x + width, y + height]) / np.tile(area.shape[::-1], 2)).tolist())
+    size = np.array([box.bottom - box.top, box.right - box.left]) * pixels.shape[:2]
+    rows, columns = np.maximum(size * min(shape / size), 1).round().astype(int) if keep_aspect else shape
+    top, left = (shape[0] - rows) // 2, (shape[1] - columns) // 2
+    frame = View(box, np.s_[top : top + rows, left : left + columns], pixels, np.empty(shape, bool))
+    return replace(frame, pixels=frame.place(pixels), tissue=frame.place(area) > 127)
+
+
+def resize(pixels: Pixels, shape: Shape, labels: bool = False) -> Pixels:
+    """`labels` are numbers that must not be blended."""
+    blending = cv2.INTER_AREA if pixels.shape[0] >= shape[0] else cv2.INTER_LINEAR
+    method = cv2.INTER_NEAREST_EXACT if labels else blending
+    return np.asarray(cv2.resize(pixels, (int(shape[1]), int(shape[0])), interpolation=method))

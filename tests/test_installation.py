@@ -44,7 +44,7 @@ def test_an_installed_copy_runs_the_demo(origin, repository, tmp_path):
 
     assert demo.returncode == 0, demo.stderr
     assert "ulcerative colitis in 3 of 8" in demo.stdout
-    assert "Acetowhite areas outlined in 2 of 3" in demo.stdout
+    assert "Areas outlined in 2 of 3" in demo.stdout
     overlays = [line.strip() for line in demo.stdout.splitlines() if line.endswith(".png")]
     assert len(overlays) == 4
     assert all((tmp_path / overlay).is_file() for overlay in overlays)
@@ -58,7 +58,9 @@ def test_the_demo_takes_the_users_pictures(tmp_path):
     assert "ulcerative colitis in 1 of 1" in demo.stdout
 
 
-@pytest.mark.parametrize("command", ["serve", "status", "audit", "analyze", "train", "demo", "models"])
+@pytest.mark.parametrize(
+    "command", ["serve", "status", "audit", "analyze", "train", "dataset", "demo", "models"]
+)
 def test_no_command_imports_torch_before_it_needs_a_model(command):
     imports = run(
         sys.executable, "-X", "importtime", "-m", "dicom_node", command, "--help", check=True

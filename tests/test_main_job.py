@@ -8,7 +8,7 @@ import pytest
 from tests.support import servers
 from tests.support.programs import BIN, SHARED, background, needs_real_images, validation_errors, wait_for
 from tests.support.studies import cited, of_kind, report_text, save, study
-from training.manifest import read_picture
+from training.pictures import read_picture
 from training.wrapping import as_study
 
 

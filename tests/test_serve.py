@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from pydicom import uid as uids
-from pynetdicom import AllStoragePresentationContexts, build_context
+from pynetdicom import AllStoragePresentationContexts, build_context, evt
 
 from dicom_node.network import dimse
 from tests.support import servers
@@ -291,6 +291,32 @@ def test_each_destination_gets_what_it_accepts(tmp_path):
     assert reason == "SEG for NOSEG: it does not accept Segmentation Storage"
     assert sorted(result.Modality for result in without_seg()) == ["OT", "SR"]
     assert of_kind(implicit(), "SEG")[0].pixel_array.any()
+
+
+def test_a_pacs_that_is_full_and_then_breaks_off_on_one_result_gets_the_others(tmp_path):
+    answers, stored = [0xA700, 0x0110], []
+
+    def on_store(event):
+        if event.dataset.Modality == "SEG" and not answers:
+            event.assoc.abort()
+        elif not answers:
+            stored.append(event.dataset.Modality)
+        return answers.pop(0) if answers else 0
+
+    pacs, port = dimse.application_entity("PACS"), free_port()
+    pacs.supported_contexts = AllStoragePresentationContexts
+    pacs.start_server(("127.0.0.1", port), block=False, evt_handlers=[(evt.EVT_C_STORE, on_store)])
+    try:
+        with servers.node(tmp_path, "--destination", f"PACS@127.0.0.1:{port}", "--allow-research") as node:
+            send(node.port, first := study())
+            wait_for(lambda: "did not answer a C-STORE" in node.log.read_text())
+            send(node.port, second := study(positives=[False]))
+            node.wait_for_state(second[0].StudyInstanceUID, "delivered")
+            assert node.study(first[0].StudyInstanceUID).state == "delivering"
+            assert "out of resources" in node.log.read_text()
+    finally:
+        pacs.shutdown()
+    assert sorted(stored) == ["OT", "OT", "SR", "SR"]
 
 
 def test_a_write_that_fails_is_refused_and_leaves_no_file(site):

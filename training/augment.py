@@ -1,37 +1,83 @@
-"""Random changes that another scope, light source or recorder could have made."""
+"""Random changes that another hand, scope, light source or recorder could have made."""
 
-import cv2
-import numpy as np
+import math
+from io import BytesIO
 
-from models.findings import Mask, Pixels
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+from torchvision.transforms.v2.functional import gaussian_blur, pil_to_tensor, to_pil_image
 
-INSET_GREEN = (20, 160, 130)
+from training.recipe import Augmentation
 
-
-def augment(rng: np.random.Generator, pixels: Pixels, mask: Mask | None) -> tuple[Pixels, Mask | None]:
-    rows, columns = pixels.shape[:2]
-    top, bottom, left, right = (rng.uniform(0, 0.12, 4) * [rows, rows, columns, columns]).astype(int)
-    window = np.s_[top : rows - bottom, left : columns - right]
-    flips = tuple(axis for axis in (0, 1) if rng.random() < 0.5)
-    pixels = _recompress(rng, _recolour(rng, np.ascontiguousarray(np.flip(pixels[window], flips))))
-    if mask is not None:
-        return pixels, np.flip(mask[window], flips)
-    if rng.random() < 0.5:  # Whatever the label, so that a scope guide's inset tells the model nothing.
-        height, width = (rng.uniform([0.2, 0.08], [0.36, 0.3]) * pixels.shape[:2]).astype(int)
-        pixels[-height:, :width] = INSET_GREEN
-    return np.ascontiguousarray(np.rot90(pixels, int(rng.integers(4)))), None
+# The most that brightness, contrast, saturation, hue (in turns), gamma and white balance change.
+COLOUR_RANGES = {"colour": (0.15, 0.15, 0.15, 0.015, 0, 0), "device": (0.3, 0.25, 0.45, 0.025, 0.3, 0.1)}
 
 
-def _recolour(rng: np.random.Generator, pixels: Pixels) -> Pixels:
-    colour = (pixels / np.float32(255)) ** rng.uniform(0.8, 1.25)
-    grey = colour.mean(axis=-1, keepdims=True)
-    colour = (grey + rng.uniform(0.65, 1.3) * (colour - grey)) * rng.uniform(0.93, 1.07, 3)
-    return np.asarray(np.clip(255 * colour * rng.uniform(0.75, 1.2), 0, 255), np.uint8)
+def augment(pictures: Tensor, planes: Tensor, level: Augmentation, upright: bool) -> tuple[Tensor, Tensor]:
+    """Alter a batch. `planes` are masks, which move with their pictures. `upright` allows only mirroring."""
+    if level == "none":
+        return pictures, planes
+    moved = torch.stack([_move(layers, level, upright) for layers in torch.cat([pictures, planes], dim=1)])
+    pictures, planes = moved[:, :3], moved[:, 3:]
+    if level == "device":
+        pictures, planes = _zoom(pictures, planes)
+    if level in COLOUR_RANGES:
+        *limits, balance = COLOUR_RANGES[level]
+        changes = [_uniform(pictures, limit) for limit in limits]
+        pictures = recolour(pictures, *changes, _uniform(pictures, balance, channels=3))
+    if level == "device":
+        pictures = torch.stack([_degrade(picture) for picture in pictures])
+    return pictures, planes
 
 
-def _recompress(rng: np.random.Generator, pixels: Pixels) -> Pixels:
-    rows, columns = pixels.shape[:2]
-    scale = min(1, rng.uniform(200, 600) / min(rows, columns))
-    small = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
-    _, jpeg = cv2.imencode(".jpg", small[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(45, 96))])
-    return np.asarray(cv2.resize(np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB)), (columns, rows)))
+def recolour(pictures: Tensor, *changes: Tensor) -> Tensor:
+    """Each change is relative: zero leaves the pictures as they are."""
+    brightness, contrast, saturation, hue, gamma, gains = changes
+    pictures = pictures ** gamma.exp() * (1 + brightness) * (1 + gains)
+    grey = pictures.mean(dim=1, keepdim=True)
+    chroma, angle = pictures - grey, 2 * math.pi * hue
+    turned = chroma * angle.cos() + (chroma.roll(1, 1) - chroma.roll(-1, 1)) * angle.sin() / math.sqrt(3)
+    level = grey.mean(dim=(2, 3), keepdim=True)
+    return (level + (1 + contrast) * (grey - level + (1 + saturation) * turned)).clamp(0, 1)
+
+
+def _uniform(like: Tensor, limit: float, channels: int = 1) -> Tensor:
+    return (limit * (2 * torch.rand(len(like), channels, 1, 1) - 1)).to(like.device)
+
+
+def _move(layers: Tensor, level: Augmentation, upright: bool) -> Tensor:
+    """By whole pixels, since interpolation would blur the fine texture that shows disease."""
+    turns, mirror, down, right = torch.rand(4).tolist()
+    rows, columns = layers.shape[1:]
+    if not upright:
+        layers = layers.rot90(int(4 * turns) if rows == columns else 2 * int(2 * turns), (1, 2))
+    if level == "rotation":
+        return layers
+    down, right = round((down - 0.5) * rows / 8), round((right - 0.5) * columns / 8)
+    return functional.pad(
+        layers.flip(2) if mirror < 0.5 else layers, (right, -right, down, -down), "replicate"
+    )
+
+
+def _zoom(pictures: Tensor, planes: Tensor) -> tuple[Tensor, Tensor]:
+    scale = 0.9 + _uniform(pictures, 0.1)[:, 0]
+    shift = (1 - scale) * _uniform(pictures, 1, channels=2)[..., 0]
+    transform = torch.cat([scale * torch.eye(2, device=pictures.device), shift], dim=2)
+    grid = functional.affine_grid(transform, list(pictures.shape), align_corners=False)
+    return (
+        functional.grid_sample(pictures, grid, "bicubic", "border", align_corners=False).clamp(0, 1),
+        functional.grid_sample(planes, grid, "nearest", "border", align_corners=False),
+    )
+
+
+def _degrade(picture: Tensor) -> Tensor:
+    blur, quality = torch.rand(2).tolist()
+    if blur < 0.4:
+        picture = gaussian_blur(picture, [5, 5], [0.3 + 1.5 * blur] * 2)
+    to_pil_image((255 * picture).round().byte().cpu()).save(
+        jpeg := BytesIO(), "JPEG", quality=int(60 + 40 * quality)
+    )
+    compressed: Tensor = pil_to_tensor(Image.open(jpeg))
+    return compressed.to(picture.device) / 255

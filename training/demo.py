@@ -35,7 +35,7 @@ def demo(images: Path | None, pipeline: PipelineName | None, out: Path) -> None:
         raise UserError(f"--images needs the kind of study. Add --as {' or --as '.join(PIPELINES)}.")
     kinds = [pipeline] if pipeline else PIPELINES
     for kind in kinds:
-        check_installed(Bundle.open(reference_folder(kind), kind).card.architecture.backbone)
+        check_installed(Bundle.open(reference_folder(kind), kind).card.backbones)
 
     from dicom_node.node import running
     from training.small_pacs import SmallPacs
@@ -70,11 +70,15 @@ def demo(images: Path | None, pipeline: PipelineName | None, out: Path) -> None:
 
 def _study(pipeline: PipelineName, images: Path | None) -> list[Dataset]:
     from training.generated import generate
-    from training.manifest import read_picture
+    from training.pictures import read_picture
     from training.wrapping import as_study
 
     if images is None:
-        return as_study((picture.pixels for picture in generate(pipeline, STORIES[pipeline], SEED)), pipeline)
+        return as_study(
+            (picture.pixels for picture in generate(pipeline, STORIES[pipeline], SEED)),
+            pipeline,
+            generated=True,
+        )
     files = [
         file for file in sorted(images.iterdir()) if file.suffix.lower() in SUFFIXES and file.name[0] != "."
     ]

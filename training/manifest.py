@@ -1,112 +1,203 @@
-"""A data set is a table with one row per image."""
+"""A data set is a table with one row per image. docs/datasets.md describes its columns."""
 
 import csv
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from io import StringIO
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path, PureWindowsPath
-from typing import Literal
+from typing import Any, Literal
 
-import numpy as np
-from PIL import Image, ImageOps
-
+from dicom_node import spellings
 from dicom_node.errors import UserError
-from models.findings import Mask, Pixels
+from dicom_node.spellings import Spellings
+from dicom_node.spreadsheet import identifier, read_table, refuse
+from models.findings import Clinical, Cytology, Hpv, Location, Stain, Zone
 
-LabelColumn = Literal["uc", "region"]
-
-SYNONYMS = {"case": "patient", "group": "patient"}
-ANSWERS = dict.fromkeys(["1", "1.0", "1,0", "yes", "y", "true"], True)
-ANSWERS |= dict.fromkeys(["0", "0.0", "0,0", "no", "n", "false"], False)
-MAX_FAULTS_SHOWN = 20
+Part = Literal["train", "validation", "test"]
+Histology = Literal["normal", "LSIL", "HSIL"]
 
 
 @dataclass(frozen=True)
 class Sample:
     image: Path
     patient: str
+    examination: str = ""
+    order: int | None = None
+    frame: int | None = None
+    device: str = ""
+    generated: bool | None = None
+    split: Part | None = None
     uc: bool | None = None
+    mayo: int | None = None
+    location: Location | None = None
+    stain: Stain | None = None
     region: Path | None = None
+    age: int | None = None
+    hpv: Hpv | None = None
+    cytology: Cytology | None = None
+    zone: Zone | None = None
+    histology: Histology | None = None
+    impression: Histology | None = None
 
-    def read(self) -> tuple[Pixels, Mask | None]:
-        pixels = read_picture(self.image)
-        if self.region is None:
-            return pixels, None
-        mask = np.asarray(read_picture(self.region).any(axis=-1))
-        if mask.shape != pixels.shape[:2]:
-            raise UserError(
-                f"{self.region} and {self.image} differ in size. Export the mask at the image's size."
-            )
-        return pixels, mask
-
-
-def read_picture(path: Path) -> Pixels:
-    try:
-        with Image.open(path) as image:
-            return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
-    except (OSError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read {path} as a picture ({error}). Replace or remove it.") from error
+    @property
+    def clinical(self) -> Clinical:
+        return Clinical(age=self.age, hpv=self.hpv, cytology=self.cytology, zone=self.zone)
 
 
-def read_manifest(path: Path, label: LabelColumn) -> list[Sample]:
-    """The rows that have a label. All bad rows are named at once."""
-    path = path / "manifest.csv" if path.is_dir() else path
-    samples: dict[Path, Sample] = {}
+def _count(written: str) -> int:
+    if not (digits := written.removesuffix(".0")).isdecimal():
+        raise ValueError(f"{written[:40]!r} is not a whole number")
+    return int(digits)
+
+
+YES_NO = Spellings(
+    "1 or 0", {True: r"1|y|yes|true|pos(itive)?|uc", False: r"0|n|no|false|neg(ative)?|normal"}
+)
+HISTOLOGY = Spellings(
+    "normal, LSIL or HSIL",
+    {
+        "normal": r"normal|benign|neg(ative)?",
+        "LSIL": r"lsil|cin ?(1|i)",
+        "HSIL": r"hsil|cin ?(2|3|ii|iii|2/3|2 3)",
+    },
+)
+PARSERS: dict[str, Callable[[str], Any]] = {
+    "patient": identifier,
+    "examination": identifier,
+    "order": _count,
+    "frame": _count,
+    "device": str.casefold,
+    "generated": YES_NO,
+    "split": Spellings(
+        "train, validation or test",
+        {"train": "train(ing)?", "validation": "val(id|idation)?", "test": "test"},
+    ),
+    "uc": YES_NO,
+    "mayo": Spellings("0, 1, 2 or 3", {grade: rf"(mayo ?|mes ?)?{grade}" for grade in range(4)}),
+    "location": Spellings(
+        "right colon, left colon or rectum",
+        {
+            "right colon": r"(right|ascending|transverse)( colon)?|ca?ecum|rc",
+            "left colon": r"(left|descending|sigmoid)( colon)?|lc",
+            "rectum": r"rectum|re",
+        },
+    ),
+    "stain": Spellings(
+        "saline, acetic, iodine or green filter",
+        {
+            "saline": r"saline|native",
+            "acetic": r"acetic( acid)?|aceto",
+            "iodine": r"iod(ine)?|lugol",
+            "green filter": r"green( filter)?",
+        },
+    ),
+    "age": spellings.AGE,
+    "hpv": spellings.HPV,
+    "cytology": spellings.CYTOLOGY,
+    "zone": spellings.ZONE,
+    "histology": HISTOLOGY,
+    "impression": HISTOLOGY,
+}
+HEADINGS = {column.name: [column.name] for column in fields(Sample)} | {
+    "image": ["image", "imagepath", "file", "filename", "path"],
+    "patient": ["patient", "patientid", "group", "case", "caseid"],
+    "examination": ["examination", "exam", "study", "case", "caseid"],
+    "device": ["device", "source"],
+    "zone": ["zone", "tz", "transformationzone"],
+}
+PER_EXAMINATION = ["age", "hpv", "cytology", "zone", "histology", "impression"]
+
+
+def manifest_file(path: Path) -> Path:
+    return path / "manifest.csv" if path.is_dir() else path
+
+
+def read_manifest(path: Path, inspect: Callable[[Sample], object] | None = None) -> list[Sample]:
+    """All bad rows are named at once. `inspect` may raise a UserError to add one."""
+    path = manifest_file(path)
+    samples: dict[tuple[Path, int | None], Sample] = {}
+    agreed: dict[tuple[str, ...], tuple[int, object]] = {}
     faults = []
-    for line, row in _rows(path, ["image", "patient", label]):
-        if not row[label]:
-            continue
+    for line, row in read_table(path, HEADINGS, required=["image", "patient"]):
         try:
-            sample = _sample(path.parent, row, label)
-            if samples.setdefault(sample.image, sample) != sample:
+            sample = _sample(path.parent, row)
+            if samples.setdefault((sample.image, sample.frame), sample) != sample:
                 raise ValueError(f"{row['image']} is listed twice, with different values")
-        except ValueError as fault:
-            faults.append(f"  line {line}: {fault}")
+            for key, value in _shared_values(sample):
+                first_line, first = agreed.setdefault(key, (line, value))
+                if first != value:
+                    raise ValueError(
+                        f"{key[0]} is {value}, but {first} on line {first_line} for the same {key[1]}"
+                    )
+            if inspect:
+                inspect(sample)
+        except (ValueError, UserError) as fault:
+            faults.append(f"line {line}: {fault}")
     if faults:
-        shown = "\n".join(faults[:MAX_FAULTS_SHOWN])
-        raise UserError(f"{path} has {len(faults)} bad rows. Correct or remove them:\n{shown}")
-    return list(samples.values())
+        raise refuse(path, faults)
+    if not samples:
+        raise UserError(f"{path} lists no images. Add a row for each.")
+    return [_completed(sample, agreed) for sample in samples.values()]
 
 
-def _sample(folder: Path, row: dict[str, str], label: LabelColumn) -> Sample:
-    def file(column: str) -> Path:
-        path = folder / PureWindowsPath(row[column]).as_posix()
-        if not path.is_file():
-            raise ValueError(f"{column} {row[column]!r} is not a file; paths start at the manifest's folder")
-        return path.resolve()
+def write_manifest(path: Path, samples: Sequence[Sample]) -> None:
+    def cell(value: object) -> object:
+        if isinstance(value, Path):  # "./" keeps a spreadsheet from reading a file's name as a formula.
+            return f"./{os.path.relpath(value.resolve(), path.parent.resolve())}"
+        return int(value) if isinstance(value, bool) else value
 
-    # One patient spelt in two ways would land on both sides of a split.
-    patient = " ".join(row["patient"].casefold().split())
-    if not patient:
-        raise ValueError("the patient is missing")
-    if label == "region":
-        return Sample(file("image"), patient, region=file("region"))
-    if row["uc"].lower() not in ANSWERS:
-        raise ValueError(f"uc is {row['uc']!r}; write 1 or 0, or leave it empty")
-    return Sample(file("image"), patient, uc=ANSWERS[row["uc"].lower()])
+    rows = [{name: cell(value) for name, value in asdict(sample).items()} for sample in samples]
+    used = [name for name in HEADINGS if any(row[name] not in (None, "") for row in rows)]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, used, extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(rows)
 
 
-def _rows(path: Path, columns: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Rows under the first line that names the columns, split by whatever separates those names."""
-    try:
-        lines = StringIO(path.read_text(encoding="utf-8-sig")).readlines()
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
-    for start, line in enumerate(lines):
-        delimiter = max(",;\t|", key=line.count)
-        names = [
-            re.sub(r"[\s_]id$", "", name.strip().lower())
-            for name in next(csv.reader([line], delimiter=delimiter))
-        ]
-        if "patient" not in names:
-            names = [SYNONYMS.get(name, name) for name in names]
-        if set(columns) <= set(names):
-            if twice := [column for column in columns if names.count(column) > 1]:
-                raise UserError(f"{path} has more than one column for {twice[0]}. Keep one.")
-            reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-            for cells in reader:
-                row = dict(zip(names, map(str.strip, cells), strict=False))
-                yield start + 1 + reader.line_num, {column: row.get(column, "") for column in columns}
-            return
-    raise UserError(f"{path} has no header row with the columns {', '.join(columns)}. Add one.")
+def examinations(samples: Sequence[Sample], rows: Iterable[int]) -> list[list[int]]:
+    """The given rows, grouped by examination, in capture order where that is known."""
+    grouped = defaultdict(list)
+    for row in rows:
+        grouped[samples[row].patient, samples[row].examination].append(row)
+    return [sorted(group, key=lambda row: samples[row].order or 0) for group in grouped.values()]
+
+
+def _sample(folder: Path, row: dict[str, str]) -> Sample:
+    if missing := [column for column in ("image", "patient") if column not in row]:
+        raise ValueError(f"the {missing[0]} is missing")
+    values: dict[str, Any] = {}
+    for column, written in row.items():
+        try:
+            values[column] = PARSERS[column](written) if column in PARSERS else _file(folder, written)
+        except ValueError as fault:
+            raise ValueError(f"{column} {fault}") from None
+    if (mayo := values.get("mayo")) is not None:
+        if values.get("uc") == (mayo == 0):
+            raise ValueError(f"uc {row['uc']} contradicts Mayo {mayo}")
+        values["uc"] = mayo > 0
+    return Sample(**values)
+
+
+def _file(folder: Path, written: str) -> Path:
+    path = Path(os.path.normpath(folder.resolve() / PureWindowsPath(written).as_posix()))
+    if not os.path.isfile(path):  # noqa: PTH113  Unlike Path.is_file, it does not raise on an overlong name.
+        raise ValueError(f"{written[:200]!r} is not a file; paths start at the manifest's folder")
+    return path
+
+
+def _shared_values(sample: Sample) -> Iterator[tuple[tuple[str, ...], object]]:
+    """What must be the same in all rows of a patient or an examination."""
+    if sample.split:
+        yield ("split", "patient", sample.patient), sample.split
+    for column in PER_EXAMINATION:
+        if (value := getattr(sample, column)) is not None:
+            yield (column, "examination", sample.patient, sample.examination), value
+
+
+def _completed(sample: Sample, agreed: dict[tuple[str, ...], tuple[int, Any]]) -> Sample:
+    """Such a value need be written only once."""
+    keys = [("split", "patient", sample.patient)]
+    keys += [(column, "examination", sample.patient, sample.examination) for column in PER_EXAMINATION]  # type: ignore[misc]
+    return replace(sample, **{key[0]: agreed[key][1] for key in keys if key in agreed})

@@ -1,39 +1,77 @@
-"""Figures with bootstrap intervals."""
+"""Figures with bootstrap intervals. A measure reads a table with one row per image or case."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from models.card import Figure
 
 Table = NDArray[np.float64]
-RESAMPLES = 2000
+Measure = Callable[[Table], float]
+RESAMPLES = 1000
 
 
-def figure(
-    name: str,
-    measure: Callable[[Table], float],
-    rows: Table,
-    patients: Sequence[str],
-    baseline: float | None = None,
-) -> Figure:
-    """Measure `rows`, one per image. Patients are resampled whole, since their images are alike."""
-    _, owner, counts = np.unique(patients, return_inverse=True, return_counts=True)
-    rng = np.random.default_rng(0)
-    resampled = []
-    for _ in range(RESAMPLES):
-        draws = np.bincount(rng.integers(len(counts), size=len(counts)), minlength=len(counts))
-        resampled.append(measure(np.repeat(rows, draws[owner], axis=0)))
-    low, high = np.nanpercentile(resampled, [2.5, 97.5]).round(3)
-    baseline = None if baseline is None else round(baseline, 3)
-    return Figure(name=name, value=round(measure(rows), 3), low=low, high=high, baseline=baseline)
+class Scorer:
+    """Collects the figures of one output. Patients are resampled whole, since their images are alike."""
+
+    def __init__(self, output: str, patients: Sequence[str]) -> None:
+        self.output, self.figures = output, list[Figure]()
+        names, self.owner = np.unique(patients, return_inverse=True)
+        rng = np.random.default_rng(0)
+        chances = np.ones(len(names)) / len(names)
+        self.draws = rng.multinomial(len(names), chances, RESAMPLES) if len(names) else np.empty(0, int)
+
+    def add(self, name: str, measure: Measure, table: ArrayLike, baseline: float | None = None) -> None:
+        """A figure that these rows cannot give, such as a sensitivity without positives, is left out."""
+        rows = np.asarray(table, float)
+        if not rows.size or np.isnan(value := measure(rows)):
+            return
+        resampled = [measure(rows.repeat(draws[self.owner], axis=0)) for draws in self.draws]
+        low, high = np.nanpercentile(resampled, [2.5, 97.5]).round(3)
+        baseline = None if baseline is None else round(baseline, 3)
+        self.figures.append(
+            Figure(
+                output=self.output, name=name, value=round(value, 3), low=low, high=high, baseline=baseline
+            )
+        )
+
+    def share(self, name: str, part: ArrayLike, whole: ArrayLike = 1, baseline: float | None = None) -> None:
+        self.add(name, ratio, _columns(part, whole), baseline)
 
 
 def ratio(rows: Table) -> float:
     """The first column's sum over the second's."""
     part, whole = rows.sum(axis=0)
     return float(part / whole) if whole else np.nan
+
+
+def binary_measures(truth: ArrayLike, called: ArrayLike) -> dict[str, Table]:
+    """Tables for `ratio`."""
+    is_so, said_so = np.asarray(truth, float), np.asarray(called, float)
+    hit, cleared = is_so * said_so, (1 - is_so) * (1 - said_so)
+    return {
+        "Recall": _columns(hit, is_so),
+        "Specificity": _columns(cleared, 1 - is_so),
+        "Accuracy": _columns(hit + cleared, 1),
+        "Precision": _columns(hit, said_so),
+        "NPV": _columns(cleared, 1 - said_so),
+        "F1": _columns(2 * hit, is_so + said_so),
+    }
+
+
+def add_binary(scorer: Scorer, truth: ArrayLike, called: ArrayLike) -> None:
+    measures = binary_measures(truth, called)
+    names = {
+        "Recall": "sensitivity",
+        "Specificity": "specificity",
+        "Accuracy": "accuracy",
+        "Precision": "PPV",
+    }
+    for measure, name in (names | {"NPV": "NPV"}).items():
+        scorer.add(name, ratio, measures[measure])
+    scorer.add("F1", ratio, measures["F1"], baseline=ratio(binary_measures(truth, np.ones_like(truth))["F1"]))
 
 
 def auc(rows: Table) -> float:
@@ -43,3 +81,14 @@ def auc(rows: Table) -> float:
         return np.nan
     below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
     return float(below.mean() / (2 * negatives.size))
+
+
+def quadratic_kappa(rows: Table) -> float:
+    """From rows of two grades: one less their squared difference over that of unrelated grades."""
+    first, second = rows.T
+    by_chance = first.var() + second.var() + (first.mean() - second.mean()) ** 2
+    return float(1 - np.square(first - second).mean() / by_chance) if by_chance else np.nan
+
+
+def _columns(*columns: Any) -> Table:
+    return np.column_stack(np.broadcast_arrays(*columns)).astype(float)

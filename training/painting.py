@@ -1,10 +1,11 @@
 """Brushes for generated pictures. They exercise the software and resemble tissue only roughly."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from models.findings import Mask, Pixels
 
@@ -14,16 +15,16 @@ Field = NDArray[np.floating]
 @dataclass(frozen=True)
 class Generated:
     pixels: Pixels
-    positive: bool
-    region: Mask | None = None
+    labels: dict[str, Any]
+    """Columns of the manifest."""
+    lesions: list[tuple[str, Mask]] | None = None
+    cervix: Mask | None = None
 
 
 class Canvas:
-    def __init__(
-        self, rng: np.random.Generator, rows: int, columns: int, colour: tuple[int, int, int]
-    ) -> None:
+    def __init__(self, rng: np.random.Generator, rows: int, columns: int, colour: ArrayLike) -> None:
         self.rng, self.shape = rng, (rows, columns)
-        self.rgb: Field = np.full((rows, columns, 3), colour + rng.normal(0, 5, 3), np.float32)
+        self.rgb: Field = np.full((rows, columns, 3), np.asarray(colour) + rng.normal(0, 5, 3), np.float32)
         y, x = np.mgrid[:rows, :columns].astype(np.float32)
         # Both in picture heights, from the centre.
         self.x, self.y = (x - columns / 2) / rows, y / rows - 0.5

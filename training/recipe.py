@@ -1,29 +1,88 @@
-"""A recipe is a TOML file that fixes everything about a training run but its data."""
+"""A recipe is a TOML file that fixes everything about a training run but its data. See docs/training.md."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from dicom_node.errors import UserError
 from dicom_node.toml_file import explaining_faults, read_toml
-from models.card import Architecture, Label, PipelineName, Section, Source
+from models.card import BACKBONES, Architecture, Label, PipelineName, Section, Source
+
+Augmentation = Literal["none", "rotation", "weak", "colour", "device"]
+
+
+class NetworkRecipe(Architecture):
+    method: Literal["supervised", "pseudo-label", "fixmatch", "probe"] = "supervised"
+    augmentation: Augmentation = "colour"
+    copies: PositiveInt = 5
+    steps: PositiveInt = 1000
+    validations: PositiveInt = 20
+    batch_size: int = Field(16, ge=2)
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: PositiveFloat = 1e-3
+    weight_decay: NonNegativeFloat = 0.01
+    schedule: Literal["cosine", "plateau", "steps"] = "cosine"
+    balanced: bool = False
+
+    location_weight: NonNegativeFloat = 0
+    adversarial_weight: NonNegativeFloat = 0
+    order_weight: NonNegativeFloat = 0
+    margin: NonNegativeFloat = 1
+    unlabelled_weight: NonNegativeFloat = 1
+    mayo_weight: NonNegativeFloat = 0
+    indeterminate: tuple[float, float] = (0.4, 0.6)
+
+    positive_weight: PositiveFloat = 1
+    loss: Literal["focal", "cross-entropy"] = "cross-entropy"
+    threshold: float | None = Field(None, gt=0, lt=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_backbone(cls, values: Any) -> Any:
+        """An encoder's name with a tag, such as resnet50.a1_in1k, asks for those public weights."""
+        if isinstance(values, dict) and "." in str(values.get("encoder")) and not values.get("backbone"):
+            if values["encoder"] not in BACKBONES:
+                raise ValueError(f"the encoders with public weights are {', '.join(BACKBONES)}")
+            return values | {"backbone": BACKBONES[values["encoder"]]}
+        return values
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.frozen and not self.backbone:
+            raise ValueError("a frozen encoder needs public weights")
+        if self.method == "probe" and (self.width or not self.frozen):
+            raise ValueError("a probe needs frozen = true and width = 0")
+        if not 0 < self.indeterminate[0] <= 0.5 <= self.indeterminate[1] < 1:
+            raise ValueError("the indeterminate band must include 0.5")
+        return self
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(**{name: getattr(self, name) for name in Architecture.model_fields})
 
 
 class Recipe(Section):
-    architecture: Architecture
-    outputs: dict[str, str]
-    threshold: float = Field(gt=0, lt=1)
-    limits: tuple[str, ...]
-    copies: int = Field(ge=1, description="Views of each image: itself, and randomly altered copies")
-    generated_images: int = Field(ge=2)
-    folds: int = Field(ge=2)
-    seed: int = Field(ge=0)
+    seed: int = Field(0, ge=0)
+    folds: PositiveInt = 1
+    shares: tuple[PositiveInt, PositiveInt, PositiveInt] = (8, 1, 1)
+    clusters: int = Field(0, ge=0)
+    across_devices: bool = False
+    generated_images: int = Field(0, ge=0)
+    screen: NetworkRecipe
+    networks: dict[str, NetworkRecipe]
 
     @classmethod
-    def read(cls, pipeline: PipelineName, path: Path | None = None) -> Self:
-        default = Path(__file__).parent / pipeline / "small-data.toml"
-        with explaining_faults(f"Bad recipe {path}", f"Start from a copy of {default}."):
-            return cls.model_validate(read_toml(path or default))
+    def read(cls, pipeline: PipelineName, name: str, **changes: Any) -> Self:
+        """`name` is a file, or one of the pipeline's own recipes."""
+        values = merged(_inherited(pipeline, name), changes)
+        defaults = values.pop("defaults", {})
+        if isinstance(networks := values.get("networks"), dict):
+            values["networks"] = {
+                key: merged(defaults, each) for key, each in networks.items() if each is not False
+            }
+        with explaining_faults(f"Bad recipe {name}", "docs/training.md lists what a recipe may hold."):
+            return cls.model_validate(values)
 
 
 class About(Section):
@@ -33,3 +92,18 @@ class About(Section):
     version: Label
     sources: tuple[Source, ...] = ()
     limits: tuple[str, ...] = ()
+
+
+def merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: merged(base.get(key), value) for key, value in changes.items()}
+
+
+def _inherited(pipeline: PipelineName, name: str, own_only: bool = False) -> dict[str, Any]:
+    own = {path.stem: path for path in sorted((Path(__file__).parent / pipeline / "recipes").glob("*.toml"))}
+    if name not in own and (own_only or not Path(name).is_file()):
+        raise UserError(f"There is no recipe {name}. The {pipeline} recipes are {', '.join(own)}.")
+    values = read_toml(own.get(name) or Path(name))
+    parent = values.pop("extends", None)
+    return dict(merged(_inherited(pipeline, str(parent), own_only=True), values)) if parent else values

@@ -1,46 +1,89 @@
-"""What a pipeline's folder under `training` supplies, as the `TASK` of its `task` module."""
+"""How one network of a pipeline is trained, and what else a pipeline's folder under `training` supplies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from torch import Tensor, nn
+import torch
+from numpy.typing import ArrayLike
+from sklearn.linear_model import LogisticRegression
+from torch import nn
 
+from models.calibration import Calibration
 from models.card import Figure, PipelineName
-from models.findings import Mask, Outcome
-from models.pipeline import Pipeline
-from models.view import View
-from training.manifest import LabelColumn, Sample
+from models.encoder import DEVICE, Encoder
+from training.manifest import Sample
+from training.recipe import NetworkRecipe
+from training.splits import Split
 
+if TYPE_CHECKING:
+    from training.prediction import Examined, Exhibits
 
-@dataclass(frozen=True)
-class Example:
-    """One view of an image, after the frozen encoder."""
-
-    features: Tensor
-    tissue: Tensor
-    target: Tensor
-    sharpness: float
-    patient: str | None
-    """None for a generated image."""
+Module = TypeVar("Module", bound=nn.Module)
+Item = TypeVar("Item")
 
 
 class Task(ABC):
-    name: ClassVar[PipelineName]
-    pipeline: ClassVar[type[Pipeline]]
-    label: ClassVar[LabelColumn]
+    """Prepares its images once, and can then be fitted on any split of them."""
 
     @abstractmethod
-    def keep(self, features: Tensor, tissue: Tensor) -> tuple[Tensor, Tensor]:
-        """As much of a view's grids as the head needs."""
+    def __init__(
+        self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path
+    ) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]:
+        """What the labels allow this network to learn. The first output is the one that it is there for."""
 
     @abstractmethod
-    def target(self, view: View, positive: bool | None, mask: Mask | None, grid: int) -> Tensor: ...
+    def fit(self, split: Split, seed: int, folder: Path) -> nn.Module: ...
 
-    @abstractmethod
-    def fit(self, examples: Sequence[Example], seed: int) -> nn.Module: ...
 
-    @abstractmethod
-    def figures(self, samples: Sequence[Sample], outcomes: Sequence[Outcome]) -> list[Figure]:
-        """Score held-out outcomes. The first figure decides whether the bundle ships."""
+@dataclass(frozen=True)
+class Plan:
+    tasks: Mapping[str, type[Task]]
+    upright: bool
+    """Whether its pictures have a right way up."""
+    meanings: Mapping[str, str]
+    limits: tuple[str, ...]
+    figures: Callable[[Sequence["Examined"], Sequence[str]], list[Figure]]
+    """An output is served only if the interval of its first figure clears the baseline."""
+    exhibits: Callable[[Sequence["Examined"], Sequence[str]], "Exhibits"]
+    omissions: Mapping[str, Callable[[Sample], Sample | None]]
+    """Ways in which a real case may lack inputs."""
+
+
+def plan_for(pipeline: PipelineName) -> Plan:
+    plan: Plan = import_module(f"training.{pipeline}.plan").PLAN
+    return plan
+
+
+def initialised(build: Callable[[], Module], seed: int) -> Module:
+    torch.manual_seed(seed)
+    network = build()
+    for module in network.modules():
+        if isinstance(module, Encoder):
+            module.start_from_backbone()
+    return network.to(DEVICE)
+
+
+def draw(items: Sequence[Item], count: int) -> list[Item]:
+    return [items[index] for index in torch.randint(len(items), [count])]
+
+
+def chunks(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def calibrate(calibration: Calibration, logits: Any, labels: ArrayLike, balanced: bool) -> None:
+    """`balanced` reads the probability as if both classes were equally common."""
+    spread = float(logits.std()) or 1
+    regression = LogisticRegression(C=10, class_weight="balanced" if balanced else None)
+    regression.fit(logits.reshape(-1, 1) / spread, labels)
+    # A negative slope would turn a useless network upside down, and the evidence map with it.
+    calibration.slope.fill_(max(regression.coef_.item() / spread, 1e-6))
+    calibration.intercept.fill_(regression.intercept_.item())

@@ -1,153 +1,205 @@
-"""Trains a light head on a frozen encoder, cross-validates it by patient and writes a bundle."""
+"""From a manifest and a recipe to a bundle: splits, fits, measures, and keeps what is good enough."""
 
 from collections.abc import Sequence
-from importlib import import_module
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import torch
+import click
 from safetensors.torch import save_file
-from sklearn.cluster import KMeans
-from sklearn.model_selection import StratifiedGroupKFold
-from torch.nn import functional
-from tqdm import tqdm
 
 from dicom_node.errors import UserError
-from models.backbone import DEVICE, Encoder
-from models.card import CARD_FILE, WEIGHTS_FILE, Card, Figure, PipelineName, TrainingData, file_sha256
-from models.findings import Finding, Mask, NotAssessed, Outcome, Picture, Pixels
-from models.gate import PROTOTYPES, Gate
-from models.pipeline import Pipeline, encode, tissue_mean
-from models.view import View
-from training import metrics
-from training.augment import augment
-from training.generated import generate
-from training.manifest import Sample, read_manifest
+from models.card import (
+    CARD_FILE,
+    PIPELINES,
+    WEIGHTS_FILE,
+    Card,
+    Figure,
+    PipelineName,
+    TrainingData,
+    check_installed,
+    file_sha256,
+)
+from models.pipeline import Pipeline, pipeline_type
+from training.generated import write_plain_cases
+from training.manifest import Sample
+from training.prediction import examine, share_assessed
 from training.recipe import About, Recipe
-from training.task import Example, Task
+from training.run_folder import claim, hashes_of
+from training.screening import ScreenTask
+from training.splits import Split, Splitter
+from training.task import plan_for
 
-MIN_PATIENTS = 20
-# The gate leaves this much room beyond the oddest training views, for scopes that it has not seen.
-UNLIKENESS_MARGIN = 1.5
-SHARPNESS_MARGIN = 0.75
-
-
-def train(pipeline: PipelineName, manifest: Path, recipe: Recipe, about: About, out: Path) -> Card:
-    task: Task = import_module(f"training.{pipeline}.task").TASK
-    samples = read_manifest(manifest, task.label)
-    patients = len({sample.patient for sample in samples})
-    if patients < MIN_PATIENTS:
-        raise UserError(
-            f"{manifest} has labels for {patients} patients. Training needs at least {MIN_PATIENTS}."
-        )
-
-    trainer = Trainer(task, recipe, samples)
-    figures = trainer.cross_validate()
-    if not figures[0].low > (figures[0].baseline or 0):
-        raise UserError(
-            f"No bundle was written, as the model does not clearly beat the baseline. {figures[0]}. "
-            "Check the labels, or add patients."
-        )
-
-    out.mkdir(parents=True, exist_ok=True)
-    save_file(trainer.fit(held_out=set()).trained.state_dict(), out / WEIGHTS_FILE)
-    card = Card(
-        name=about.name,
-        version=about.version,
-        pipeline=pipeline,
-        architecture=recipe.architecture,
-        outputs=recipe.outputs,
-        threshold=recipe.threshold,
-        limits=recipe.limits + about.limits,
-        training_data=TrainingData(
-            images=len(samples),
-            patients=patients,
-            generated_images=recipe.generated_images,
-            sources=about.sources,
-        ),
-        method=(
-            f"{recipe.folds}-fold cross-validation by patient, on real images, with 95% bootstrap intervals "
-            "by patient. The bundle's weights were then trained in the same way on all images."
-        ),
-        figures=tuple(figures),
-        weights_sha256=file_sha256(out / WEIGHTS_FILE),
-    )
-    (out / CARD_FILE).write_text(card.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    return card
+RUN_FOLDER = "training-run"
+GENERATED_OTHERS = 12
+OTHERS_HELD_OUT_EVERY = 4
 
 
 class Trainer:
-    """Encodes every view once; each fit then takes seconds."""
-
-    def __init__(self, task: Task, recipe: Recipe, samples: Sequence[Sample]) -> None:
-        self.task, self.recipe, self.samples = task, recipe, samples
-        self.encoder = Encoder(recipe.architecture)
-        self.examples: list[Example] = []
-        self.unaltered: list[tuple[View, Example] | NotAssessed] = []
-        rng = np.random.default_rng(recipe.seed)
-        for sample in tqdm(samples, "Encoding images", disable=None):
-            pixels, mask = sample.read()
-            self.unaltered.append(self._add(pixels, mask, sample.uc, sample.patient))
-            for _ in range(recipe.copies - 1):
-                self._add(*augment(rng, pixels, mask), sample.uc, sample.patient)
-        positives = (index % 2 == 0 for index in range(recipe.generated_images))
-        for picture in generate(task.name, positives, recipe.seed):
-            self._add(*augment(rng, picture.pixels, picture.region), picture.positive, None)
-
-    def _add(
-        self, pixels: Pixels, mask: Mask | None, positive: bool | None, patient: str | None
-    ) -> tuple[View, Example] | NotAssessed:
-        view = self.task.pipeline.prepare(Picture(pixels), self.encoder.input_size)
-        if isinstance(view, NotAssessed):
-            return view
-        features, tissue = (grids[0].cpu() for grids in encode(self.encoder, [view]))
-        target = self.task.target(view, positive, mask, grid=features.shape[-1])
-        self.examples.append(Example(*self.task.keep(features, tissue), target, view.sharpness(), patient))
-        return view, self.examples[-1]
-
-    def fit(self, held_out: set[str]) -> Pipeline:
-        examples = [example for example in self.examples if example.patient not in held_out]
-        if len({example.patient for example in examples}) < MIN_PATIENTS / 2:
-            reasons = {outcome.reason for outcome in self.unaltered if isinstance(outcome, NotAssessed)}
+    def __init__(
+        self,
+        pipeline: PipelineName,
+        samples: Sequence[Sample],
+        others: Sequence[Sample],
+        recipe: Recipe,
+        out: Path,
+    ) -> None:
+        """`others` show other anatomy, which the bundle learns to decline."""
+        self.pipeline, self.plan, self.recipe, self.out = pipeline, plan_for(pipeline), recipe, out
+        if unknown := recipe.networks.keys() - self.plan.tasks.keys():
             raise UserError(
-                f"Too few images are usable: {'; '.join(reasons)}. Check that they suit the pipeline."
+                f"There is no network {unknown.pop()}. A recipe may name {', '.join(self.plan.tasks)}."
             )
-        gate, head = fit_gate(examples, self.recipe.seed), self.task.fit(examples, self.recipe.seed)
-        return self.task.pipeline(self.encoder, gate, head, self.recipe.threshold)
+        learnable = {
+            name: self.plan.tasks[name].outputs(name, samples, each) for name, each in recipe.networks.items()
+        }
+        self.outputs = {name: outputs for name, outputs in learnable.items() if outputs}
+        if not self.outputs:
+            raise UserError(f"The manifest has no labels for the {pipeline} networks. See docs/datasets.md.")
+        for name in learnable.keys() - self.outputs.keys():
+            click.echo(f"The manifest has no labels for the {name}, which is left out.", err=True)
+        parts = [recipe.screen, *(recipe.networks[name] for name in self.outputs)]
+        check_installed(part.backbone for part in parts if part.backbone)
 
-    def judge(self, pipeline: Pipeline, index: int) -> Outcome:
-        """What the served pipeline would say of a sample."""
-        entry = self.unaltered[index]
-        if isinstance(entry, NotAssessed):
-            return entry
-        view, example = entry
-        return pipeline.judge(view, example.features.to(DEVICE, torch.float32), example.tissue.to(DEVICE))
-
-    def cross_validate(self) -> list[Figure]:
-        patients = [sample.patient for sample in self.samples]
-        folds = StratifiedGroupKFold(self.recipe.folds, shuffle=True, random_state=self.recipe.seed)
-        splits = list(folds.split(patients, [bool(sample.uc) for sample in self.samples], patients))
-        judged: dict[int, Outcome] = {}
-        for _, held_out in tqdm(splits, "Cross-validating", disable=None):
-            pipeline = self.fit({patients[index] for index in held_out})
-            judged |= {index: self.judge(pipeline, index) for index in held_out}
-        outcomes = [judged[index] for index in range(len(patients))]
-        assessed = np.array([(isinstance(outcome, Finding), 1) for outcome in outcomes], float)
-        return [
-            *self.task.figures(self.samples, outcomes),
-            metrics.figure("Images assessed", metrics.ratio, assessed, patients),
+        self.given, self.hashes, self.folder = samples, hashes_of(samples), out / RUN_FOLDER
+        self.splitter = Splitter(samples, self.hashes, recipe)
+        claim(self.folder, recipe.model_dump_json(), samples, self.hashes)
+        # Mixed in so that the demo takes the ordinary path. They are never held out.
+        generated = self.folder / "generated"
+        self.samples = [
+            *samples,
+            *write_plain_cases(pipeline, recipe.generated_images, recipe.seed, generated),
         ]
+        self.tasks = {
+            name: self.plan.tasks[name](name, self.samples, recipe.networks[name], self.folder)
+            for name in self.outputs
+        }
+
+        # Without their stain, which would tell them apart for free.
+        others = [replace(each, stain=None) for each in others]
+        held_out = set(sorted({each.patient for each in others})[::OTHERS_HELD_OUT_EVERY])
+        self.unseen_others = [each for each in others if each.patient in held_out]
+        others = [each for each in others if each.patient not in held_out]
+        for other in set(PIPELINES) - {pipeline}:
+            others += write_plain_cases(other, GENERATED_OTHERS, recipe.seed, generated)
+        self.screen = ScreenTask(
+            pipeline_type(pipeline), self.samples, others, recipe.screen, self.plan.upright, self.folder
+        )
+
+    def fit(self, split: Split) -> Pipeline:
+        split = replace(split, train=[*split.train, *range(len(self.given), len(self.samples))])
+        seed = self.recipe.seed
+        networks = {
+            name: task.fit(split, seed, self.folder / split.name / name) for name, task in self.tasks.items()
+        }
+        outputs = [output for each in self.outputs.values() for output in each]
+        return pipeline_type(self.pipeline)(
+            self.screen.fit(split.train + split.validation, seed), networks, outputs
+        )
+
+    def measure(self) -> tuple[Pipeline, list[Figure], list[int], str]:
+        """The pipeline to ship, its held-out figures, the rows that it has seen, and how it was measured."""
+        splits, examined = self.splitter.held_out(), []
+        for split in splits:
+            pipeline = self.fit(split)
+            examined += examine(pipeline, self.samples, self._scored(split.test))
+        figures = self.plan.figures(examined, list(pipeline.outputs)) + share_assessed(examined)
+        method = f"Measured on {len(self._scored(split.test))} images of patients held out from training"
+        for device, across in self.splitter.across_devices().items() if self.recipe.across_devices else ():
+            elsewhere = examine(self.fit(across), self.samples, self._scored(across.test))
+            for figure in self.plan.figures(elsewhere, list(pipeline.outputs))[:1] + share_assessed(
+                elsewhere
+            ):
+                figures.append(
+                    figure.model_copy(update={"name": f"{figure.name} on {device}, trained without it"})
+                )
+        if len(splits) > 1:
+            split = self.splitter.without("all", test=[])
+            pipeline = self.fit(split)
+            method = f"Trained on all images, and measured by {len(splits)}-fold cross-validation by patient"
+        strangers = examine(pipeline, self.unseen_others, range(len(self.unseen_others)))
+        figures += share_assessed(strangers, "held-out images of other anatomy wrongly assessed")
+        origin = "generated" if self._generated_only else "real"
+        method += f". Figures are from {origin} images only, with 95% bootstrap intervals by patient."
+        return pipeline, figures, split.train + split.validation, method
+
+    def train(self, about: About) -> Card:
+        pipeline, figures, seen, method = self.measure()
+        served: dict[str, list[str]] = {}
+        for name, outputs in self.outputs.items():
+            good = [output for output in outputs if _clears_baseline(output, figures)]
+            if outputs[0] in good:
+                served[name] = good
+        if not served:
+            raise UserError(
+                "No bundle was written, as nothing clearly beats its baseline. Check or add labels."
+            )
+        return self.write(pipeline, served, figures, seen, method, about)
+
+    def write(
+        self,
+        pipeline: Pipeline,
+        served: dict[str, list[str]],
+        figures: list[Figure],
+        seen: list[int],
+        method: str,
+        about: About,
+    ) -> Card:
+        parts = {"screen", *served}
+        weights = {
+            key: value.contiguous()
+            for key, value in pipeline.weights.state_dict().items()
+            if key.partition(".")[0] in parts
+        }
+        save_file(weights, self.out / WEIGHTS_FILE)
+        real = sum(not each.generated for each in self.given)
+        limits = [*self.plan.limits, *about.limits]
+        if any(self.recipe.networks[name].balanced for name in served):
+            limits.append("Its probabilities hold where positive and negative cases are equally common.")
+        card = Card(
+            name=about.name,
+            version=about.version,
+            pipeline=self.pipeline,
+            outputs={output: self.plan.meanings[output] for outputs in served.values() for output in outputs},
+            limits=tuple(
+                limits if real else [*limits, "It learnt only from generated images, and assesses no others."]
+            ),
+            method=method,
+            figures=tuple(figures),
+            preprocessing=pipeline.preprocessing,
+            screen=self.recipe.screen.architecture,
+            networks={name: self.recipe.networks[name].architecture for name in served},
+            thresholds={
+                key: round(value.item(), 4)
+                for key, value in weights.items()
+                if value.ndim == 0 and value.is_floating_point()
+            },
+            weights_sha256=file_sha256(self.out / WEIGHTS_FILE),
+            training_data=TrainingData(
+                real_images=real,
+                generated_images=len(self.samples) - real,
+                patients=len({each.patient for each in self.given}),
+                sources=about.sources,
+                fingerprints=tuple(sorted(self.hashes[row] for row in seen)),
+            ),
+        )
+        (self.out / CARD_FILE).write_text(card.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        return card
+
+    @property
+    def _generated_only(self) -> bool:
+        return all(each.generated for each in self.given)
+
+    def _scored(self, rows: Sequence[int]) -> list[int]:
+        """Generated images never count beside real ones."""
+        return [row for row in rows if self._generated_only or not self.samples[row].generated]
 
 
-def fit_gate(examples: Sequence[Example], seed: int) -> Gate:
-    means = functional.normalize(torch.stack([tissue_mean(each.features, each.tissue) for each in examples]))
-    real = torch.tensor([example.patient is not None for example in examples])
-    centres = KMeans(PROTOTYPES - 1, random_state=seed).fit(means[real].numpy()).cluster_centers_
-    gate = Gate(means.shape[1])
-    gate.prototypes.copy_(
-        functional.normalize(torch.vstack([torch.tensor(centres), means[~real].mean(dim=0)]))
+def _clears_baseline(output: str, figures: Sequence[Figure]) -> bool:
+    figure = next((each for each in figures if each.output == output), None)
+    if figure and figure.baseline is not None and figure.low > figure.baseline:
+        return True
+    cause = (
+        f"it does not clearly beat its baseline: {figure}" if figure else f"nothing was measured: {output}"
     )
-    gate.min_likeness.fill_(1 - UNLIKENESS_MARGIN * (1 - gate.likeness(means[real]).quantile(0.01)))
-    sharpness = torch.tensor([example.sharpness for example in examples])
-    gate.min_sharpness.fill_(SHARPNESS_MARGIN * sharpness[real].quantile(0.02))
-    return gate
+    click.echo(f"Not served, as {cause}", err=True)
+    return False

@@ -20,7 +20,7 @@ DEVICES = {
 }
 
 
-def as_study(pictures: Iterable[Pixels], pipeline: PipelineName) -> list[Dataset]:
+def as_study(pictures: Iterable[Pixels], pipeline: PipelineName, generated: bool = False) -> list[Dataset]:
     """One series of JPEG stills, of a placeholder patient."""
     description, modality, sop_class = DEVICES[pipeline]
     study_uid, series_uid, start = generate_uid(None), generate_uid(None), datetime.now().astimezone()
@@ -63,6 +63,8 @@ def as_study(pictures: Iterable[Pixels], pipeline: PipelineName) -> list[Dataset
             HighBit=7,
             PixelRepresentation=0,
         )
+        if generated:
+            image.SyntheticData = "YES"
         image.add_new("PixelData", "OB", encapsulate([jpeg.getvalue()]))
         image["PixelData"].is_undefined_length = True
         image.file_meta = FileMetaDataset()

@@ -2,23 +2,33 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from pydicom import Dataset, dcmread
 
+from dicom_node.imaging import clinical
 from dicom_node.imaging.frames import DecodeError, decode
 from dicom_node.imaging.header import caption, captured_at, frame_count, number, text
 from dicom_node.results.assessment import FrameAssessment, Still, StudyAssessment
 from models.card import Bundle, BundleError, PipelineName
-from models.findings import NotAssessed, Outcome, Picture, Summary
+from models.findings import (
+    NO_MODEL,
+    NOTHING_ASSESSED,
+    WORKING_SIZE,
+    Clinical,
+    NotAssessed,
+    Outcome,
+    Picture,
+    Summary,
+)
 
 if TYPE_CHECKING:
     from models.pipeline import Pipeline
 
 BATCH_SIZE = 8
-NO_MODEL = "no model installed"
 
 
 class AssessedImage(NamedTuple):
@@ -50,7 +60,10 @@ class Analyst:
     def assess(self, paths: Sequence[Path]) -> list[list[FrameAssessment]]:
         """Every frame of each file, in batches that span files, with one batch in memory at a time."""
         assessed: list[list[FrameAssessment]] = [[] for _ in paths]
-        frames = ((index, frame) for index, path in enumerate(paths) for frame in pictures(dcmread(path)))
+        size = self.model.working_size if self.model else WORKING_SIZE
+        frames = (
+            (index, frame) for index, path in enumerate(paths) for frame in pictures(dcmread(path), size)
+        )
         while batch := list(islice(frames, BATCH_SIZE)):
             outcomes = iter(self._outcomes([frame for _, frame in batch if isinstance(frame, Picture)]))
             for index, frame in batch:
@@ -61,24 +74,30 @@ class Analyst:
     def _outcomes(self, batch: list[Picture]) -> Sequence[Outcome]:
         return self.model.assess(batch) if self.model else [NotAssessed(reason=NO_MODEL)] * len(batch)
 
-    def conclude(self, images: Sequence[AssessedImage]) -> StudyAssessment:
+    def conclude(self, images: Sequence[AssessedImage], exported: Clinical) -> StudyAssessment:
+        """`exported` values, from a laboratory, override those in the headers."""
         stills = in_capture_order(images)
-        if self.model and (findings := [still.finding for still in stills if still.finding]):
-            summary = self.model.summarise(findings)
-        else:
-            summary = Summary(
-                "Not assessed: no image of this study could be assessed. This does not exclude disease."
-            )
-        inputs = " ".join([self.pipeline, self.checksum, *sorted(image.sha256 for image in images)])
-        return StudyAssessment(
-            self.pipeline, self.bundle, stills, summary, hashlib.sha256(inputs.encode()).hexdigest()
-        )
+        outcomes = [still.outcome for still in stills]
+        known = clinical.combined(clinical.from_headers(still.header for still in stills), exported)
+        summary = self.model.summarise(outcomes, known) if self.model else Summary(NOTHING_ASSESSED, outcomes)
+        stills = [
+            replace(still, outcome=outcome) for still, outcome in zip(stills, summary.outcomes, strict=True)
+        ]
+        inputs = [
+            self.pipeline,
+            self.checksum,
+            known.model_dump_json(),
+            *sorted(image.sha256 for image in images),
+        ]
+        input_sha256 = hashlib.sha256(" ".join(inputs).encode()).hexdigest()
+        return StudyAssessment(self.pipeline, self.bundle, stills, summary, input_sha256)
 
 
-def pictures(dataset: Dataset) -> Iterator[Picture | NotAssessed]:
+def pictures(dataset: Dataset, shorter_side: int = WORKING_SIZE) -> Iterator[Picture | NotAssessed]:
+    generated = text(dataset, "SyntheticData") == "YES"
     for frame in range(1, frame_count(dataset) + 1):
         try:
-            yield Picture(decode(dataset, frame), caption(dataset))
+            yield Picture(decode(dataset, frame, shorter_side), caption(dataset), generated)
         except DecodeError as error:
             yield NotAssessed(reason=str(error))
 

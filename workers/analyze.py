@@ -20,14 +20,27 @@ from models.card import PIPELINES, PipelineName
 @click.option(
     "--as", "pipeline", type=click.Choice(PIPELINES), help="Use this pipeline, whatever the headers say."
 )
+@click.option(
+    "--clinical",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A CSV or Excel export of HPV, cytology and zone.",
+)
 @config_option
-def analyze(paths: tuple[Path, ...], out: Path, pipeline: PipelineName | None, config: Path | None) -> None:
+def analyze(
+    paths: tuple[Path, ...],
+    out: Path,
+    pipeline: PipelineName | None,
+    clinical: Path | None,
+    config: Path | None,
+) -> None:
     """Analyse DICOM files or folders, and write the results and findings.json."""
     settings = Settings.load(config)
 
+    from dicom_node.imaging.clinical import read_export
     from workers.export import Exporter
     from workers.folders import sort_into_studies
 
+    exported = read_export(clinical) if clinical else {}
     contents = sort_into_studies(paths, settings.rules, pipeline)
     skipped = contents.ignored | contents.unreadable
     for path, reason in skipped.items():
@@ -38,7 +51,7 @@ def analyze(paths: tuple[Path, ...], out: Path, pipeline: PipelineName | None, c
         )
 
     out.mkdir(parents=True, exist_ok=True)
-    exporter, studies = Exporter(settings, out), []
+    exporter, studies = Exporter(settings, exported, out), []
     for uid, files in contents.studies.items():
         studies.append(exporter.export(files))
         click.echo(f"{uid}: {studies[-1]['summary']}")

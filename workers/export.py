@@ -1,22 +1,24 @@
 """Writes a study's results to a folder, and describes them for findings.json."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydicom import dcmread
 
+from dicom_node.imaging.clinical import Key, key
 from dicom_node.results.assessment import FrameAssessment, Still
 from dicom_node.results.writer import write_results
 from dicom_node.settings import Settings
 from models.card import PipelineName, file_sha256
-from models.findings import Finding, Measure, NotAssessed, Picture
+from models.findings import Clinical, Finding, NotAssessed, Picture
 from workers.analyst import Analyst, AssessedImage, in_capture_order, pictures
 from workers.folders import StudyFiles
 
 
 class Exporter:
-    def __init__(self, settings: Settings, out: Path) -> None:
-        self.settings, self.out = settings, out
+    def __init__(self, settings: Settings, exported: Mapping[Key, Clinical], out: Path) -> None:
+        self.settings, self.exported, self.out = settings, exported, out
         self.analysts: dict[PipelineName, Analyst] = {}
 
     @property
@@ -33,13 +35,18 @@ class Exporter:
             self.analysts[pipeline] = Analyst(pipeline, self.settings.bundle_folder(pipeline))
         analyst = self.analysts[pipeline]
         hashes = map(file_sha256, files.paths)
-        study = analyst.conclude(list(map(AssessedImage, files.paths, hashes, analyst.assess(files.paths))))
+        exported = self.exported.get(key(files.first.accession_number, files.first.patient_id), Clinical())
+        study = analyst.conclude(
+            list(map(AssessedImage, files.paths, hashes, analyst.assess(files.paths))), exported
+        )
         names = []
         for result in write_results(study):
             names.append(f"{study.input_sha256[:12]}-{result.name}.dcm")
             (self.out / names[-1]).write_bytes(result.content)
         return {
             "summary": study.statement,
+            "details": study.summary.details,
+            "lsil_probability": study.summary.measurements.get("lsil_probability"),
             "model": study.bundle and study.bundle.card.title,
             "not_assessed": study.summary.not_assessed,
             "results": names,
@@ -79,8 +86,21 @@ def _describe(still: Still) -> dict[str, Any]:
         "assessed": isinstance(outcome, Finding),
         "reason": None,
         "finding": None,
-        **dict.fromkeys(get_args(Measure)),
+        "uc_probability": None,
     }
     if isinstance(outcome, Finding):
-        return entry | {"finding": outcome.statement, outcome.measure: round(outcome.value, 6)}
+        rows, columns = still.header.Rows, still.header.Columns
+        sites = [
+            site.model_dump(include={"kind", "rank", "clock", "confidence", "ppv"})
+            | {"x": site.x * columns, "y": site.y * rows, "radius": site.radius * rows}
+            | {"box": site.box.in_pixels(rows, columns)}
+            for site in outcome.sites
+        ]
+        said = outcome.model_dump()
+        return entry | {
+            "finding": outcome.statement,
+            **said["measurements"],
+            **said["traits"],
+            "sites": sites,
+        }
     return entry | {"reason": outcome.reason}

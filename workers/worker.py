@@ -10,7 +10,7 @@ from dataclasses import replace
 from sqlalchemy import Select, select, update
 from sqlalchemy.orm import Session
 
-from dicom_node.ledger import audit, jobs
+from dicom_node.ledger import audit, clinical, jobs
 from dicom_node.ledger.database import Ledger, cause
 from dicom_node.ledger.jobs import Lease, LeaseLostError
 from dicom_node.ledger.spool import Spool
@@ -92,24 +92,29 @@ class Worker:
                 )
 
     def _report(self, lease: Lease, analyst: Analyst, images: Sequence[Image]) -> None:
-        assessment = analyst.conclude(
-            [
-                AssessedImage(
-                    self.spool.root / image.path, image.sha256, FRAMES.validate_json(image.assessment or "")
-                )
-                for image in images
-            ]
-        )
+        with self.ledger.read() as session:
+            exported = clinical.on_file(session, session.get_one(Study, lease.study_id))
+        assessed = [
+            AssessedImage(
+                self.spool.root / image.path, image.sha256, FRAMES.validate_json(image.assessment or "")
+            )
+            for image in images
+        ]
+        assessment = analyst.conclude(assessed, exported)
         with self.ledger.read() as session:
             revised = _next_version(session.get_one(Study, lease.study_id), assessment)
         results = [] if revised is None else self._store_results(lease.study_id, revised)
         with lease.write() as (session, _, study):
-            if study.state == State.ANALYSING and not session.scalar(_unassessed(study, analyst).limit(1)):
+            late = (
+                session.scalar(_unassessed(study, analyst).limit(1))
+                or clinical.on_file(session, study) != exported
+            )
+            if study.state == State.ANALYSING and not late:
                 if revised:
                     _record_report(session, study, revised, results)
                 study.enter(State.REPORTED)
                 return
-        for result in results:  # A late image has outdated them.
+        for result in results:  # Late input has outdated them.
             self.spool.discard(result.path)
 
     def _store_results(self, study_id: int, assessment: StudyAssessment) -> list[Result]:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, Self
 
 from pydicom import Dataset, uid
@@ -18,7 +19,13 @@ IMAGE_CLASSES = {
     uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
 }
 
-CAPTIONS = ["ImageComments", "AcquisitionContextSequence", "ContrastBolusAgent", "SeriesDescription"]
+CAPTIONS = [
+    "ImageComments",
+    "AcquisitionContextSequence",
+    "ContrastBolusAgentSequence",
+    "ContrastBolusAgent",
+    "SeriesDescription",
+]
 
 
 class HeaderError(ValueError):
@@ -80,6 +87,19 @@ def text(dataset: Dataset, keyword: str) -> str:
 def number(dataset: Dataset, keyword: str, default: int = 0) -> int:
     found = re.match(r"\+?\d{1,12}", text(dataset, keyword))
     return int(found[0]) if found else default
+
+
+def items(dataset: Dataset, keyword: str) -> list[Dataset]:
+    value = _value(dataset, keyword)
+    return [item for item in value if isinstance(item, Dataset)] if isinstance(value, ConstrainedList) else []
+
+
+def written_date(dataset: Dataset, keyword: str) -> date | None:
+    """Only year, month, day is certain; a date in any other order is unknown."""
+    try:
+        return date.fromisoformat(re.sub(r"[./]", "-", text(dataset, keyword)))
+    except ValueError:
+        return None
 
 
 def frame_count(dataset: Dataset) -> int:

@@ -1,4 +1,4 @@
-"""`scopenode status`, `route`, `retry` and `audit`."""
+"""`scopenode status`, `route`, `retry`, `clinical` and `audit`."""
 
 import getpass
 import json
@@ -18,7 +18,7 @@ from dicom_node.ledger import studies
 from dicom_node.ledger.database import Ledger, cause
 from dicom_node.ledger.tables import AuditEvent, Delivery, Image, State, Study
 from dicom_node.settings import Settings, config_option, data_dir_option
-from models.card import PIPELINES
+from models.card import PIPELINES, file_sha256
 
 limit_option = click.option(
     "--limit", default=50, type=click.IntRange(1, 10**9), help="The most rows to show [50]."
@@ -95,6 +95,28 @@ def retry(study: str, config: Path | None, data_dir: Path | None) -> None:
         audit_log.record(session, "study.retried", found.study_uid, _user())
         studies.reopen(session, found)
     click.echo(f"Study {found.id} will be tried again.")
+
+
+@click.command()
+@click.argument("export", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@config_option
+@data_dir_option
+def clinical(export: Path, config: Path | None, data_dir: Path | None) -> None:
+    """Import HPV, cytology and transformation zone from a CSV or Excel EXPORT.
+
+    Rows are matched on accession number and Patient ID. Reported studies get a new report.
+    """
+    from dicom_node.imaging.clinical import (
+        read_export,  # Imports pydicom, which the other commands do without.
+    )
+    from dicom_node.ledger.clinical import enter
+
+    records = read_export(export)
+    with _session(Settings.load(config, data_dir=data_dir), write=True) as session:
+        changed, affected = enter(session, records, file_sha256(export), _user())
+    click.echo(
+        f"Records read: {len(records)}. New or changed: {changed}. Studies to be reported anew: {affected}."
+    )
 
 
 @click.group()

@@ -34,7 +34,7 @@ def admit(
     for twin in twins:
         if twin.sha256 == file.sha256 or (twin.study_id == study.id and not conflict and not twin.conflict):
             audit.record(session, "image.duplicate", study.study_uid, **origin)
-            if twin.path != file.path:
+            if file.path not in {each.path for each in twins}:
                 spool.discard(file.path)
             if study.state == State.RECEIVING:  # A sender that starts over has not finished yet.
                 study.closes_at = closes_at

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Select, delete, select, update
+from sqlalchemy import ColumnElement, Select, delete, select, update
 from sqlalchemy.orm import Session
 
 from dicom_node.ledger import audit
@@ -62,9 +62,9 @@ def due(session: Session, destination: Destination) -> list[Delivery]:
     return list(session.scalars(waiting.order_by(Delivery.due_at, Delivery.id).limit(100)))
 
 
-def settle(session: Session, delivery_id: int, destination: Destination, refusal: Refusal | None) -> None:
+def settle(session: Session, result_id: int, destination: Destination, refusal: Refusal | None) -> None:
     """Record the destination's answer to one result."""
-    delivery = session.get(Delivery, delivery_id)
+    delivery = session.scalar(select(Delivery).where(_is(result_id, destination)))
     if delivery is None:  # The study was dispatched anew meanwhile.
         return
     result = delivery.result
@@ -88,6 +88,11 @@ def settle(session: Session, delivery_id: int, destination: Destination, refusal
         _update_state(session, study)
 
 
+def send_last(session: Session, result_id: int, destination: Destination) -> None:
+    """So that a result on which the destination always breaks off does not block the others."""
+    session.execute(update(Delivery).where(_is(result_id, destination)).values(due_at=now()))
+
+
 def postpone(session: Session, destination: Destination, reason: str) -> None:
     """Record that the destination is unavailable. A study hears of each cause once, not of each try."""
     untold = (
@@ -102,6 +107,10 @@ def postpone(session: Session, destination: Destination, reason: str) -> None:
         if study.state == State.DELIVERING:
             study.reason = f"waiting for {destination}: {reason}"
     session.execute(update(Delivery).where(untold).values(reason=reason))
+
+
+def _is(result_id: int, destination: Destination) -> ColumnElement[bool]:
+    return (Delivery.result_id == result_id) & (Delivery.destination == destination.ae_title)
 
 
 def _waiting_studies() -> Select[int]:

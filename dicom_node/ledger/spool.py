@@ -4,6 +4,7 @@ import hashlib
 import os
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +26,9 @@ class Spool:
         for folder_made in root, root.parent:
             _sync(folder_made)
         for partial in (root / "incoming").iterdir():
-            if time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS:
-                partial.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):  # Another process may be finishing it.
+                if time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS:
+                    partial.unlink()
 
     def store(self, prefix: str, content: bytes) -> Stored:
         sha256 = hashlib.sha256(content).hexdigest()

@@ -84,6 +84,16 @@ class Image(Base):
     """What that bundle found in each frame, as JSON."""
 
 
+class ClinicalRecord(Base):
+    """HPV, cytology and transformation zone from an export, for a study that may not have arrived yet."""
+
+    __tablename__ = "clinical_record"
+
+    accession_number: Mapped[str] = mapped_column(primary_key=True)
+    patient_id: Mapped[str] = mapped_column(primary_key=True)
+    values: Mapped[str] = mapped_column("values_json")
+
+
 class Job(Base):
     """A study that a worker should attend to. While it is leased, `due_at` is the lease's end."""
 

@@ -55,7 +55,7 @@ class Courier:
                     break
                 refusal = self._store(association, delivery.result)
                 with self.ledger.write() as session:
-                    outbox.settle(session, delivery.id, self.destination, refusal)
+                    outbox.settle(session, delivery.result_id, self.destination, refusal)
         finally:
             association.release()
 
@@ -97,6 +97,8 @@ class Courier:
             raise UnavailableError("it broke off the association; check its log")
         status = association.send_c_store(dataset).get("Status")
         if status is None:
+            with self.ledger.write() as session:
+                outbox.send_last(session, result.id, self.destination)
             raise UnavailableError("it did not answer a C-STORE; check its log")
         if status & 0xFF00 == dimse.OUT_OF_RESOURCES:
             raise UnavailableError("it is out of resources; check its free space")

@@ -76,6 +76,10 @@ class StudyAssessment:
         return (self.bundle.card.name, self.bundle.card.version) if self.bundle else ("no model", "none")
 
     @property
+    def findings(self) -> list[tuple[Still, Finding]]:
+        return [(still, still.finding) for still in self.stills if still.finding]
+
+    @property
     def limits(self) -> tuple[str, ...]:
         return self.bundle.card.limits if self.bundle else ()
 

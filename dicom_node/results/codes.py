@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pydicom.sr.coding import Code
 
 from models.card import PipelineName
-from models.findings import Measure, RegionKind
+from models.findings import Measure, RegionKind, SiteKind, Trait
 
 SCHEME = "99SCOPENODE"
 """For what neither DICOM nor SNOMED CT has a code for."""
@@ -38,7 +38,23 @@ EXAMINATIONS: dict[PipelineName, Examination] = {
 
 MEASURES: dict[Measure, Code] = {
     "uc_probability": Code("UC-PROBABILITY", SCHEME, "Probability of active ulcerative colitis"),
-    "acetowhite_share": Code("AW-SHARE", SCHEME, "Acetowhite share of the field of view"),
+    "uc_probability_in_context": Code(
+        "UC-IN-CONTEXT", SCHEME, "Probability of active UC, given the neighbouring images"
+    ),
+    "lesion_share": Code("LESION-SHARE", SCHEME, "Outlined share of the cervix"),
+    "lsil_probability": Code("LSIL-PROBABILITY", SCHEME, "Probability of LSIL or worse, for the whole case"),
+}
+
+TRAITS: dict[Trait, Code] = {
+    "location": Code("LOCATION", SCHEME, "Location"),
+    "mayo": Code("MAYO", SCHEME, "Mayo endoscopic subscore"),
+    "stain": Code("STAIN", SCHEME, "Stain"),
+    "stain_basis": Code("STAIN-BASIS", SCHEME, "Stain told by"),
+}
+
+SITES: dict[SiteKind, Code] = {
+    "acetowhite": Code("AW-SITE", SCHEME, "Acetowhite site"),
+    "hsil": Code("HSIL-SITE", SCHEME, "Suspected HSIL site"),
 }
 
 SEGMENTS: dict[RegionKind, Segment] = {
@@ -56,12 +72,21 @@ SEGMENTS: dict[RegionKind, Segment] = {
         (0, 230, 160),
         is_lesion=True,
     ),
+    "iodine_negative": Segment(
+        "Iodine-negative area",
+        Code("49755003", "SCT", "Morphologically Abnormal Structure"),
+        Code("IODINE-NEGATIVE", SCHEME, "Iodine-negative area"),
+        (0, 230, 160),
+        is_lesion=True,
+    ),
 }
 
 ALGORITHM_NAME = Code("111001", "DCM", "Algorithm Name")
 ALGORITHM_PARAMETERS = Code("111002", "DCM", "Algorithm Parameters")
 ALGORITHM_VERSION = Code("111003", "DCM", "Algorithm Version")
 ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
+CERTAINTY = Code("111012", "DCM", "Certainty of Finding")
+CLOCK_POSITION = Code("CLOCK", SCHEME, "Clock position, with the top of the image as 12")
 COMMENT = Code("121106", "DCM", "Comment")
 DEVICE = Code("121007", "DCM", "Device")
 DEVICE_OBSERVER_NAME = Code("121013", "DCM", "Device Observer Name")
@@ -79,10 +104,13 @@ LIMITATION = Code("LIMITATION", SCHEME, "Limitation")
 MEASUREMENT_GROUP = Code("125007", "DCM", "Measurement Group")
 MEASUREMENT_REPORT = Code("126000", "DCM", "Imaging Measurement Report")
 NOT_ASSESSED = Code("NOT-ASSESSED", SCHEME, "Not assessed")
+NO_UNITS = Code("1", "UCUM", "no units")
 OBSERVER_TYPE = Code("121005", "DCM", "Observer Type")
+MEASURED_PPV = Code("PPV", SCHEME, "Share of such sites that were right on held-out images")
 PERCENT = Code("%", "UCUM", "Percent")
 PROCEDURE_REPORTED = Code("121058", "DCM", "Procedure reported")
 QUALITATIVE_EVALUATIONS = Code("C0034375", "UMLS", "Qualitative Evaluations")
+RANK = Code("RANK", SCHEME, "Rank in the study")
 SOURCE = Code("260753009", "SCT", "Source")
 SUMMARY = Code("121111", "DCM", "Summary")
 TRACKING_IDENTIFIER = Code("112039", "DCM", "Tracking Identifier")

@@ -10,6 +10,7 @@ from pydicom.sr.coding import Code
 
 from dicom_node.results import codes
 from dicom_node.results.assessment import Still
+from models.findings import Box, Site
 
 CONTAINS = "CONTAINS"
 MODIFIER = "HAS CONCEPT MOD"
@@ -46,9 +47,13 @@ def uid(name: Code, value: str) -> Dataset:
     return _item(CONTEXT, "UIDREF", name, UID=value)
 
 
+def number(name: Code, value: str, unit: Code = codes.NO_UNITS) -> Dataset:
+    measured = dataset(NumericValue=value, MeasurementUnitsCodeSequence=[_concept(unit)])
+    return _item(CONTAINS, "NUM", name, MeasuredValueSequence=[measured])
+
+
 def percentage(name: Code, share: float) -> Dataset:
-    value = dataset(NumericValue=f"{100 * share:.1f}", MeasurementUnitsCodeSequence=[_concept(codes.PERCENT)])
-    return _item(CONTAINS, "NUM", name, MeasuredValueSequence=[value])
+    return number(name, f"{100 * share:.1f}", codes.PERCENT)
 
 
 def image(header: Dataset, relationship: str, frame: int | None = None) -> Dataset:
@@ -58,12 +63,25 @@ def image(header: Dataset, relationship: str, frame: int | None = None) -> Datas
     return _item(relationship, "IMAGE", codes.SOURCE, ReferencedSOPSequence=[cited])
 
 
-def polyline(points: Sequence[tuple[float, float]], still: Still) -> Dataset:
+def rectangle(box: Box, still: Still) -> Dataset:
+    left, top, right, bottom = box.in_pixels(still.header.Rows, still.header.Columns)
+    return _region(
+        "POLYLINE", [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)], still
+    )
+
+
+def circle(site: Site, still: Still) -> Dataset:
+    """Its centre, and a point on its rim that lies within the image."""
+    x, y, radius = site.x * still.header.Columns, site.y * still.header.Rows, site.radius * still.header.Rows
+    return _region("CIRCLE", [(x, y), (x + radius if site.x < 0.5 else x - radius, y)], still)
+
+
+def _region(graphic_type: str, points: Sequence[tuple[float, float]], still: Still) -> Dataset:
     return _item(
         CONTAINS,
         "SCOORD",
         codes.IMAGE_REGION,
-        GraphicType="POLYLINE",
+        GraphicType=graphic_type,
         GraphicData=[float(coordinate) for point in points for coordinate in point],
         ContentSequence=[image(still.header, "SELECTED FROM", still.frame_reference)],
     )

@@ -3,7 +3,6 @@
 import re
 import uuid
 from copy import deepcopy
-from datetime import date
 from typing import Any
 
 from pydicom import DataElement, Dataset
@@ -11,7 +10,7 @@ from pydicom.datadict import dictionary_VR
 from pydicom.dataelem import RawDataElement
 
 from dicom_node import __version__
-from dicom_node.imaging.header import MANUFACTURER, text
+from dicom_node.imaging.header import MANUFACTURER, text, written_date
 from dicom_node.results.assessment import StudyAssessment
 from dicom_node.results.codes import RESEARCH_USE
 
@@ -67,18 +66,11 @@ def identity(source: Dataset) -> Dataset:
     if text(source, "SpecificCharacterSet"):
         kept.SpecificCharacterSet = source.SpecificCharacterSet
     kept.StudyInstanceUID = text(source, "StudyInstanceUID")
-    kept.PatientBirthDate = _date(text(source, "PatientBirthDate"))
-    kept.StudyDate = _date(text(source, "StudyDate"))
+    for keyword in "PatientBirthDate", "StudyDate":
+        day = written_date(source, keyword)
+        setattr(kept, keyword, day.isoformat().replace("-", "") if day else "")
     time = text(source, "StudyTime").replace(":", "")
     kept.StudyTime = time if re.fullmatch(r"([01]\d|2[0-3])([0-5]\d([0-5]\d(\.\d{1,6})?)?)?", time) else ""
     sex = text(source, "PatientSex").upper()
     kept.PatientSex = sex[0] if sex in ("M", "F", "O", "MALE", "FEMALE", "OTHER") else ""
     return kept
-
-
-def _date(written: str) -> str:
-    """Only year, month, day is certain; a date in any other order is left empty."""
-    try:
-        return date.fromisoformat(re.sub(r"[./]", "-", written)).isoformat().replace("-", "")
-    except ValueError:
-        return ""

@@ -3,47 +3,52 @@
 from collections import Counter
 from collections.abc import Iterator
 
-import cv2
 import highdicom as hd
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 from pydicom import Dataset, dcmread
 
 from dicom_node.imaging.frames import decode
 from dicom_node.results import codes
+from dicom_node.results.annotation import annotated
 from dicom_node.results.assessment import Still, StudyAssessment
 from dicom_node.results.filing import Filing
 from dicom_node.results.page import AMBER, BLUE, GAP, INK, INNER_WIDTH, MUTED, PANEL, Page, font
-from models.findings import Finding, NotAssessed, Pixels, Region
+from models.findings import Finding, NotAssessed, Pixels, percent
 
 SERIES_NUMBER = 9001
 TILES, TILES_PER_ROW = 6, 3
 STRIP_HEIGHT = 72
+BARS = {True: AMBER, False: BLUE, None: MUTED}
 
 
 def overlays(filing: Filing) -> Iterator[tuple[Still | None, Dataset]]:
-    """A page for the study, then one for each still on which a lesion is outlined."""
+    """A page for the study, then one for each still with an outlined lesion or a biopsy site."""
     study = filing.study
     yield None, _capture(filing, _study_page(study), None)
-    for still in study.stills:
-        finding = still.finding
-        if finding and finding.region and codes.SEGMENTS[finding.region.kind].is_lesion:
+    for still, finding in study.findings:
+        if finding.sites or (finding.region and codes.SEGMENTS[finding.region.kind].is_lesion):
             yield still, _capture(filing, _still_page(study, still, finding), still)
 
 
 def _study_page(study: StudyAssessment) -> Pixels:
     page = _new_page(study)
     page.paragraph(study.statement, 23, INK)
+    for detail in study.summary.details:
+        page.paragraph(detail, colour=INK)
     page.space()
-    found = [(still, still.finding) for still in study.stills if still.finding]
-    if found:
-        measure = codes.MEASURES[found[0][1].measure].meaning
-        page.paragraph(f"{measure}, for each image in capture order. A cross means not assessed.")
-        _strip(page, study.stills)
-        highest = sorted(found, key=lambda pair: -pair[1].value)[:TILES]
-        kinds = {finding.region.kind for _, finding in highest if finding.region}
-        legend = "".join(f" Outlined: {codes.SEGMENTS[kind].label}." for kind in kinds)
-        page.paragraph(f"The images with the highest values.{legend}")
+    if found := study.findings:
+        if measure := next((name for _, finding in found for name in reversed(finding.measurements)), None):
+            page.paragraph(
+                f"{codes.MEASURES[measure].meaning}, in capture order. A cross means not assessed."
+            )
+            _strip(page, study.stills)
+        highest = sorted(found, key=lambda pair: (not pair[1].sites, -pair[1].value))[:TILES]
+        labels = sorted(
+            {codes.SEGMENTS[finding.region.kind].label for _, finding in highest if finding.region}
+        )
+        legend = f" Outlined: {'; '.join(labels)}." if labels else ""
+        page.paragraph(f"The most affected images.{legend}")
         page.space(4)
         width = (INNER_WIDTH + GAP) // TILES_PER_ROW - GAP
         tiles = [_tile(still, finding, width, 4 * width // 5) for still, finding in highest]
@@ -64,7 +69,17 @@ def _study_page(study: StudyAssessment) -> Pixels:
 def _still_page(study: StudyAssessment, still: Still, finding: Finding) -> Pixels:
     page = _new_page(study)
     page.row([_tile(still, finding, INNER_WIDTH, 2 * INNER_WIDTH // 3)])
-    page.paragraph(f"{codes.MEASURES[finding.measure].meaning}: {_percent(finding.value)}.", colour=INK)
+    for site in finding.sites:
+        record = (
+            "" if site.ppv is None else f" On held-out images, {percent(site.ppv)} of such sites were right."
+        )
+        place = f"{site.rank}. {codes.SITES[site.kind].meaning} at {site.clock} o'clock"
+        page.paragraph(f"{place}, confidence {percent(site.confidence)}.{record}", 19, AMBER)
+    for name, value in (finding.measurements | study.summary.measurements).items():
+        page.paragraph(f"{codes.MEASURES[name].meaning}: {percent(value)}.", colour=INK)
+    page.paragraph(
+        " ".join(f"{codes.TRAITS[name].meaning}: {value}." for name, value in finding.traits.items())
+    )
     return _finish(page, study)
 
 
@@ -91,9 +106,9 @@ def _strip(page: Page, stills: list[Still]) -> None:
         start = left + index * step
         end, middle = start + max(0.9 * step - 1, 0), start + 0.45 * step
         draw.rectangle((start, top, end, bottom), PANEL)
-        if finding := still.finding:
+        if (finding := still.finding) and finding.measurements:
             bar_top = bottom - max(finding.value * STRIP_HEIGHT, 1)
-            draw.rectangle((start, bar_top, end, bottom), AMBER if finding.positive else BLUE)
+            draw.rectangle((start, bar_top, end, bottom), BARS[finding.positive])
         else:
             draw.text((middle, (top + bottom) / 2), "x", MUTED, font(20), anchor="mm")
         if index % int(np.ceil(26 / step)) == 0:
@@ -102,31 +117,21 @@ def _strip(page: Page, stills: list[Still]) -> None:
 
 def _tile(still: Still, finding: Finding, width: int, height: int) -> Image.Image:
     pixels = decode(dcmread(still.path), still.frame, shorter_side=height)
-    left, top, right, bottom = finding.field_of_view.in_pixels(*pixels.shape[:2])
-    picture = ImageOps.contain(Image.fromarray(pixels[top:bottom, left:right]), (width, height))
-    if finding.region:
-        picture = _outlined(picture, finding.region.within(finding.field_of_view))
+    # Scaled whole and cut afterwards, since a finding's positions refer to the whole picture.
+    field, (rows, columns) = finding.field_of_view, pixels.shape[:2]
+    scale = min(width / ((field.right - field.left) * columns), height / ((field.bottom - field.top) * rows))
+    whole = Image.fromarray(pixels).resize((round(scale * columns), round(scale * rows)))
+    picture = annotated(whole, finding).crop(field.in_pixels(whole.height, whole.width))
     tile = Image.new("RGB", (width, height + 56), PANEL)
     tile.paste(picture, ((width - picture.width) // 2, (height - picture.height) // 2))
     draw, colour = ImageDraw.Draw(tile), AMBER if finding.positive else INK
-    draw.text((10, height + 6), still.name, MUTED, font(15))
-    draw.text((width - 10, height + 5), _percent(finding.value), colour, font(19), anchor="ra")
-    draw.text((10, height + 28), finding.statement, colour, font(16))
+    traits = [finding.traits.get("location"), finding.traits.get("stain")]
+    grade = f", Mayo {finding.traits['mayo']}" if "mayo" in finding.traits else ""
+    draw.text((10, height + 6), ", ".join(filter(None, [still.name, *traits])), MUTED, font(14))
+    if finding.measurements:
+        draw.text((width - 10, height + 4), percent(finding.value), colour, font(19), anchor="ra")
+    draw.text((10, height + 29), finding.statement + grade, colour, font(15))
     return tile
-
-
-def _outlined(picture: Image.Image, region: Region) -> Image.Image:
-    """A line and no fill, since the colour inside is what a reader must judge."""
-    mask = region.mask(picture.height, picture.width).view(np.uint8)
-    outlines, _ = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_TC89_KCOS)
-    pixels = np.array(picture)
-    cv2.drawContours(pixels, outlines, -1, codes.SEGMENTS[region.kind].colour, 2, cv2.LINE_AA)
-    return Image.fromarray(pixels)
-
-
-def _percent(share: float) -> str:
-    """Rounding must not turn a small chance into none, or a large one into certainty."""
-    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def _capture(filing: Filing, pixels: Pixels, still: Still | None) -> Dataset:

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 
 from highdicom import SOPClass
 from pydicom import Dataset
+from pydicom.sr.coding import Code
 from pydicom.uid import ComprehensiveSRStorage, ExplicitVRLittleEndian
 
 from dicom_node.imaging.header import MANUFACTURER
 from dicom_node.results import codes, content
-from dicom_node.results.assessment import Still, StudyAssessment
+from dicom_node.results.assessment import StudyAssessment
 from dicom_node.results.content import CONTAINS, CONTEXT, MODIFIER, dataset
 from dicom_node.results.filing import Filing, derived_uid
 from models.findings import Finding
@@ -57,8 +58,7 @@ def _sections(filing: Filing, images: list[Dataset]) -> Iterator[Dataset]:
     yield content.code(codes.PROCEDURE_REPORTED, codes.IMAGING_PROCEDURE, MODIFIER)
     library = content.container(codes.IMAGE_LIBRARY_GROUP, (content.image(each, CONTAINS) for each in images))
     yield content.container(codes.IMAGE_LIBRARY, [library])
-    groups = [_measurement_group(filing, still, still.finding) for still in study.stills if still.finding]
-    yield content.container(codes.IMAGING_MEASUREMENTS, [*_algorithm(study), *groups])
+    yield content.container(codes.IMAGING_MEASUREMENTS, [*_algorithm(study), *_groups(filing)])
     yield content.container(codes.QUALITATIVE_EVALUATIONS, _evaluations(study))
 
 
@@ -70,22 +70,52 @@ def _algorithm(study: StudyAssessment) -> Iterator[Dataset]:
         yield content.text(codes.ALGORITHM_PARAMETERS, f"Bundle SHA-256 {study.bundle.checksum}", MODIFIER)
 
 
-def _measurement_group(filing: Filing, still: Still, finding: Finding) -> Dataset:
-    """Its region is the field of view that was assessed. OHIF fails on a group that has none."""
-    left, top, right, bottom = finding.field_of_view.in_pixels(still.header.Rows, still.header.Columns)
-    items = [
-        content.text(codes.TRACKING_IDENTIFIER, still.name, CONTEXT),
-        content.uid(codes.TRACKING_UID, filing.uid("group", still.position)),
-        content.polyline([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)], still),
-        content.code(codes.FINDING_SITE, codes.EXAMINATIONS[filing.study.pipeline].site, MODIFIER),
-        content.percentage(codes.MEASURES[finding.measure], finding.value),
-        content.text(codes.FINDING, finding.statement),
-    ]
-    return content.container(codes.MEASUREMENT_GROUP, items, template="1410")
+def _groups(filing: Filing) -> Iterator[Dataset]:
+    """One for each assessed image, biopsy circle and box. OHIF fails on a group without a region."""
+
+    def group(name: str, region: Dataset, *items: Dataset, finding: Code | None = None) -> Dataset:
+        tracking = [
+            content.text(codes.TRACKING_IDENTIFIER, name, CONTEXT),
+            content.uid(codes.TRACKING_UID, filing.uid("group", name)),
+        ]
+        kind = [content.code(codes.FINDING, finding, CONTAINS)] if finding else []
+        site = content.code(codes.FINDING_SITE, codes.EXAMINATIONS[filing.study.pipeline].site, MODIFIER)
+        return content.container(
+            codes.MEASUREMENT_GROUP, [*tracking, *kind, region, site, *items], template="1410"
+        )
+
+    of_study = (
+        filing.study.summary.measurements
+    )  # They join the first image's, for want of a region of their own.
+    for still, found in filing.study.findings:
+        yield group(
+            still.name,
+            content.rectangle(found.field_of_view, still),
+            *(
+                content.percentage(codes.MEASURES[name], value)
+                for name, value in (found.measurements | of_study).items()
+            ),
+            content.text(codes.FINDING, found.statement),
+            *(content.text(codes.TRAITS[name], value) for name, value in found.traits.items()),
+        )
+        of_study = {}
+        for site in found.sites:
+            name, kind = f"{codes.SITES[site.kind].meaning} {site.rank}", codes.SITES[site.kind]
+            numbers = [
+                content.number(codes.RANK, str(site.rank)),
+                content.percentage(codes.CERTAINTY, site.confidence),
+                content.number(codes.CLOCK_POSITION, str(site.clock)),
+                *([] if site.ppv is None else [content.percentage(codes.MEASURED_PPV, site.ppv)]),
+            ]
+            yield group(f"{name}, biopsy circle", content.circle(site, still), *numbers, finding=kind)
+            if site.kind == "hsil":
+                yield group(f"{name}, box", content.rectangle(site.box, still), *numbers[:2], finding=kind)
 
 
 def _evaluations(study: StudyAssessment) -> Iterator[Dataset]:
     yield content.text(codes.SUMMARY, study.statement)
+    for detail in study.summary.details:
+        yield content.text(codes.SUMMARY, detail)
     yield content.text(codes.COMMENT, codes.DISCLAIMER)
     if study.predecessor:
         yield content.text(

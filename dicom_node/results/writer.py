@@ -43,9 +43,9 @@ class ResultFile:
 def write_results(study: StudyAssessment) -> Iterator[ResultFile]:
     """One at a time, to bound memory. The report comes last: once a PACS has it, it has the rest."""
     filing = Filing(study)
-    for still in study.stills:
-        if still.finding and still.finding.region:
-            yield ResultFile.encode("SEG", segmentation(filing, still, still.finding.region), still)
+    for still, finding in study.findings:
+        if finding.region:
+            yield ResultFile.encode("SEG", segmentation(filing, still, finding.region), still)
     for shown, overlay in overlays(filing):
         yield ResultFile.encode("overlay", overlay, shown)
     yield ResultFile.encode("SR", structured_report(filing))

@@ -1,82 +1,133 @@
-"""Outlines acetowhite areas in colposcopy stills."""
+"""Outlines lesions and suggests biopsy sites in each still, with whichever networks a bundle has."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import cast
 
-from torch import Tensor, nn
+from torch.nn import functional
 
-from models.colposcopy.stain import looks_iodine_stained, stain_in_caption
-from models.findings import Finding, NotAssessed, Picture, Region, Summary
-from models.pipeline import Pipeline
-from models.view import View, find_view
+from models.colposcopy.case import conclude_case
+from models.colposcopy.cervix import Colpophotograph, find_colpophotograph
+from models.colposcopy.classifier import STAINS, CaseClassifier
+from models.colposcopy.detector import Detector
+from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, PPV, REGION_KINDS
+from models.colposcopy.segmenter import Segmenter
+from models.colposcopy.sites import acetowhite_sites, detected_sites
+from models.encoder import as_tensors
+from models.findings import (
+    NO_MODEL,
+    Clinical,
+    Finding,
+    NotAssessed,
+    Outcome,
+    Picture,
+    Region,
+    Site,
+    Stain,
+    Summary,
+)
+from models.pipeline import Batch, Pipeline, Subject
 
 MIN_SHARE = 0.005
-"""Smaller than this share of the view is a speck that the patch grid cannot resolve."""
-
-OPEN_QUESTIONS = ["LSIL or worse", "Iodine-negative areas", "HSIL", "Biopsy sites"]
-
-
-class AcetowhiteHead(nn.Module):
-    """Scores each patch from its features, its neighbours' and the whole picture's."""
-
-    def __init__(self, width: int, hidden: int = 64) -> None:
-        super().__init__()
-        self.patch = nn.Sequential(
-            nn.BatchNorm2d(width, affine=False), nn.Dropout2d(0.3), nn.Conv2d(width, hidden, 1), nn.GELU()
-        )
-        self.picture = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(hidden, hidden, 1))
-        self.neighbourhood = nn.Sequential(
-            nn.Conv2d(hidden, hidden, 3, padding=1), nn.GELU(), nn.Conv2d(hidden, 1, 3, padding=2, dilation=2)
-        )
-
-    def forward(self, features: Tensor) -> Tensor:
-        patches = self.patch(features)
-        logits: Tensor = self.neighbourhood(patches + self.picture(patches))
-        return logits
+"""Of the cervix. Anything smaller is a speck."""
 
 
 class ColposcopyPipeline(Pipeline):
-    subject = "acetic-acid images of the cervix"
-    head_type = AcetowhiteHead
+    subject = "images of the cervix"
+    preprocessing = (
+        "Segmenters and detectors see the lit field without its borders; the classifier sees the cervix."
+    )
+    network_types = {  # noqa: RUF012
+        "classifier": CaseClassifier,
+        "acetic_segmenter": Segmenter,
+        "iodine_segmenter": Segmenter,
+        "acetic_detector": Detector,
+        "iodine_detector": Detector,
+    }
 
-    @staticmethod
-    def prepare(picture: Picture, size: int) -> View | NotAssessed:
-        stain = stain_in_caption(picture.caption)
-        if stain not in (None, "acetic"):
-            return NotAssessed(reason=f"no model installed for {stain} images (by the image's description)")
-        view = find_view(picture.pixels, size)
-        if isinstance(view, View) and looks_iodine_stained(view.pixels):
-            return NotAssessed(reason="no model installed for iodine images (by the image's colour)")
-        return view
+    find = staticmethod(find_colpophotograph)
 
-    def interpret(self, view: View, logits: Tensor, tissue: Tensor) -> Finding:
-        region, share = outline(view, logits, self.threshold)
-        return Finding(
-            statement="Acetowhite area outlined" if region else "No acetowhite area outlined",
-            positive=region is not None,
-            field_of_view=view.box,
-            measure="acetowhite_share",
-            value=share,
-            region=region,
-        )
+    @property
+    def classifier(self) -> CaseClassifier | None:
+        return cast(CaseClassifier | None, self.networks.get("classifier"))
 
-    def summarise(self, findings: Sequence[Finding]) -> Summary:
-        positives = sum(finding.positive for finding in findings)
-        statement = f"Acetowhite areas outlined in {positives} of {len(findings)} assessed images."
-        if not positives:
-            statement = f"The model outlined nothing in {len(findings)} assessed images."
-            statement += " This does not exclude disease."
-        return Summary(statement, dict.fromkeys(OPEN_QUESTIONS, "no model installed"))
+    def admit(self, picture: Picture) -> Subject | NotAssessed:
+        found = super().admit(picture)
+        if isinstance(found, Colpophotograph) and not any(
+            name == "classifier" or name.startswith(found.stain) for name in self.networks
+        ):
+            return NotAssessed(reason=f"{NO_MODEL} for {found.stain} images (told by {found.stain_basis})")
+        return found
 
+    def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
+        photographs, views = cast(Sequence[Colpophotograph], batch.subjects), batch.views(self.screen.encoder)
+        findings = {
+            row: Finding(
+                statement=f"Lesions not outlined: {NO_MODEL}",
+                positive=None,
+                field_of_view=views[row].box,
+                traits={"stain": photographs[row].stain, "stain_basis": photographs[row].stain_basis},
+                notes={"sharpness": [views[row].sharpness()]},
+            )
+            for row in rows
+        }
+        for stain in STAINS:
+            if stained := [row for row in rows if photographs[row].stain == stain]:
+                self._segment(batch, stain, stained, findings)
+                self._detect(batch, stain, stained, findings)
+                self._embed(batch, stain, stained, findings)
+        return list(findings.values())
 
-def outline(view: View, logits: Tensor, threshold: float) -> tuple[Region | None, float]:
-    """The acetowhite area, if any, and its share of the field of view."""
-    scores = (logits - math.log(threshold / (1 - threshold))).sigmoid().numpy()
-    region = Region.from_scores("acetowhite", view.box, scores)
-    rows, columns = view.tissue.shape
-    left, top, right, bottom = view.box.in_pixels(rows, columns)
-    share = float(region.mask(rows, columns)[top:bottom, left:right].mean())
-    return (region, share) if share >= MIN_SHARE else (None, 0.0)
+    def conclude(self, outcomes: Sequence[Outcome], clinical: Clinical) -> Summary:
+        return conclude_case(outcomes, clinical, self.classifier, self.outputs)
+
+    def _segment(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
+        if not isinstance(segmenter := self.networks.get(f"{stain}_segmenter"), Segmenter):
+            return
+        views, grids, _ = batch.encode(segmenter.encoder, rows)
+        logits = functional.interpolate(segmenter(grids), views[0].tissue.shape, mode="bilinear")[:, 0].cpu()
+        threshold = segmenter.threshold.logit().cpu()
+        for row, view, each in zip(rows, views, logits, strict=True):
+            photograph = cast(Colpophotograph, batch.subjects[row])
+            scores = (each - threshold).sigmoid().numpy() * view.tissue
+            outlined = scores >= 0.5
+            share = float(outlined.sum() / (outlined | (view.place(photograph.cervix) > 127)).sum())
+            if share < MIN_SHARE:
+                statement = f"No {AREAS[stain].lower()} outlined"
+                findings[row] = findings[row].but(
+                    statement=statement, positive=False, measurements={"lesion_share": 0.0}
+                )
+                continue
+            sites: Iterable[Site] = ()
+            if stain == "acetic" and ACETOWHITE_SITES in self.outputs:
+                sites = acetowhite_sites(photograph, view, each.sigmoid().numpy(), outlined)
+            findings[row] = findings[row].but(
+                statement=f"{AREAS[stain]} outlined",
+                positive=True,
+                measurements={"lesion_share": share},
+                region=Region.from_scores(REGION_KINDS[stain], view.box, scores[view.window]),
+                sites=self._with_ppv(sites, ACETOWHITE_SITES),
+            )
+
+    def _detect(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
+        if not isinstance(detector := self.networks.get(f"{stain}_detector"), Detector):
+            return
+        for row in rows:  # One at a time: at full size, a batch gains nothing and takes gigabytes.
+            view = batch.views(detector.encoder)[row]
+            [detections] = detector.network(list(as_tensors([view])[0]))
+            sites = detected_sites(cast(Colpophotograph, batch.subjects[row]), view, detections)
+            findings[row] = findings[row].but(sites=self._with_ppv(sites, HSIL_SITES[stain]))
+
+    def _embed(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
+        if self.classifier is None:
+            return
+        close_ups = Batch([cast(Colpophotograph, batch.subjects[row]).close_up for row in rows])
+        _, grids, cervix = close_ups.encode(self.classifier.encoders[stain], range(len(rows)))
+        for row, embedding in zip(rows, self.classifier.embed(stain, grids, cervix).tolist(), strict=True):
+            findings[row] = findings[row].but(notes=findings[row].notes | {"embedding": embedding})
+
+    def _with_ppv(self, sites: Iterable[Site], output: str) -> tuple[Site, ...]:
+        ppv = next((each.value for each in self.figures if (each.output, each.name) == (output, PPV)), None)
+        return tuple(site.model_copy(update={"ppv": ppv}) for site in sites)
 
 
 PIPELINE = ColposcopyPipeline

@@ -1,34 +1,47 @@
-"""Keeps pictures that were not taken after acetic acid from a model that knows only those."""
+"""Tells saline, acetic, iodine and green-filter pictures apart."""
 
 import re
 
 import numpy as np
 
-from models.findings import Pixels
+from models.findings import Picture, Stain
 
-ACETIC = r"(acet|acét|essig)"
-CAPTIONS = {
+DESCRIPTION, COLOUR, ORDER = "code or description", "colour", "colour and capture order"
+
+ACETIC = r"(acet|acét|essig|\b2869004\b)"
+WORDS: dict[Stain, str] = {
     "acetic": rf"(?<!pre)(?<!pre.)(?<!before.)(?<!without.){ACETIC}",
-    "iodine": r"\b(iod|jod|yod)|lugol|schiller",
-    "green-filter": r"\bgreen\b|red.free",
-    "saline": rf"saline|\bnative?\b|\bnacl\b|(pre.?|before.|without.){ACETIC}",
+    "iodine": r"\b(iod|jod|yod)|lugol|schiller|\b44588005\b",
+    "green filter": r"\bgreen\b|red.free|grünfilter",
+    "saline": rf"saline|\bnative?\b|\bnacl\b|\b373757009\b|(pre.?|before.|without.){ACETIC}",
 }
 
 
-def stain_in_caption(caption: str) -> str | None:
+def stain_of(picture: Picture) -> tuple[Stain, str]:
+    """The stain, and what it was told by. Colour cannot tell saline from acetic acid, and answers acetic."""
+    described, seen = _described(picture.caption), _seen(picture)
+    # A series named after acetic acid keeps that name while the filter is switched on.
+    if described is None or (described == "acetic" and seen == "green filter"):
+        return seen, COLOUR
+    return described, DESCRIPTION
+
+
+def _described(caption: str) -> Stain | None:
     """By the first line that names one stain. A series called "acetic acid and iodine" names none."""
     for line in caption.splitlines():
-        named = [stain for stain, words in CAPTIONS.items() if re.search(words, line, re.IGNORECASE)]
-        if len(named) == 1:
-            return named[0]
-        if named == ["acetic", "green-filter"]:
-            return "green-filter"
+        named = [stain for stain, words in WORDS.items() if re.search(words, line, re.IGNORECASE)]
+        if len(named) == 1 or named == ["acetic", "green filter"]:
+            return named[-1]
     return None
 
 
-def looks_iodine_stained(pixels: Pixels) -> bool:
-    """Iodine leaves the middle of the view brown or mustard, where unstained tissue is pink or red."""
-    rows, columns = pixels.shape[:2]
-    middle = pixels[rows // 4 : -rows // 4 : 4, columns // 4 : -columns // 4 : 4].astype(np.float32)
-    red, green, blue = middle.transpose(2, 0, 1)
-    return bool(np.mean((blue < 0.5 * red) & (green - blue > 0.2 * (red - blue))) > 0.4)
+def _seen(picture: Picture) -> Stain:
+    rows, columns = picture.pixels.shape[:2]
+    step = max(rows // 100, 1)
+    middle = picture.pixels[rows // 4 : -rows // 4 : step, columns // 4 : -columns // 4 : step]
+    red, green, blue = middle.astype(np.float32).transpose(2, 0, 1)
+    if np.mean(green > 1.15 * red + 5) > 0.6:
+        return "green filter"
+    # Iodine leaves mahogany and mustard, both short of blue. Blood is short of green as well.
+    brown = (blue < 0.42 * red) & (green - blue > 0.15 * (red - blue))
+    return "iodine" if brown.mean() > 0.35 else "acetic"

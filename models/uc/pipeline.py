@@ -1,71 +1,166 @@
-"""Gives each colonoscopy still a probability of active ulcerative colitis."""
+"""Gives each colonoscopy still a probability of active ulcerative colitis, and sums up the examination."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from models.findings import Finding, NotAssessed, Picture, Region, Summary
-from models.pipeline import Pipeline, tissue_mean
-from models.view import View, find_view
+from models.card import Architecture
+from models.encoder import coarsen, tissue_mean
+from models.findings import (
+    NO_MODEL,
+    Clinical,
+    Finding,
+    NotAssessed,
+    Outcome,
+    Picture,
+    Region,
+    Summary,
+    Trait,
+)
+from models.pipeline import Batch, Pipeline, Subject
+from models.uc.network import LOCATIONS, UcNetwork
+from models.uc.smoothing import smooth
+from models.view import View, find_field, reddish
+
+UC, MAYO, LOCATION = "UC probability", "Mayo grade", "Location"
 
 # A constant, so that the shape of a border or an inset says as little as possible.
 NEUTRAL_MUCOSA = np.array([170, 105, 90], np.uint8)
+EVIDENCE_SHAPE = (112, 112)
+EVIDENCE_SHARE = 1 / 3
+
+STATEMENTS = {
+    True: "Suggests active ulcerative colitis",
+    False: "Does not suggest active ulcerative colitis",
+    None: "Indeterminate",
+}
 
 
-class UcHead(nn.Conv2d):
-    """Linear in the patch features, so that an image's logit is exactly the mean of its patches' logits."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__(width, 1, kernel_size=1)
+class Mucosa(Subject):
+    def view(self, architecture: Architecture) -> View:
+        view = super().view(architecture)
+        return replace(view, pixels=np.where(view.tissue[..., None], view.pixels, NEUTRAL_MUCOSA))
 
 
 class UcPipeline(Pipeline):
     subject = "white-light colonoscopy images"
-    head_type = UcHead
+    preprocessing = "The field of view is cut out and scaled; borders and insets are filled with one colour."
+    network_types = {"classifier": UcNetwork}  # noqa: RUF012
+
+    @property
+    def network(self) -> UcNetwork:
+        return cast(UcNetwork, self.networks["classifier"])
 
     @staticmethod
-    def prepare(picture: Picture, size: int) -> View | NotAssessed:
-        view = find_view(picture.pixels, size)
-        if isinstance(view, NotAssessed):
-            return view
-        return replace(view, pixels=np.where(view.tissue[..., None], view.pixels, NEUTRAL_MUCOSA))
+    def find(picture: Picture) -> Mucosa | NotAssessed:
+        field = find_field(picture.pixels, reddish)
+        return field if isinstance(field, NotAssessed) else Mucosa(picture.pixels, field)
 
-    def interpret(self, view: View, logits: Tensor, tissue: Tensor) -> Finding:
-        probability = float(tissue_mean(logits, tissue).sigmoid())
-        positive = probability >= self.threshold
-        return Finding(
-            statement="Suggests active ulcerative colitis"
-            if positive
-            else "Does not suggest active ulcerative colitis",
-            positive=positive,
-            field_of_view=view.box,
-            measure="uc_probability",
-            value=probability,
-            region=_evidence(view, logits, tissue) if positive else None,
+    def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
+        network = self.network
+        views, grids, tissue = batch.encode(network.encoder, rows)
+        uc_features, location_features, patches = network(grids, tissue)
+        logits = network.uc_classifier(patches.movedim(1, -1)).movedim(-1, 1)
+        probabilities = network.calibration(tissue_mean(logits, tissue))[:, 0].sigmoid()
+        grades = (network.severity(uc_features) > network.cut_points).sum(dim=1)
+        locations = network.location_classifier(location_features).argmax(dim=1)
+        findings: list[Outcome] = []
+        for row, view in enumerate(views):
+            traits: dict[Trait, str] = {}
+            if LOCATION in self.outputs:
+                traits["location"] = LOCATIONS[locations[row]]
+            if MAYO in self.outputs:
+                traits["mayo"] = str(int(grades[row]))
+            findings.append(
+                Finding(
+                    statement=STATEMENTS[None],
+                    positive=None,
+                    field_of_view=view.box,
+                    measurements={"uc_probability": float(probabilities[row])},
+                    traits=traits,
+                    region=_evidence(view, logits[row], tissue[row]),
+                )
+            )
+        return findings
+
+    def conclude(self, outcomes: Sequence[Outcome], clinical: Clinical) -> Summary:
+        findings = [each for each in outcomes if isinstance(each, Finding)]
+        if persistence := float(self.network.persistence):
+            smoothed = smooth([each.value for each in findings], float(self.network.prevalence), persistence)
+            findings = [
+                each.but(measurements=each.measurements | {"uc_probability_in_context": float(value)})
+                for each, value in zip(findings, smoothed, strict=True)
+            ]
+        findings = list(map(self._decided, findings))
+        revised = iter(findings)
+        questions = {MAYO: MAYO, LOCATION: "Location and extent"}
+        return Summary(
+            _statement(findings),
+            [next(revised) if isinstance(each, Finding) else each for each in outcomes],
+            details=_extent(findings),
+            not_assessed={
+                question: NO_MODEL for output, question in questions.items() if output not in self.outputs
+            },
         )
 
-    def summarise(self, findings: Sequence[Finding]) -> Summary:
-        positives = sum(finding.positive for finding in findings)
-        statement = f"Signs of active ulcerative colitis in {positives} of {len(findings)} assessed images."
-        if not positives:
-            statement = (
-                f"The model found no signs of active ulcerative colitis in {len(findings)} assessed images "
-                "and outlined nothing. This does not exclude disease."
-            )
-        return Summary(statement, dict.fromkeys(["Mayo grade", "Location and extent"], "no model installed"))
+    def _decided(self, finding: Finding) -> Finding:
+        positive = None
+        if not self.network.indeterminate_from <= finding.value < self.network.indeterminate_to:
+            positive = bool(finding.value >= self.network.indeterminate_to)
+        traits = dict(finding.traits)
+        if "mayo" in traits and positive is not None:  # Active disease is Mayo 1 or more: the two must agree.
+            traits["mayo"] = max(traits["mayo"], "1") if positive else "0"
+        region = finding.region if positive else None
+        return finding.but(statement=STATEMENTS[positive], positive=positive, traits=traits, region=region)
+
+
+def _statement(findings: Sequence[Finding]) -> str:
+    calls = [finding.positive for finding in findings]
+    unclear = f" Indeterminate: {calls.count(None)}." if None in calls else ""
+    if True in calls:
+        share = f"{calls.count(True)} of {len(calls)}"
+        return f"Signs of active ulcerative colitis in {share} assessed images.{unclear}"
+    return (
+        f"The model found no clear sign of active ulcerative colitis in {len(calls)} assessed images and "
+        f"outlined nothing.{unclear} This does not exclude disease."
+    )
+
+
+def _extent(findings: Sequence[Finding]) -> list[str]:
+    def describe(place: str, seen: Sequence[Finding]) -> str:
+        if not seen:
+            return f"{place}: not assessed, as no image was placed there."
+        grades = [each.traits["mayo"] for each in seen if each.positive and "mayo" in each.traits]
+        highest = f", up to Mayo {max(grades)}" if grades else ""
+        return (
+            f"{place}: signs in {sum(bool(each.positive) for each in seen)} of {len(seen)} images{highest}."
+        )
+
+    if "location" in findings[0].traits:
+        return [
+            describe(place.capitalize(), [each for each in findings if each.traits["location"] == place])
+            for place in LOCATIONS
+        ]
+    graded = any(each.positive and "mayo" in each.traits for each in findings)
+    return [describe("Whole examination", findings)] if graded else []
 
 
 def _evidence(view: View, logits: Tensor, tissue: Tensor) -> Region:
-    """The part of the mucosa that speaks for UC more strongly than the image does as a whole."""
-    weighted = torch.stack([logits * tissue, tissue])
-    total, weight = functional.avg_pool2d(weighted, 3, stride=1, padding=1)
-    excess = (total / weight.clamp(min=1e-6) - tissue_mean(logits, tissue)) * (tissue > 0)
-    excess = functional.interpolate(excess[None, None], size=view.tissue.shape, mode="bicubic")[0, 0]
-    return Region.from_scores("uc_evidence", view.box, excess.sigmoid().numpy() * view.tissue)
+    """The third of the mucosa whose neighbourhoods speak most for UC."""
+    share = coarsen(tissue, like=logits)
+    weighted = torch.cat([logits * share, share])
+    for _ in range(2):
+        weighted = functional.avg_pool2d(weighted, 3, stride=1, padding=1)
+    local = weighted[:1] / weighted[1:].clamp(min=1e-6)
+    local = functional.interpolate(local[None], EVIDENCE_SHAPE, mode="bicubic")[0, 0]
+    inside = coarsen(tissue, like=local)[0] > 0.5
+    excess = (local - local[inside].quantile(1 - EVIDENCE_SHARE)) / local[inside].std().clamp(min=1e-6)
+    return Region.from_scores("uc_evidence", view.box, (excess.sigmoid() * inside).cpu().numpy())
 
 
 PIPELINE = UcPipeline

@@ -19,9 +19,8 @@ def picture(pipeline, positive, seed=2000):
 
 
 def study(pipeline="uc", positives=(True, False), **attributes):
-    images = as_study(
-        (picture(pipeline, each, 2000 + n).pixels for n, each in enumerate(positives)), pipeline
-    )
+    pictures = (picture(pipeline, each, 2000 + n).pixels for n, each in enumerate(positives))
+    images = as_study(pictures, pipeline, generated=True)
     for image in images:
         image.update(attributes)
     return images

@@ -1,26 +1,76 @@
-"""Generated colonoscopy stills: a folded tunnel with either clear vessels or inflamed, ulcerated mucosa."""
+"""Generated colonoscopies. Location sets the gross appearance, and runs of disease the fine texture."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from models.findings import Location, Pixels
 from training.painting import Canvas, Generated
+
+# Colour, folds along the tunnel, how triangular they are, and how plain the vessels are.
+SEGMENTS: dict[Location, tuple[tuple[int, int, int], float, float, float]] = {
+    "right colon": ((216, 156, 104), 3.2, 0.16, 0.7),
+    "left colon": ((222, 138, 116), 2.2, 0.0, 1.0),
+    "rectum": ((204, 112, 108), 0.9, 0.0, 1.4),
+}
+# Activity follows a standard normal distribution, a third of which lies above the first of these.
+MAYO_FROM = (0.43, 0.97, 1.55)
+CARRY_OVER = 0.9
+"""How much of its activity an image passes to the next."""
+
+
+def examination(rng: np.random.Generator, rows: int) -> Iterator[Generated]:
+    """About 26 stills, as the scope is withdrawn. Disease is independent of location."""
+    tint, activity = rng.normal(0, 7, 3), rng.normal()
+    places = [
+        place for place, mean in zip(SEGMENTS, (9, 9, 5), strict=True) for _ in range(1 + rng.poisson(mean))
+    ]
+    for place in places:
+        activity = CARRY_OVER * activity + np.sqrt(1 - CARRY_OVER**2) * rng.normal()
+        # A still shows its neighbourhood's activity only roughly, so mild cases are ambiguous.
+        shown = activity + rng.normal(0, 0.15)
+        mayo = int(np.searchsorted(MAYO_FROM, activity))
+        yield Generated(
+            _still(rng, rows, place, shown, tint), {"uc": mayo > 0, "mayo": mayo, "location": place}
+        )
 
 
 def picture(rng: np.random.Generator, positive: bool) -> Generated:
-    canvas = Canvas(rng, 540, 630, (222, 140, 112))
-    canvas.paint((205, 105, 90), 0.3 + 0.2 * canvas.noise(4))
-    if positive:
-        canvas.paint((180, 50, 45), 0.4 + 0.18 * canvas.noise(9) + 0.12 * canvas.noise(45))
-        canvas.paint((125, 12, 18), 1.5 * (canvas.noise(22) + 0.5 * canvas.noise(70) - 1.5))
-        canvas.paint((238, 218, 185), 1.2 * (canvas.noise(14) + 0.4 * canvas.noise(60) - 1.3))
-        canvas.shade(1 + 0.035 * canvas.noise(150))
-    else:
-        for cells, width, strength in (7, 0.035, 0.55), (15, 0.06, 0.4), (28, 0.09, 0.25):
-            vessels = np.exp(-np.square((canvas.noise(cells) + 0.15 * canvas.noise(4 * cells)) / width))
-            canvas.paint((165, 55, 55), strength * vessels * np.clip(0.7 + 0.6 * canvas.noise(8), 0, 1))
-    depth = canvas.distance(*rng.uniform(-0.17, 0.17, 2)) * (1 + 0.07 * canvas.noise(4))
-    fold = (rng.uniform(1.8, 2.8) * np.log(depth + 0.03) + 0.12 * canvas.noise(3)) % 1
+    """A plain case, at the size of a real still."""
+    place = list(SEGMENTS)[rng.integers(len(SEGMENTS))]
+    return Generated(_still(rng, 540, place, 3 if positive else -2, rng.normal(0, 4, 3)), {"uc": positive})
+
+
+def _still(rng: np.random.Generator, rows: int, place: Location, activity: float, tint: Any) -> Pixels:
+    colour, folds, triangular, vessels = SEGMENTS[place]
+    canvas = Canvas(rng, rows, 7 * rows // 6, colour + tint)
+    canvas.paint((205, 105, 90), 0.25 + 0.2 * canvas.noise(4))
+    inflamed = 1 / (1 + np.exp(-2.5 * (activity - 0.7)))
+    # What disease must be told from: distance, each patient's vessels, a mottled lining, and residue.
+    nearness, plainness = rng.uniform(0.7, 1.3), vessels * rng.uniform(0.3, 1.3)
+    for cells, width, strength in (6, 0.06, 0.5), (13, 0.1, 0.35):
+        network = np.exp(
+            -np.square((canvas.noise(nearness * cells) + 0.15 * canvas.noise(4 * cells)) / width)
+        )
+        canvas.paint((165, 55, 55), plainness * strength * (1 - 0.8 * inflamed) * network)
+    canvas.shade(1 + rng.uniform(0, 0.05) * canvas.noise(nearness * 18))
+    patches = np.clip(0.7 + 0.7 * canvas.noise(3), 0, 1.5)
+    canvas.shade(1 + (rng.uniform(0, 0.015) + 0.065 * inflamed * patches) * canvas.noise(nearness * 40))
+    for speck, cells, amount in [
+        ((135, 18, 22), 24, max(activity - 1, 0)),
+        ((238, 218, 185), 16, max(activity - 1.3, 0)),
+        ((150, 115, 40), 28, rng.uniform(0, 1.6)),
+        ((225, 200, 110), 20, rng.uniform(0, 1.4)),
+    ]:
+        canvas.paint(speck, 1.3 * (canvas.noise(nearness * cells) - 3 + 0.8 * amount))
+
+    x, y = rng.uniform(-0.17, 0.17, 2)
+    corners = np.cos(3 * np.arctan2(canvas.y - y, canvas.x - x) + rng.uniform(0, 2 * np.pi))
+    depth = canvas.distance(x, y) * (1 + triangular * corners + 0.06 * canvas.noise(4))
+    fold = (folds * rng.uniform(0.8, 1.2) * np.log(depth + 0.03) + 0.1 * canvas.noise(3) + rng.random()) % 1
     relief = np.minimum(fold * 14, 1) * (1 - fold) ** 0.8
-    canvas.shade((0.74 + 0.3 * relief) * (0.08 + np.clip(depth / 0.36, 0, 1) ** 1.3))
-    canvas.glint(relief - 4 * (depth < 0.15) + 0.3 * positive)
+    canvas.shade(rng.uniform(0.85, 1.1) * (0.74 + 0.3 * relief) * (0.08 + np.clip(depth / 0.3, 0, 1) ** 1.3))
+    canvas.glint(relief - 4 * (depth < 0.15))
     octagon = (np.abs(canvas.x) + np.abs(canvas.y) < 0.88) & (np.abs(canvas.x) < 0.55)
-    return Generated(canvas.pixels() * octagon[..., None], positive)
+    return np.asarray(canvas.pixels() * octagon[..., None])

@@ -1,98 +1,183 @@
-"""Logistic regression on the mean features of the visible mucosa."""
+"""Trains the UC network: supervised, by Pseudo-Label or FixMatch, or guided by location and order."""
 
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss
-from sklearn.model_selection import StratifiedGroupKFold
-from sklearn.preprocessing import StandardScaler
-from sklearn.utils.class_weight import compute_sample_weight
-from torch import Tensor, nn
+from torch import Tensor
 
 from dicom_node.errors import UserError
-from models.card import Figure
-from models.findings import Finding, Mask, Outcome
-from models.pipeline import tissue_mean
-from models.uc.pipeline import UcHead, UcPipeline
-from models.view import View
-from training import metrics
-from training.manifest import Sample
-from training.task import Example, Task
+from models.encoder import DEVICE
+from models.findings import NotAssessed
+from models.uc.network import LOCATIONS, UcNetwork
+from models.uc.pipeline import LOCATION, MAYO, UC, UcPipeline
+from models.uc.smoothing import smooth
+from training.feed import Feed, Prepared
+from training.loop import optimise
+from training.manifest import Sample, examinations
+from training.pictures import picture_of
+from training.recipe import NetworkRecipe
+from training.splits import Split
+from training.task import Task, calibrate, chunks, draw, initialised
+from training.uc import losses
+from training.uc.losses import MISSING, OrderGuidedNetwork
+from training.uc.probe import fit_probe
 
-INVERSE_PENALTIES = np.logspace(-4, -1, 7)
-INNER_FOLDS = 4
-GENERATED_WEIGHT = 0.1
+CONFIDENT = 0.95
+PERSISTENCES = (0, 0.3, 0.5, 0.7, 0.8, 0.9)
 
 
 class UcTask(Task):
-    name = "uc"
-    pipeline = UcPipeline
-    label = "uc"
+    def __init__(self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path) -> None:
+        def prepare(sample: Sample) -> Prepared | None:
+            found = UcPipeline.find(picture_of(sample))
+            return None if isinstance(found, NotAssessed) else (found.view(recipe), None)
 
-    def keep(self, features: Tensor, tissue: Tensor) -> tuple[Tensor, Tensor]:
-        return tissue_mean(features, tissue)[:, None, None], torch.ones(1, 1, 1)
+        def labels(values: list[int | None]) -> Tensor:
+            return torch.tensor([MISSING if value is None else int(value) for value in values])
 
-    def target(self, view: View, positive: bool | None, mask: Mask | None, grid: int) -> Tensor:
-        return torch.tensor(bool(positive))
+        self.samples, self.recipe = samples, recipe
+        self.feed = Feed(samples, prepare, recipe, upright=False, scratch=scratch)
+        self.uc = labels([each.uc for each in samples])
+        self.mayo = labels([each.mayo for each in samples])
+        self.location = labels(
+            [LOCATIONS.index(each.location) if each.location else None for each in samples]
+        )
 
-    def fit(self, examples: Sequence[Example], seed: int) -> nn.Module:
-        """The penalty is chosen by cross-validation within `examples`, so held-out images have no say."""
-        scaler = StandardScaler()
-        features = scaler.fit_transform([example.features.flatten().double().numpy() for example in examples])
-        labels = np.array([bool(example.target) for example in examples])
-        patients = np.array([example.patient or "" for example in examples])
-        real, generated = np.flatnonzero(patients != ""), np.flatnonzero(patients == "")
-        if min(len(set(patients[real][labels[real] == label])) for label in (False, True)) < INNER_FOLDS:
-            raise UserError("Too few patients with uc = 1 or with uc = 0. Label at least ten of each.")
+    @staticmethod
+    def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]:
+        if all(sample.uc is None for sample in samples):
+            return []
+        outputs = [UC]
+        if recipe.mayo_weight and len({sample.mayo for sample in samples} - {None}) == 4:
+            outputs.append(MAYO)
+        if recipe.location_weight and {sample.location for sample in samples} >= set(LOCATIONS):
+            outputs.append(LOCATION)
+        return outputs
 
-        def regress(rows: NDArray[np.intp], inverse_penalty: float) -> LogisticRegression:
-            # Both classes weigh the same: the mix of a training set says nothing about a hospital's.
-            weights = np.r_[
-                compute_sample_weight("balanced", labels[rows]), [GENERATED_WEIGHT] * len(generated)
-            ]
-            rows = np.r_[rows, generated]
-            return LogisticRegression(C=inverse_penalty, max_iter=500).fit(
-                features[rows], labels[rows], weights
+    def fit(self, split: Split, seed: int, folder: Path) -> UcNetwork:
+        recipe = self.recipe
+        train, validation = self.feed.usable(split.train), self.feed.usable(split.validation)
+        network = initialised(lambda: OrderGuidedNetwork(UcNetwork(recipe.architecture)), seed)
+        if recipe.method == "probe":
+            validation, logits = fit_probe(self, network.served, self.labelled(train + validation), seed)
+        else:
+            labelled, validation = self.labelled(train), self.labelled(validation)
+            step = partial(self._losses, network, labelled, train, self.triplets(train))
+            score = partial(self.accuracy, network.served, validation)
+            optimise(network, step, score, recipe, len(train), seed, folder)
+            logits = self.logits(network.served, validation)
+        self._set_decision(network.served, validation, logits)
+        return network.served.eval()
+
+    def labelled(self, rows: Sequence[int]) -> list[int]:
+        labelled = [row for row in rows if self.uc[row] != MISSING]
+        if len(self.uc[labelled].unique()) < 2:
+            raise UserError(
+                "A part of the split lacks usable images with uc = 1 or uc = 0. Label more patients."
             )
+        return labelled
 
-        def validation_loss(inverse_penalty: float) -> float:
-            folds = StratifiedGroupKFold(INNER_FOLDS, shuffle=True, random_state=seed)
-            predicted = np.empty(len(real))
-            for train, check in folds.split(real, labels[real], patients[real]):
-                predicted[check] = regress(real[train], inverse_penalty).predict_proba(features[real[check]])[
-                    :, 1
-                ]
-            weights = compute_sample_weight("balanced", labels[real])
-            return float(log_loss(labels[real], predicted, sample_weight=weights))
+    def triplets(self, rows: Sequence[int]) -> list[list[int]]:
+        """Three consecutive images of one examination."""
+        return [run[start : start + 3] for run in self.sequences(rows) for start in range(len(run) - 2)]
 
-        regression = regress(real, min(INVERSE_PENALTIES, key=validation_loss))
-        weight = regression.coef_ / scaler.scale_
-        bias = regression.intercept_ - weight @ scaler.mean_
-        head = UcHead(weight.size)
-        head.load_state_dict({"weight": torch.tensor(weight[..., None, None]), "bias": torch.tensor(bias)})
-        return head
+    def sequences(self, rows: Sequence[int]) -> list[list[int]]:
+        return examinations(self.samples, (row for row in rows if self.samples[row].order is not None))
 
-    def figures(self, samples: Sequence[Sample], outcomes: Sequence[Outcome]) -> list[Figure]:
-        assessed = [pair for pair in zip(samples, outcomes, strict=True) if isinstance(pair[1], Finding)]
-        patients = [sample.patient for sample, _ in assessed]
-        truth, probability, called = np.array(
-            [
-                (sample.uc, found.value, found.positive)
-                for sample, found in assessed
-                if isinstance(found, Finding)
-            ],
-            float,
-        ).T
-        return [
-            metrics.figure("AUC", metrics.auc, np.c_[truth, probability], patients, baseline=0.5),
-            metrics.figure("Sensitivity", metrics.ratio, np.c_[truth * called, truth], patients),
-            metrics.figure(
-                "Specificity", metrics.ratio, np.c_[(1 - truth) * (1 - called), 1 - truth], patients
-            ),
+    @torch.no_grad()
+    def uc_features(self, network: UcNetwork, rows: Sequence[int]) -> Tensor:
+        batches = (self.feed.grids(network.encoder, chunk, "none") for chunk in chunks(rows, 64))
+        return torch.cat([network(grids, planes[:, :1])[0] for grids, planes in batches])
+
+    @torch.no_grad()
+    def logits(self, network: UcNetwork, rows: Sequence[int]) -> Tensor:
+        logits: Tensor = network.uc_classifier(self.uc_features(network, rows))
+        return logits[:, 0].cpu()
+
+    def smoothed(self, network: UcNetwork, rows: Sequence[int], logits: Tensor, persistence: float) -> Tensor:
+        probabilities = dict(
+            zip(rows, network.calibration(logits.to(DEVICE)).sigmoid().tolist(), strict=True)
+        )
+        for run in self.sequences(rows):
+            own = [probabilities[row] for row in run]
+            probabilities.update(zip(run, smooth(own, float(network.prevalence), persistence), strict=True))
+        return torch.tensor(list(probabilities.values()))
+
+    def accuracy(self, network: UcNetwork, rows: list[int]) -> float:
+        return float(((self.logits(network, rows) > 0) == self.uc[rows]).float().mean())
+
+    def _losses(
+        self,
+        network: OrderGuidedNetwork,
+        labelled: list[int],
+        train: list[int],
+        triplets: list[list[int]],
+        step: int,
+    ) -> dict[str, Tensor]:
+        """A batch of labelled images and, where the method uses them, as many drawn from all images."""
+        recipe, served, size = self.recipe, network.served, self.recipe.batch_size
+        ordered = bool(recipe.order_weight and triplets)
+        rows, others = draw(labelled, size), []
+        if ordered:
+            others = [row for triplet in draw(triplets, max(size // 3, 1)) for row in triplet]
+        elif recipe.method != "supervised" or recipe.location_weight:
+            others = draw(train, size)
+        grids, planes = self.feed.grids(served.encoder, rows + others, recipe.augmentation)
+        uc_features, location_features, _ = served(grids, planes[:, :1])
+        uc, mayo, location = (each[rows + others].to(DEVICE) for each in (self.uc, self.mayo, self.location))
+        logits = served.uc_classifier(uc_features)
+
+        weights = len(labelled) / (2 * self.uc[labelled].bincount()).to(DEVICE) if recipe.balanced else None
+        terms = {"uc": losses.classification_loss(logits, uc, weights)}
+        ramp = min(3 * step / recipe.steps, 1)  # Guesses and adversaries are of no use at first.
+        if recipe.mayo_weight:
+            terms["mayo"] = recipe.mayo_weight * losses.mayo_loss(
+                served.severity(uc_features), served.cut_points, mayo
+            )
+        if recipe.location_weight:
+            location_logits = served.location_classifier(location_features)
+            terms["location"] = recipe.location_weight * losses.classification_loss(location_logits, location)
+        if recipe.adversarial_weight:
+            games = [
+                (network.location_discriminator, uc_features, location),
+                (network.uc_discriminator, location_features, uc),
+            ]
+            terms["discriminative"] = torch.stack([losses.discriminative_loss(*game) for game in games]).sum()
+            adversarial = torch.stack([losses.adversarial_loss(*game) for game in games]).sum()
+            terms["adversarial"] = ramp * recipe.adversarial_weight * adversarial
+        if ordered:
+            ordinal = losses.ordinal_loss(uc_features[size:].unflatten(0, (-1, 3)), recipe.margin)
+            terms["ordinal"] = recipe.order_weight * ordinal
+        if recipe.method != "supervised":
+            guesses = self._guesses(served, others, logits[size:])
+            guessed = guesses.where(uc[size:] == MISSING, MISSING)
+            share = (guessed != MISSING).float().mean()
+            terms["unlabelled"] = (
+                ramp * recipe.unlabelled_weight * share * losses.classification_loss(logits[size:], guessed)
+            )
+        return terms
+
+    @torch.no_grad()
+    def _guesses(self, network: UcNetwork, rows: list[int], logits: Tensor) -> Tensor:
+        """Pseudo-Label takes its own answer. FixMatch asks a rotated view, and keeps sure answers."""
+        if self.recipe.method == "pseudo-label":
+            return (logits[:, 0] > 0).long()
+        grids, planes = self.feed.grids(network.encoder, rows, "rotation")
+        probabilities = network.uc_classifier(network(grids, planes[:, :1])[0])[:, 0].sigmoid()
+        sure = torch.maximum(probabilities, 1 - probabilities) >= CONFIDENT
+        return torch.where(sure, (probabilities > 0.5).long(), MISSING)
+
+    def _set_decision(self, network: UcNetwork, rows: list[int], logits: Tensor) -> None:
+        """Calibrate on validation images, and smooth along examinations only if that wins there."""
+        truth = self.uc[rows]
+        calibrate(network.calibration, logits.numpy(), truth.numpy(), self.recipe.balanced)
+        network.prevalence.fill_(0.5 if self.recipe.balanced else truth.float().mean())
+        network.indeterminate_from.fill_(self.recipe.indeterminate[0])
+        network.indeterminate_to.fill_(self.recipe.indeterminate[1])
+        correct = [
+            ((self.smoothed(network, rows, logits, each) >= 0.5) == truth).sum() for each in PERSISTENCES
         ]
-
-
-TASK = UcTask()
+        network.persistence.fill_(PERSISTENCES[np.argmax(correct)])

@@ -23,6 +23,13 @@ def upgrade() -> None:
     )
     op.create_index("ix_audit_event_study_uid", "audit_event", ["study_uid"], unique=False)
     op.create_table(
+        "clinical_record",
+        sa.Column("accession_number", sa.String(), nullable=False),
+        sa.Column("patient_id", sa.String(), nullable=False),
+        sa.Column("values_json", sa.String(), nullable=False),
+        sa.PrimaryKeyConstraint("accession_number", "patient_id", name="pk_clinical_record"),
+    )
+    op.create_table(
         "study",
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("study_uid", sa.String(), nullable=False),

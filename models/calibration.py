@@ -1,0 +1,16 @@
+"""Turns a network's logit into one that can be read as a probability."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Calibration(nn.Module):
+    """Platt scaling. Training sets it from validation images."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.slope = nn.Buffer(torch.tensor(1.0))
+        self.intercept = nn.Buffer(torch.tensor(0.0))
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return self.slope * logits + self.intercept

@@ -1,0 +1,109 @@
+"""The study-level step: picks the best picture of each stain, ranks the sites, and classifies the case."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+
+from models.colposcopy.classifier import STAINS, CaseClassifier, clinical_code
+from models.colposcopy.detector import MAX_SITES
+from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, LSIL
+from models.colposcopy.stain import COLOUR, ORDER
+from models.encoder import DEVICE
+from models.findings import NO_MODEL, Clinical, Finding, Outcome, Site, Stain, Summary, percent
+
+Findings = dict[int, Finding]
+"""By place in the study, from 0."""
+
+
+def conclude_case(
+    outcomes: Sequence[Outcome],
+    clinical: Clinical,
+    classifier: CaseClassifier | None,
+    outputs: Collection[str],
+) -> Summary:
+    findings = _with_order({index: each for index, each in enumerate(outcomes) if isinstance(each, Finding)})
+    findings = _with_ranked_sites(findings)
+    best = _best_of_each_stain(findings)
+    not_assessed = {
+        name: NO_MODEL for name in [LSIL, *AREAS.values(), *HSIL_SITES.values()] if name not in outputs
+    }
+    for stain in STAINS:
+        for name in {AREAS[stain], HSIL_SITES[stain]}.intersection(outputs) if stain not in best else ():
+            not_assessed[name] = f"no usable {stain} image"
+    if ACETOWHITE_SITES not in outputs and set(HSIL_SITES.values()).isdisjoint(outputs):
+        not_assessed["Biopsy sites"] = NO_MODEL
+
+    known = ", ".join(f"{name} {value or 'unknown'}" for name, value in clinical.described().items())
+    summary = Summary(
+        _statement(findings), [findings.get(index, each) for index, each in enumerate(outcomes)]
+    )
+    if classifier and (objection := classifier.objection(list(best), clinical)):
+        not_assessed[LSIL] = objection
+    if not classifier or LSIL in not_assessed:
+        return summary.but(
+            details=[f"Clinical data, not used: {known}."], not_assessed=dict(sorted(not_assessed.items()))
+        )
+
+    absent = [0.0] * (classifier.width + 1)
+    embeddings = [findings[best[stain]].notes["embedding"] if stain in best else absent for stain in STAINS]
+    inputs = [
+        torch.tensor([each], dtype=torch.float32, device=DEVICE)
+        for each in (*embeddings, clinical_code(clinical))
+    ]
+    probability = float(classifier.calibration(classifier(inputs[:-1], inputs[-1])).sigmoid())
+    pictures = ", ".join(
+        f"{stain} image {best[stain] + 1}" if stain in best else f"no {stain} image" for stain in STAINS
+    )
+    return summary.but(
+        statement=f"Probability of LSIL or worse: {percent(probability)}. {summary.statement}",
+        measurements={"lsil_probability": probability},
+        details=[f"Inputs used: {pictures}, {known}."],
+        not_assessed=dict(sorted(not_assessed.items())),
+    )
+
+
+def _with_order(findings: Findings) -> Findings:
+    """Saline comes first, and looks like acetic acid without a lesion. Such a picture is still segmented."""
+    pink = [index for index, each in findings.items() if each.traits["stain"] == "acetic"]
+    if len(pink) < 2 or pink[0] != 0 or findings[0].traits["stain_basis"] != COLOUR:
+        return findings
+    return findings | {0: findings[0].but(traits={"stain": "saline or acetic", "stain_basis": ORDER})}
+
+
+def _best_of_each_stain(findings: Findings) -> dict[Stain, int]:
+    by_sharpness = sorted(findings, key=lambda index: findings[index].notes["sharpness"])
+    return {
+        stain: index for index in by_sharpness for stain in STAINS if findings[index].traits["stain"] == stain
+    }
+
+
+def _with_ranked_sites(findings: Findings) -> Findings:
+    """Three a case at most, from one picture of each stain, and no hour of the clock from both."""
+
+    # HSIL first: the confidence of an outline is not comparable with a detector's.
+    def merit(site: Site) -> tuple[bool, float]:
+        return site.kind == "hsil", site.confidence
+
+    candidates = [(index, site) for index, finding in findings.items() for site in finding.sites]
+    pictures: dict[bool, int] = {}
+    chosen: list[tuple[int, Site]] = []
+    for index, site in sorted(candidates, key=lambda pair: merit(pair[1]), reverse=True):
+        is_first_of_stain = pictures.setdefault(findings[index].traits["stain"] == "iodine", index) == index
+        repeats = any(other.clock == site.clock and place != index for place, other in chosen)
+        if is_first_of_stain and not repeats and len(chosen) < MAX_SITES:
+            chosen.append((index, site.model_copy(update={"rank": len(chosen) + 1})))
+    return {
+        index: finding.but(sites=tuple(site for place, site in chosen if place == index))
+        for index, finding in findings.items()
+    }
+
+
+def _statement(findings: Findings) -> str:
+    outlined = sum(each.region is not None for each in findings.values())
+    sites = sorted((site for each in findings.values() for site in each.sites), key=lambda site: site.rank)
+    where = ", ".join(str(site.clock) for site in sites)
+    suggestion = f" Sites to consider for biopsy: {where} o'clock." if sites else ""
+    if outlined:
+        return f"Areas outlined in {outlined} of {len(findings)} assessed images.{suggestion}"
+    nothing = f"The model outlined nothing in {len(findings)} assessed images."
+    return f"{nothing} This does not exclude disease.{suggestion}"

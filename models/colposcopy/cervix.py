@@ -1,0 +1,93 @@
+"""Finds the cervix in a colposcopy picture."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from models.colposcopy.stain import stain_of
+from models.findings import Mask, NotAssessed, Picture, Pixels, Stain
+from models.pipeline import Subject
+from models.view import SEARCH_SHAPE, find_field, resize
+
+# Candidate rims, in half heights of the field: offset across, offset down, radius and stretch.
+ELLIPSES = np.array(
+    list(
+        product(
+            np.linspace(-0.45, 0.45, 7),
+            np.linspace(-0.3, 0.3, 5),
+            np.linspace(0.7, 1.3, 10),
+            (0.85, 1, 1.15, 1.3),
+        )
+    )
+)
+ANGLES = np.linspace(0, 2 * np.pi, 40, endpoint=False)
+RIM_WIDTH = 0.07
+CLEAR_RIM = 0.25
+"""A fall in log brightness beyond which an edge counts no more, so that a speculum's does not win."""
+MAX_GLARE = 0.2
+
+
+@dataclass(frozen=True)
+class Colpophotograph(Subject):
+    """Its area is the whole lit field, since a lesion may reach beyond the cervix."""
+
+    stain: Stain
+    stain_basis: str
+
+    @cached_property
+    def cervix(self) -> Pixels:
+        """A coarse mask: the ellipse across whose rim the light falls most, as it does into the fornix."""
+        x, y, width, height = cv2.boundingRect(self.area)
+        rows, columns = self.pixels.shape[:2]
+        red = cv2.medianBlur(
+            np.ascontiguousarray(resize(self.pixels, SEARCH_SHAPE)[..., 0]), 5
+        )  # Ignores glints.
+        light = np.log(red + np.float32(20))
+        unit = min(height, width * columns / rows) / 2 * np.array([rows / columns, 1])
+        middles = [x + width / 2, y + height / 2] + ELLIPSES[:, :2] * unit
+        axes = np.c_[ELLIPSES[:, 2] * ELLIPSES[:, 3], ELLIPSES[:, 2]] * unit
+
+        def along_rim(scale: float) -> tuple[NDArray[np.float32], Mask]:
+            points = middles[:, None] + scale * axes[:, None] * np.c_[np.cos(ANGLES), np.sin(ANGLES)]
+            inside = ((points >= [x, y]) & (points < [x + width, y + height])).all(axis=-1)
+            across, down = np.moveaxis(points.astype(int).clip(0, SEARCH_SHAPE[0] - 1), -1, 0)
+            return light[down, across], inside
+
+        (inner, _), (outer, visible) = along_rim(1 - RIM_WIDTH), along_rim(1 + RIM_WIDTH)
+        # A rim beyond the picture counts a little, since a magnified cervix fills it.
+        best = (
+            np.where(visible, (inner - outer).clip(-CLEAR_RIM, CLEAR_RIM), CLEAR_RIM / 4)
+            .mean(axis=1)
+            .argmax()
+        )
+        cervix = np.zeros(SEARCH_SHAPE, np.uint8)
+        cv2.ellipse(cervix, (middles[best].tolist(), (2 * axes[best]).tolist(), 0), 255, cv2.FILLED)
+        return cervix & self.area if (cervix & self.area).any() else self.area
+
+    @property
+    def close_up(self) -> Subject:
+        return Subject(self.pixels, self.cervix)
+
+    def clock(self, x: float, y: float) -> int:
+        """The hour at which a point lies from the middle of the cervix, with the picture's top as 12."""
+        middle_y, middle_x = (np.argwhere(self.cervix).mean(axis=0) + 0.5) / SEARCH_SHAPE
+        rows, columns = self.pixels.shape[:2]
+        return round(math.atan2((x - middle_x) * columns, (middle_y - y) * rows) * 6 / math.pi) % 12 or 12
+
+
+def find_colpophotograph(picture: Picture) -> Colpophotograph | NotAssessed:
+    field = find_field(picture.pixels, lambda pixels: np.asarray(pixels.max(axis=-1) > 16))
+    if isinstance(field, NotAssessed):
+        return field
+    stain, basis = stain_of(picture)
+    if stain not in ("acetic", "iodine"):
+        return NotAssessed(reason=f"no model reads {stain} images (told by {basis})")
+    middle = resize(picture.pixels, SEARCH_SHAPE)[30:-30, 30:-30]
+    if np.mean(middle.min(axis=-1) > 240) > MAX_GLARE:
+        return NotAssessed(reason="glare hides too much of the image")
+    return Colpophotograph(picture.pixels, field, stain, basis)

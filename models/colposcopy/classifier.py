@@ -1,0 +1,69 @@
+"""Yuan et al.'s case classifier: a tower for each stain, fused with the clinical code."""
+
+from bisect import bisect
+from collections.abc import Sequence
+from typing import get_args
+
+import torch
+from torch import Tensor, nn
+
+from models.calibration import Calibration
+from models.card import Architecture
+from models.encoder import Encoder, fuse, tissue_mean
+from models.findings import Clinical, Hpv, Stain, Zone
+
+STAINS: tuple[Stain, ...] = ("acetic", "iodine")
+CODED_CYTOLOGY = ("NILM", "ASC-US", "LSIL", "ASC-H", "HSIL", "SCC")
+GLANDULAR = ("AGC", "AIS")
+CODED_AGES = range(20, 66)
+
+
+def clinical_code(clinical: Clinical) -> list[int]:
+    """The paper's 14 bits: age, HPV, cytology and transformation zone, one-hot. An unknown value sets no bit.
+
+    An age outside the paper's 20 to 65 takes the nearest group.
+    """
+    age_group = None if clinical.age is None else bisect([25, 55], clinical.age)
+    groups = [
+        (age_group, range(3)),
+        (clinical.hpv, get_args(Hpv)),
+        (clinical.cytology, CODED_CYTOLOGY),
+        (clinical.zone, get_args(Zone)),
+    ]
+    return [int(value == option) for value, options in groups for option in options]
+
+
+class CaseClassifier(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.tolerant, self.width = architecture.input_dropout > 0, architecture.width
+        self.encoders = {stain: Encoder(architecture) for stain in STAINS}
+        self.towers = nn.ModuleList(self.encoders.values())
+        self.necks = nn.ModuleDict(
+            {
+                stain: nn.Sequential(nn.Linear(each.width, self.width), nn.ReLU())
+                for stain, each in self.encoders.items()
+            }
+        )
+        inputs = len(STAINS) * (self.width + 1) + len(clinical_code(Clinical()))
+        self.fusion = nn.Sequential(nn.Linear(inputs, self.width), nn.ReLU(), nn.Linear(self.width, 1))
+        self.calibration = Calibration()
+
+    def embed(self, stain: Stain, grids: Sequence[Tensor], cervix: Tensor) -> Tensor:
+        """A picture's features, and a last 1 that says it is there. A missing picture is all zeros."""
+        return nn.functional.pad(self.necks[stain](tissue_mean(fuse(grids), cervix)), (0, 1), value=1)
+
+    def forward(self, embeddings: Sequence[Tensor], codes: Tensor) -> Tensor:
+        logits: Tensor = self.fusion(torch.cat([*embeddings, codes], dim=1))
+        return logits[:, 0]
+
+    def objection(self, stains: Sequence[Stain], clinical: Clinical) -> str | None:
+        if clinical.cytology in GLANDULAR:
+            return f"the cytology is glandular ({clinical.cytology}), which the model never learnt"
+        if self.tolerant:
+            return None
+        missing = [f"a usable {stain} image" for stain in STAINS if stain not in stains]
+        missing += [name for name, value in clinical.described().items() if value is None]
+        if missing:
+            return f"the model needs {', '.join(missing)}"
+        return None if clinical.age in CODED_AGES else "the model knows only ages from 20 to 65"

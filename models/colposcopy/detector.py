@@ -1,0 +1,64 @@
+"""Yuan et al.'s HSIL detector: a Mask R-CNN whose three most confident boxes become biopsy sites."""
+
+from collections import OrderedDict
+
+from torch import Tensor, nn
+from torchvision.models.detection import MaskRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
+from torchvision.ops import FeaturePyramidNetwork
+
+from models.card import Architecture
+from models.encoder import Encoder
+
+MAX_SITES = 3
+CLASSES = 2
+"""Background and HSIL."""
+
+
+class Pyramid(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.encoder, self.out_channels = Encoder(architecture), architecture.width
+        self.pyramid = FeaturePyramidNetwork(self.encoder.widths, architecture.width)
+
+    def forward(self, pictures: Tensor) -> dict[str, Tensor]:
+        levels = OrderedDict((str(level), grid) for level, grid in enumerate(self.encoder(pictures)))
+        return OrderedDict(self.pyramid(levels))
+
+
+class Detector(nn.Module):
+    """At width 256 its heads and numbers of proposals are torchvision's usual ones; they shrink with it."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        width, side, levels = architecture.width, min(architecture.input_size), len(architecture.blocks)
+        # The coarsest level's anchors span about half of the picture.
+        sizes = tuple(
+            (side / 2 ** (levels - level), side / 2 ** (levels - level - 0.5)) for level in range(levels)
+        )
+        self.network = MaskRCNN(
+            Pyramid(architecture),
+            min_size=side,
+            max_size=max(architecture.input_size),
+            image_mean=[0, 0, 0],  # The encoder normalises.
+            image_std=[1, 1, 1],
+            rpn_anchor_generator=AnchorGenerator(sizes, ((0.5, 1, 2),) * levels),
+            rpn_pre_nms_top_n_train=8 * width,
+            rpn_post_nms_top_n_train=8 * width,
+            rpn_pre_nms_top_n_test=4 * width,
+            rpn_post_nms_top_n_test=4 * width,
+            box_head=TwoMLPHead(width * 7 * 7, 4 * width),
+            box_predictor=FastRCNNPredictor(4 * width, CLASSES),
+            box_batch_size_per_image=2 * width,
+            box_nms_thresh=0.3,
+            box_detections_per_img=MAX_SITES,
+            mask_head=MaskRCNNHeads(width, [width] * 4, dilation=1),
+            mask_predictor=MaskRCNNPredictor(width, width, CLASSES),
+        )
+
+    @property
+    def encoder(self) -> Encoder:
+        encoder: Encoder = self.network.backbone.encoder
+        return encoder

@@ -1,0 +1,76 @@
+"""Scores each pixel as lesion or not."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from models.card import Architecture
+from models.encoder import Encoder, fuse
+
+
+class Segmenter(nn.Module):
+    """Yuan et al.'s U-Net or, on a frozen encoder, a head small enough for a hundred cases."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.encoder = Encoder(architecture)
+        self.decoder = (PatchDecoder if architecture.frozen else UNetDecoder)(
+            self.encoder.widths, architecture.width
+        )
+        self.threshold = nn.Buffer(torch.tensor(0.5))
+
+    def forward(self, grids: Sequence[Tensor]) -> Tensor:
+        """Logits, on the finest grid that the decoder has."""
+        logits: Tensor = self.decoder(grids)
+        return logits
+
+
+class UNetDecoder(nn.Module):
+    """Climbs from the coarsest grid to the finest, joining each on the way and halving its width."""
+
+    def __init__(self, widths: Sequence[int], width: int) -> None:
+        super().__init__()
+        self.stages = nn.ModuleList()
+        below = widths[-1]
+        for level, skip in enumerate(reversed(widths[:-1])):
+            inner = max(width >> level, 16)
+            self.stages.append(nn.Sequential(_convolution(below + skip, inner), _convolution(inner, inner)))
+            below = inner
+        self.score = nn.Conv2d(below, 1, 1)
+
+    def forward(self, grids: Sequence[Tensor]) -> Tensor:
+        features = grids[-1]
+        for stage, skip in zip(self.stages, reversed(grids[:-1]), strict=True):
+            features = stage(
+                torch.cat([functional.interpolate(features, skip.shape[-2:], mode="bilinear"), skip], 1)
+            )
+        logits: Tensor = self.score(features)
+        return logits
+
+
+class PatchDecoder(nn.Module):
+    """Scores each patch from its features, its neighbours' and the whole picture's."""
+
+    def __init__(self, widths: Sequence[int], width: int) -> None:
+        super().__init__()
+        inputs = sum(widths)
+        self.patch = nn.Sequential(
+            nn.BatchNorm2d(inputs, affine=False), nn.Dropout2d(0.5), nn.Conv2d(inputs, width, 1), nn.GELU()
+        )
+        self.picture = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(width, width, 1))
+        self.neighbourhood = nn.Sequential(
+            nn.Conv2d(width, width, 3, padding=1), nn.GELU(), nn.Conv2d(width, 1, 3, padding=2, dilation=2)
+        )
+
+    def forward(self, grids: Sequence[Tensor]) -> Tensor:
+        patches = self.patch(fuse(grids))
+        logits: Tensor = self.neighbourhood(patches + self.picture(patches))
+        return logits
+
+
+def _convolution(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()
+    )

@@ -1,0 +1,70 @@
+"""Turns outlines and detections into biopsy sites."""
+
+from collections.abc import Iterator, Mapping
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from models.colposcopy.cervix import Colpophotograph
+from models.colposcopy.detector import MAX_SITES
+from models.findings import Box, Mask, Site, SiteKind
+from models.view import View
+
+RADIUS = 0.04
+"""Of a biopsy circle, as a share of the field's height. A photograph has no scale in millimetres."""
+SPACING = 5
+"""The least distance between two sites in one outline, in radii."""
+
+
+def detected_sites(
+    photograph: Colpophotograph, view: View, detections: Mapping[str, Tensor]
+) -> Iterator[Site]:
+    """Each circle lies at its lesion's deepest point, since the middle of a crescent's box is healthy."""
+    boxes, masks = detections["boxes"].tolist(), (detections["masks"][:, 0] > 0.5).cpu().numpy()
+    for (left, top, right, bottom), mask, confidence in zip(
+        boxes, masks, detections["scores"].tolist(), strict=True
+    ):
+        x, y = _peak(_depth(mask)) if mask.any() else ((left + right) / 2, (top + bottom) / 2)
+        box = Box(*view.locate(left, top), *view.locate(right, bottom))
+        yield _site("hsil", photograph, view, x, y, confidence, box)
+
+
+def acetowhite_sites(
+    photograph: Colpophotograph, view: View, probabilities: NDArray[np.float32], outlined: Mask
+) -> Iterator[Site]:
+    """The highest-scoring places well inside the outline, apart from each other and not on glare."""
+    radius = RADIUS * (view.window[0].stop - view.window[0].start)
+    depth = _depth(outlined)
+    merit = probabilities * (depth >= max(min(radius, depth.max() / 2), 1)) * (view.pixels.min(axis=-1) < 240)
+    down, across = np.ogrid[: merit.shape[0], : merit.shape[1]]
+    for _ in range(MAX_SITES):
+        if not merit.any():
+            return
+        x, y = _peak(merit)
+        box = Box(*view.locate(x - radius, y - radius), *view.locate(x + radius, y + radius))
+        yield _site("acetowhite", photograph, view, x, y, float(merit.max()), box)
+        merit = merit * (np.hypot(across - x, down - y) > SPACING * radius)
+
+
+def _site(
+    kind: SiteKind, photograph: Colpophotograph, view: View, x: float, y: float, confidence: float, box: Box
+) -> Site:
+    x, y = view.locate(x, y)
+    radius = RADIUS * (view.box.bottom - view.box.top)
+    return Site(
+        kind=kind, box=box, x=x, y=y, radius=radius, confidence=confidence, clock=photograph.clock(x, y)
+    )
+
+
+def _depth(mask: Mask) -> NDArray[np.float32]:
+    """Each pixel's distance to the nearest one outside the mask or the picture."""
+    return np.asarray(cv2.distanceTransform(np.pad(mask, 1).view(np.uint8), cv2.DIST_L2, 3), np.float32)[
+        1:-1, 1:-1
+    ]
+
+
+def _peak(values: NDArray[np.float32]) -> tuple[float, float]:
+    row, column = np.unravel_index(values.argmax(), values.shape)
+    return float(column) + 0.5, float(row) + 0.5

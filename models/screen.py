@@ -1,0 +1,35 @@
+"""Declines pictures that a model has no grounds to answer for."""
+
+import torch
+from torch import Tensor, nn
+
+from models.card import Architecture
+from models.encoder import Encoder
+
+PROTOTYPES = 12
+
+
+class Screen(nn.Module):
+    """Limits on sharpness and on likeness to the training pictures. Until it is trained, nothing passes."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.encoder = Encoder(architecture)
+        width = self.encoder.width
+        self.scale = nn.Buffer(torch.ones(width))
+        self.prototypes = nn.Buffer(torch.zeros(PROTOTYPES, width))
+        self.max_distance = nn.Buffer(torch.tensor(-1.0))
+        self.min_sharpness = nn.Buffer(torch.tensor(0.0))
+        self.other_anatomy = nn.Linear(width, 1)
+
+    def distance(self, features: Tensor) -> Tensor:
+        """From mean features to the nearest kind of training picture, in standard deviations."""
+        apart = (features[..., None, :] - self.prototypes) / self.scale
+        return apart.square().mean(dim=-1).sqrt().amin(dim=-1)
+
+    def objection(self, sharpness: float, features: Tensor, subject: str) -> str | None:
+        if sharpness < self.min_sharpness:
+            return "the image is too blurred"
+        if self.distance(features) > self.max_distance or self.other_anatomy(features) > 0:
+            return f"the image is unlike the {subject} that the model learnt from"
+        return None

@@ -1,0 +1,51 @@
+"""The served part of Harada et al.'s network: an encoder, two branches and their classifiers."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+import torch
+from torch import Tensor, nn
+
+from models.calibration import Calibration
+from models.card import Architecture
+from models.encoder import Encoder, fuse, tissue_mean
+from models.findings import Location
+
+LOCATIONS: tuple[Location, ...] = get_args(Location)
+
+
+class UcNetwork(nn.Module):
+    """Branches work patch by patch and classifiers are linear, so an image's logit is the mean of its
+    patches' logits, and those show where its evidence lies. With width 0 the branches pass features on."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.encoder = Encoder(architecture)
+        self.width = architecture.width or self.encoder.width
+        self.uc_branch = _branch(self.encoder.width, architecture.width)
+        self.location_branch = _branch(self.encoder.width, architecture.width)
+        self.uc_classifier = nn.Linear(self.width, 1)
+        self.location_classifier = nn.Linear(self.width, len(LOCATIONS))
+        # Ordinal: the grade is the number of cut points that one severity score exceeds.
+        self.severity = nn.Linear(self.width, 1)
+        self.cut_points = nn.Parameter(torch.tensor([-1.0, 0.0, 1.0]))
+
+        self.calibration = Calibration()
+        self.indeterminate_from = nn.Buffer(torch.tensor(0.5))
+        self.indeterminate_to = nn.Buffer(torch.tensor(0.5))
+        self.prevalence = nn.Buffer(torch.tensor(0.5))
+        self.persistence = nn.Buffer(torch.tensor(0.0))
+
+    def forward(self, grids: Sequence[Tensor], tissue: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The UC feature, the location feature, and the UC feature of each patch."""
+        common = fuse(grids)
+        patches = self.uc_branch(common)
+        return tissue_mean(patches, tissue), tissue_mean(self.location_branch(common), tissue), patches
+
+
+def _branch(inputs: int, width: int) -> nn.Module:
+    if not width:
+        return nn.Identity()
+    return nn.Sequential(
+        nn.Conv2d(inputs, width, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU(), nn.Conv2d(width, width, 1)
+    )

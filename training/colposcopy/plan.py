@@ -1,0 +1,139 @@
+"""What the colposcopy pipeline learns, and how it is scored: Yuan et al.'s measures, with intervals."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from models.card import Figure
+from models.colposcopy.classifier import STAINS
+from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, LSIL
+from models.findings import Finding, percent
+from training import metrics, plots
+from training.colposcopy.outline_scores import MATCH, compare, detection_figures, outline_figures
+from training.colposcopy.tasks import ClassifierTask, DetectorTask, SegmenterTask
+from training.manifest import Sample
+from training.metrics import Scorer
+from training.prediction import Examined, Exhibits, Mistake
+from training.task import Plan
+
+CALLS = {False: "normal", True: "LSIL+"}
+
+
+def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure]:
+    result = _case_figures(examined) if LSIL in outputs else []
+    result += _colposcopist_figures(examined)
+    for stain in STAINS:
+        compared = compare(examined, stain)
+        if AREAS[stain] in outputs:
+            result += outline_figures(compared, stain)
+        if HSIL_SITES[stain] in outputs:
+            result += detection_figures(compared, stain)
+    if {ACETOWHITE_SITES, *HSIL_SITES.values()}.intersection(outputs):
+        sites = Scorer("Biopsy sites", [each.samples[0].patient for each in examined])
+        counts = [
+            sum(len(found.sites) for found in each.summary.outcomes if isinstance(found, Finding))
+            for each in examined
+        ]
+        sites.share("biopsies per case", counts)
+        result += sites.figures
+    return result
+
+
+def _classified(examined: Sequence[Examined]) -> list[tuple[Sample, bool, float]]:
+    return [
+        (
+            each.samples[0],
+            each.samples[0].histology != "normal",
+            each.summary.measurements["lsil_probability"],
+        )
+        for each in examined
+        if each.samples[0].histology and each.summary.measurements
+    ]
+
+
+def _case_figures(examined: Sequence[Examined]) -> list[Figure]:
+    cases = _classified(examined)
+    scorer = Scorer(LSIL, [sample.patient for sample, _, _ in cases])
+    if cases:
+        truth, probability = np.array([case[1:] for case in cases], float).T
+        scorer.add("AUC", metrics.auc, np.c_[truth, probability], baseline=0.5)
+        metrics.add_binary(scorer, truth, probability >= 0.5)
+        scorer.share("Brier score", np.square(probability - truth))
+    coverage = Scorer(LSIL, [each.samples[0].patient for each in examined])
+    coverage.share("cases assessed", [bool(each.summary.measurements) for each in examined])
+    return scorer.figures + coverage.figures
+
+
+def _colposcopist_figures(examined: Sequence[Examined]) -> list[Figure]:
+    cases = [each.samples[0] for each in examined if each.samples[0].histology and each.samples[0].impression]
+    scorer = Scorer("Colposcopists' impression of LSIL+", [case.patient for case in cases])
+    if cases:
+        truth, called = np.array(
+            [(case.histology != "normal", case.impression != "normal") for case in cases]
+        ).T
+        metrics.add_binary(scorer, truth, called)
+    return scorer.figures
+
+
+def exhibits(examined: Sequence[Examined], outputs: Sequence[str]) -> Exhibits:
+    cases, charts = _classified(examined), []
+    truth, probabilities = [case[1] for case in cases], [case[2] for case in cases]
+    if len(set(truth)) > 1:
+        calls = [(CALLS[positive], CALLS[probability >= 0.5]) for _, positive, probability in cases]
+        charts += [plots.roc(truth, probabilities), plots.calibration(truth, probabilities)]
+        charts.append(plots.confusion("Case", calls, list(CALLS.values())))
+    mistakes = [
+        Mistake(
+            size, sample, None, f"Histology {sample.histology}; probability of LSIL+ {percent(probability)}"
+        )
+        for sample, positive, probability in cases
+        if (size := abs(probability - positive)) > 0.5
+    ]
+    for stain in STAINS:
+        compared = compare(examined, stain)
+        if AREAS[stain] in outputs and (marked := [each for each in compared if each.outlined + each.lesion]):
+            dice = [2 * each.overlap / (each.outlined + each.lesion) for each in marked]
+            charts.append(plots.histogram(AREAS[stain], "Dice of each image that is not empty", dice))
+            mistakes += [
+                Mistake(
+                    (each.outlined + each.lesion - 2 * each.overlap) / each.pixels,
+                    each.sample,
+                    each.finding,
+                    f"Dice {value:.2f}",
+                )
+                for each, value in zip(marked, dice, strict=True)
+                if value < MATCH
+            ]
+        if HSIL_SITES[stain] in outputs and compared:
+            best = np.concatenate([each.hsil_iou.max(axis=1, initial=0) for each in compared])
+            charts.append(plots.histogram(HSIL_SITES[stain], "IoU of each box with the nearest HSIL", best))
+    return Exhibits(charts, mistakes)
+
+
+PLAN = Plan(
+    tasks={
+        "classifier": ClassifierTask,
+        **{f"{stain}_segmenter": SegmenterTask for stain in STAINS},
+        **{f"{stain}_detector": DetectorTask for stain in STAINS},
+    },
+    upright=True,
+    meanings={
+        LSIL: "the calibrated probability that histology shows LSIL or worse.",
+        AREAS["acetic"]: "where the epithelium appears white after acetic acid.",
+        AREAS["iodine"]: "where the epithelium does not take up iodine.",
+        ACETOWHITE_SITES: "the highest-scoring places within that area. They are not findings of HSIL.",
+        **dict.fromkeys(HSIL_SITES.values(), "the places most likely to hold HSIL. See their measured PPV."),
+    },
+    limits=(
+        "The model cannot recognise cancer or glandular lesions, or see into the cervical canal.",
+        "An image is taken to follow acetic acid unless its description or colour says otherwise.",
+    ),
+    figures=figures,
+    exhibits=exhibits,
+    omissions={
+        "No acetic image": lambda sample: None if sample.stain == "acetic" else sample,
+        "No iodine image": lambda sample: None if sample.stain == "iodine" else sample,
+        "No clinical data": lambda sample: replace(sample, age=None, hpv=None, cytology=None, zone=None),
+    },
+)

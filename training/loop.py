@@ -1,0 +1,140 @@
+"""The one optimisation loop: seeded, in mixed precision on a GPU, and resumable after a kill."""
+
+import csv
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import lr_scheduler
+from tqdm import trange
+
+from dicom_node.errors import UserError
+from models.encoder import DEVICE
+from training import plots
+from training.recipe import NetworkRecipe
+
+MAX_GRADIENT_NORM = 10
+
+
+def optimise(
+    network: nn.Module,
+    losses: Callable[[int], Mapping[str, Tensor]],
+    score: Callable[[], float],
+    recipe: NetworkRecipe,
+    examples: int,
+    seed: int,
+    folder: Path,
+    mixed_precision: bool = DEVICE.type == "cuda",
+) -> None:
+    """Minimise the sum of `losses(step)`, and leave `network` as it was when `score()` was highest."""
+    optimizer = _optimizer(network, recipe)
+    schedule = _schedule(optimizer, recipe)
+    scaler = torch.GradScaler(DEVICE.type, enabled=mixed_precision and DEVICE.type == "cuda")
+    parts: dict[str, Any] = {
+        "network": network,
+        "optimizer": optimizer,
+        "schedule": schedule,
+        "scaler": scaler,
+    }
+    progress: dict[str, Any] = {
+        "step": 0,
+        "best": None,
+        "best_score": -math.inf,
+        "curves": [],
+        "epoch_loss": 0.0,
+    }
+    checkpoint = folder / "checkpoint.pt"
+    if checkpoint.exists():
+        saved = torch.load(checkpoint, DEVICE, weights_only=True)
+        progress = saved["progress"]
+        for name, part in parts.items():
+            part.load_state_dict(saved[name])
+
+    interval, sums, since = math.ceil(recipe.steps / recipe.validations), defaultdict[str, float](float), 0
+    title = f"{folder.parent.name} {folder.name}"
+    bar = trange(progress["step"] + 1, recipe.steps + 1, desc=title, disable=None, leave=False)
+    for step in bar:
+        torch.manual_seed(seed * 10_000_019 + step)  # So that a resumed run draws what an unbroken one would.
+        network.train()
+        with torch.autocast(DEVICE.type, enabled=mixed_precision):
+            terms = losses(step)
+        total = torch.stack([term.float() for term in terms.values()]).sum()
+        if not total.isfinite():
+            raise UserError(f"Training diverged at step {step}. Lower the recipe's learning_rate.")
+        optimizer.zero_grad()
+        scaler.scale(total).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM)
+        scaler.step(optimizer)
+        scaler.update()
+
+        since, progress["epoch_loss"] = since + 1, progress["epoch_loss"] + total.item()
+        for name, term in terms.items():
+            sums[name] += term.item()
+        if not isinstance(schedule, lr_scheduler.ReduceLROnPlateau):
+            schedule.step()
+        elif step % math.ceil(examples / recipe.batch_size) == 0:
+            schedule.step(progress["epoch_loss"])
+            progress["epoch_loss"] = 0.0
+
+        if step % interval == 0 or step == recipe.steps:
+            network.eval()
+            with torch.no_grad():
+                validation = score()
+            if validation >= progress["best_score"]:
+                progress["best"], progress["best_score"] = deepcopy(network.state_dict()), validation
+            means = {name: value / since for name, value in sums.items()}
+            progress["curves"].append({"step": step, "validation": validation, **means})
+            progress["step"], since = step, 0
+            sums.clear()
+            bar.set_postfix(validation=f"{validation:.3f}")
+            _save(
+                checkpoint, {name: part.state_dict() for name, part in parts.items()} | {"progress": progress}
+            )
+            _write_curves(folder, progress["curves"])
+
+    plots.curves(progress["curves"]).savefig(folder / "curves.png")
+    network.load_state_dict(progress["best"])
+    network.eval()
+
+
+def _optimizer(network: nn.Module, recipe: NetworkRecipe) -> torch.optim.Optimizer:
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(
+            network.parameters(), recipe.learning_rate, 0.9, weight_decay=recipe.weight_decay
+        )
+    return torch.optim.AdamW(
+        network.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
+    )
+
+
+def _schedule(optimizer: torch.optim.Optimizer, recipe: NetworkRecipe) -> lr_scheduler.LRScheduler:
+    steps = recipe.steps
+    match recipe.schedule:
+        case "plateau":  # Yuan et al.: times 0.9 when the training loss has not fallen for ten epochs.
+            return lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.9, patience=9)
+        case "steps":  # Yuan et al.: a tenth at 50,000 and at 70,000 of 80,000 steps.
+            return lr_scheduler.MultiStepLR(optimizer, [5 * steps // 8, 7 * steps // 8], 0.1)
+        case "cosine":
+            return lr_scheduler.LambdaLR(
+                optimizer,
+                lambda step: min(20 * (step + 1) / steps, (1 + math.cos(math.pi * step / steps)) / 2),
+            )
+
+
+def _save(checkpoint: Path, state: dict[str, Any]) -> None:
+    checkpoint.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(state, partial := checkpoint.with_suffix(".partial"))
+    partial.replace(checkpoint)
+
+
+def _write_curves(folder: Path, curves: list[dict[str, float]]) -> None:
+    with (folder / "curves.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(name for point in curves for name in point)))
+        writer.writeheader()
+        writer.writerows(curves)

@@ -1,0 +1,195 @@
+"""Harada et al.'s comparison of methods and its ablations, on any manifest with locations and order."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import balanced_accuracy_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from dicom_node.errors import UserError
+from training import metrics, plots
+from training.manifest import Sample
+from training.recipe import NetworkRecipe, Recipe
+from training.run_folder import claim, hashes_of
+from training.splits import Splitter
+from training.uc.losses import MISSING
+from training.uc.task import UcTask
+
+MEASURES = ["Precision", "Recall", "F1", "Specificity", "Accuracy"]
+STRIPS = 6
+
+ALL_LABELS, SUPERVISED, PSEUDO_LABEL, FIXMATCH = (
+    "Supervised, all labels",
+    "Supervised",
+    "Pseudo-Label",
+    "FixMatch",
+)
+LOCATION, DISENTANGLED, PROPOSED = (
+    "+ location",
+    "+ location, disentangling",
+    "+ location, disentangling, order",
+)
+
+Changes = dict[str, Any]
+PLAIN: Changes = {
+    "method": "supervised",
+    "location_weight": 0,
+    "adversarial_weight": 0,
+    "order_weight": 0,
+    "mayo_weight": 0,
+}
+# Each method starts from the settings chosen for another, and picks a candidate on validation images.
+METHODS: dict[str, tuple[str | None, list[Changes]]] = {
+    ALL_LABELS: (None, [{}]),
+    SUPERVISED: (None, [{}]),
+    PSEUDO_LABEL: (None, [{"method": "pseudo-label", "unlabelled_weight": weight} for weight in (0.3, 1)]),
+    FIXMATCH: (None, [{"method": "fixmatch", "unlabelled_weight": weight} for weight in (0.3, 1)]),
+    LOCATION: (None, [{"location_weight": weight} for weight in (0.3, 1)]),
+    DISENTANGLED: (LOCATION, [{"adversarial_weight": weight} for weight in (0.1, 0.5)]),
+    PROPOSED: (
+        DISENTANGLED,
+        [{"order_weight": w, "margin": m} for w, m in [(0.03, 1), (0.3, 0.1), (0.3, 1)]],
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    validation_accuracy: float
+    location_in_uc_feature: float
+    calls: list[int]
+    smoothed_calls: list[int]
+    strip_calls: list[list[int]]
+
+
+class Experiment:
+    def __init__(self, samples: Sequence[Sample], recipe: Recipe, labelled_share: float, out: Path) -> None:
+        if not any(each.location and each.order is not None for each in samples):
+            raise UserError("The experiment needs the columns location and order. Add them to the manifest.")
+        hashes = hashes_of(samples)
+        claim(out, [recipe.model_dump_json(), labelled_share], samples, hashes)
+        self.share, self.out, self.base = labelled_share, out, recipe.networks["classifier"]
+        self.split = Splitter(samples, hashes, recipe).held_out()[0]
+        self.task = UcTask("classifier", samples, self.base, out)
+        self.truth = self.task.uc
+        self.test = self.task.labelled(self.task.feed.usable(self.split.test))
+        # As in the paper's figure 3, training examinations, of which only some labels are given.
+        sequences = self.task.sequences(self.task.labelled(self.task.feed.usable(self.split.train)))
+        self.shown = sorted(sequences, key=lambda rows: len(self.truth[rows].unique()) < 2)[:STRIPS]
+        self.chosen: dict[str | None, Changes] = {None: {}}
+        self.runs: dict[str, list[Run]] = {}
+
+    def run(self, seeds: int) -> str:
+        """Returns the tables. Runs that have finished are read back, so the command resumes."""
+        for method, (parent, candidates) in METHODS.items():
+            options = [self.chosen[parent] | changes for changes in candidates]
+            self.chosen[method] = max(
+                options, key=lambda each: self._run(method, each, 0).validation_accuracy
+            )
+            self.runs[method] = [self._run(method, self.chosen[method], seed) for seed in range(seeds)]
+            click.echo(f"Done: {method}", err=True)
+        plots.strips(self._strips()).savefig(self.out / "strips.png")
+        (self.out / "tables.md").write_text(tables := self._tables(seeds), encoding="utf-8")
+        return tables
+
+    def _given(self, seed: int) -> torch.Tensor:
+        """The labels that remain, the same for every method. Validation images keep theirs."""
+        labelled = self.task.labelled(self.split.train)
+        hidden = np.random.default_rng(seed).permutation(labelled)[round(self.share * len(labelled)) :]
+        return self.truth.index_fill(0, torch.tensor(hidden), MISSING)
+
+    def _run(self, method: str, changes: Changes, seed: int) -> Run:
+        name = "-".join(f"{key}={value}" for key, value in changes.items()) or "supervised"
+        folder = self.out / "runs" / ("all-labels" if method == ALL_LABELS else name) / f"seed-{seed}"
+        if not (result := folder / "result.json").exists():
+            task = self.task
+            task.recipe = NetworkRecipe.model_validate(self.base.model_dump() | PLAIN | changes)
+            task.uc = self.truth if method == ALL_LABELS else self._given(seed)
+            network = task.fit(self.split, seed, folder)
+            task.uc = self.truth
+            validation, logits = (
+                task.labelled(task.feed.usable(self.split.validation)),
+                task.logits(network, self.test),
+            )
+            run = Run(
+                task.accuracy(network, validation),
+                self._location_probe(network, validation),
+                (logits > 0).int().tolist(),
+                (task.smoothed(network, self.test, logits, float(network.persistence)) >= 0.5).int().tolist(),
+                [(task.logits(network, rows) > 0).int().tolist() for rows in self.shown],
+            )
+            folder.mkdir(parents=True, exist_ok=True)
+            result.with_suffix(".partial").write_text(json.dumps(vars(run)))
+            result.with_suffix(".partial").replace(result)
+        return Run(**json.loads(result.read_text()))
+
+    def _location_probe(self, network: Any, validation: list[int]) -> float:
+        """How well a fresh linear classifier tells the location from the UC feature."""
+        task = self.task
+        train, test = (
+            [row for row in rows if task.location[row] != MISSING] for rows in (validation, self.test)
+        )
+        probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
+        probe.fit(task.uc_features(network, train).cpu(), task.location[train])
+        return float(
+            balanced_accuracy_score(task.location[test], probe.predict(task.uc_features(network, test).cpu()))
+        )
+
+    def _tables(self, seeds: int) -> str:
+        truth = self.truth[self.test].numpy()
+
+        def cell(values: Sequence[float]) -> str:
+            return f"{100 * np.mean(values):.1f} ± {100 * np.std(values, ddof=1):.1f}"
+
+        def row(name: str, calls: Sequence[list[int]], *more: str) -> str:
+            scores = [metrics.binary_measures(truth, np.array(each)) for each in calls]
+            cells = [cell([metrics.ratio(each[measure]) for each in scores]) for measure in MEASURES]
+            return f"| {' | '.join([name, *cells, *more])} |"
+
+        def head(*more: str) -> list[str]:
+            return [f"| {' | '.join(['Method', *MEASURES, *more])} |", "|---" * (6 + len(more)) + "|"]
+
+        calls = {method: [run.calls for run in runs] for method, runs in self.runs.items()}
+        origin = "generated" if all(each.generated for each in self.task.samples) else "real"
+        lines = [
+            f"{len(truth)} {origin} test images, {truth.mean():.0%} with UC. "
+            f"{self.share:.0%} of the training labels unless stated. "
+            f"Percent, as mean ± standard deviation over {seeds} seeds.\n",
+            *head(),
+            *(row(method, calls[method]) for method in (ALL_LABELS, SUPERVISED, PSEUDO_LABEL, FIXMATCH)),
+            row("Order-guided", calls[PROPOSED]),
+            *(
+                row(f"{name}, calibrated and smoothed", [run.smoothed_calls for run in self.runs[method]])
+                for name, method in [("Supervised", SUPERVISED), ("Order-guided", PROPOSED)]
+            ),
+            row('Always "UC"', [[1] * len(truth)] * seeds),
+            "",
+            *head("Location probe (chance 33.3)"),
+            *(
+                row(method, calls[method], cell([run.location_in_uc_feature for run in self.runs[method]]))
+                for method in (SUPERVISED, LOCATION, DISENTANGLED, PROPOSED)
+            ),
+            "\nChosen on validation images:\n",
+            *(f"- {method}: {json.dumps(changes)}" for method, changes in self.chosen.items() if changes),
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _strips(self) -> list[dict[str, list[int]]]:
+        given = self._given(seed=0)
+        return [
+            {
+                "Truth": self.truth[rows].tolist(),
+                "Given in training": given[rows].tolist(),
+                "Without order": self.runs[DISENTANGLED][0].strip_calls[index],
+                "With order": self.runs[PROPOSED][0].strip_calls[index],
+            }
+            for index, rows in enumerate(self.shown)
+        ]

@@ -1,0 +1,65 @@
+"""The losses of Harada et al., with their gradient routing. A missing label is -1, and is skipped."""
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn import functional
+
+from models.uc.network import LOCATIONS, UcNetwork
+
+MISSING = -1
+
+
+class OrderGuidedNetwork(nn.Module):
+    """The served network, and the two discriminators that only training needs."""
+
+    def __init__(self, served: UcNetwork) -> None:
+        super().__init__()
+        self.served = served
+        self.location_discriminator = _discriminator(served.width, len(LOCATIONS))  # Reads the UC feature.
+        self.uc_discriminator = _discriminator(served.width, 2)  # Reads the location feature.
+
+
+def classification_loss(logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Cross-entropy. A single logit stands for two classes."""
+    if logits.shape[1] == 1:
+        logits = functional.pad(logits, (1, 0))
+    each = functional.cross_entropy(logits.float(), labels, weights, ignore_index=MISSING, reduction="none")
+    return _labelled_mean(each, labels)
+
+
+def discriminative_loss(discriminator: nn.Module, features: Tensor, labels: Tensor) -> Tensor:
+    """Moves the discriminator only."""
+    return classification_loss(discriminator(features.detach()), labels)
+
+
+def adversarial_loss(discriminator: nn.Module, features: Tensor, labels: Tensor) -> Tensor:
+    """Moves only what made the features, towards a uniform answer from the frozen discriminator.
+
+    Equation 1 prints this without the minus sign, which would drive it away from uniform.
+    """
+    frozen = {name: parameter.detach() for name, parameter in discriminator.named_parameters()}
+    logits = functional_call(discriminator, frozen, (features,))
+    return _labelled_mean(-logits.float().log_softmax(dim=1).sum(dim=1), labels)
+
+
+def ordinal_loss(triplets: Tensor, margin: float) -> Tensor:
+    """Equation 2, on triplets x 3 x features: an image lies nearer to the next than to the one after."""
+    first, second, third = triplets.float().unbind(dim=1)
+    return functional.relu((first - second).square().sum(1) - (first - third).square().sum(1) + margin).mean()
+
+
+def mayo_loss(severity: Tensor, cut_points: Tensor, grades: Tensor) -> Tensor:
+    """One yes-or-no question for each cut point: is the grade above it?"""
+    above = (grades[:, None] > torch.arange(len(cut_points), device=grades.device)).float()
+    each = functional.binary_cross_entropy_with_logits(severity - cut_points, above, reduction="none")
+    return _labelled_mean(each.mean(dim=1), grades)
+
+
+def _labelled_mean(losses: Tensor, labels: Tensor) -> Tensor:
+    labelled = labels != MISSING
+    return (losses * labelled).sum() / labelled.sum().clamp(min=1)
+
+
+def _discriminator(width: int, classes: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, classes))

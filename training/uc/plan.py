@@ -1,0 +1,97 @@
+"""What the UC pipeline learns, and how it is scored."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from models.card import Figure
+from models.findings import percent
+from models.uc.network import LOCATIONS
+from models.uc.pipeline import LOCATION, MAYO, UC
+from training import metrics, plots
+from training.metrics import Scorer
+from training.prediction import Examined, Exhibits, Mistake, findings
+from training.task import Plan
+from training.uc.task import UcTask
+
+CALLS = {False: "normal", True: "UC", None: "indeterminate"}
+
+
+def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure]:
+    pairs = findings(examined)
+
+    labelled = [(sample, found) for sample, found in pairs if sample.uc is not None]
+    uc = Scorer(UC, [sample.patient for sample, _ in labelled])
+    if labelled:
+        truth, value, decided = np.array(
+            [(s.uc, f.value, f.positive is not None) for s, f in labelled], float
+        ).T
+        uc.add("AUC", metrics.auc, np.c_[truth, value], baseline=0.5)
+        metrics.add_binary(uc, truth, value >= 0.5)
+        uc.share("Brier score", np.square(value - truth))
+        uc.share("indeterminate", 1 - decided)
+        uc.share("accuracy where not indeterminate", decided * ((value >= 0.5) == truth), decided)
+
+    graded = [
+        (sample, found) for sample, found in pairs if sample.mayo is not None and "mayo" in found.traits
+    ]
+    mayo = Scorer(MAYO, [sample.patient for sample, _ in graded])
+    mayo.add(
+        "quadratic kappa",
+        metrics.quadratic_kappa,
+        [(s.mayo or 0, int(f.traits["mayo"])) for s, f in graded],
+        0,
+    )
+
+    placed = [(sample, found) for sample, found in pairs if sample.location and "location" in found.traits]
+    location = Scorer(LOCATION, [sample.patient for sample, _ in placed])
+    commonest = max(Counter(sample.location for sample, _ in placed).values(), default=0) / max(
+        len(placed), 1
+    )
+    location.share("accuracy", [s.location == f.traits["location"] for s, f in placed], baseline=commonest)
+    return uc.figures + mayo.figures + location.figures
+
+
+def exhibits(examined: Sequence[Examined], outputs: Sequence[str]) -> Exhibits:
+    pairs = findings(examined)
+    labelled = [(sample, found) for sample, found in pairs if sample.uc is not None]
+    truth, values = [bool(sample.uc) for sample, _ in labelled], [found.value for _, found in labelled]
+    charts = [plots.roc(truth, values), plots.calibration(truth, values)] if len(set(truth)) > 1 else []
+    matrices: dict[str, tuple[list[tuple[str, str]], list[str]]] = {
+        "UC": ([(CALLS[s.uc], CALLS[f.positive]) for s, f in labelled], list(CALLS.values())),
+        MAYO: (
+            [(str(s.mayo), f.traits["mayo"]) for s, f in pairs if s.mayo is not None and "mayo" in f.traits],
+            list("0123"),
+        ),
+        LOCATION: (
+            [(s.location, f.traits["location"]) for s, f in pairs if s.location and "location" in f.traits],
+            list(LOCATIONS),
+        ),
+    }
+    charts += [plots.confusion(title, calls, names) for title, (calls, names) in matrices.items() if calls]
+    mistakes = [
+        Mistake(size, sample, found, f"Labelled {CALLS[sample.uc]}; probability of UC {percent(found.value)}")
+        for sample, found in labelled
+        if (size := abs(found.value - bool(sample.uc))) > 0.5
+    ]
+    return Exhibits(charts, mistakes)
+
+
+PLAN = Plan(
+    tasks={"classifier": UcTask},
+    upright=False,
+    meanings={
+        UC: "the probability of active ulcerative colitis in one image. Its evidence is the third of the "
+        "mucosa that raised it most, which is not the outline of a lesion.",
+        MAYO: "the Mayo endoscopic subscore of one image, from 0 to 3.",
+        LOCATION: "the part of the colon that an image seems to show.",
+    },
+    limits=(
+        "The model cannot recognise cancer, dysplasia or polyps, and cannot tell ulcerative colitis from "
+        "Crohn's disease or another colitis.",
+    ),
+    figures=figures,
+    exhibits=exhibits,
+    omissions={},
+)
