@@ -30,21 +30,11 @@ def write_study(folder, pipeline, times=1):
 def intake(folder):
     """The stills name no known examination, so that they are held and nothing but intake runs."""
     images = write_study(folder / "intake", "uc", times=10)
-    run(
-        program("dcmodify"),
-        "-nb",
-        "-e",
-        "BodyPartExamined",
-        "-e",
-        "StudyDescription",
-        *images.iterdir(),
-        check=True,
-    )
+    erase = ["-e", "BodyPartExamined", "-e", "StudyDescription"]
+    run(program("dcmodify"), "-nb", *erase, *images.iterdir(), check=True)
     send = [program("storescu"), "-xy", "-R", "+sd", "-aet", "PACS", "-aec", "SCOPENODE", "127.0.0.1"]
-    with (
-        servers.orthanc(folder) as pacs,
-        servers.node(folder, "--destination", f"PACS@127.0.0.1:{free_port()}") as node,
-    ):
+    peer = ["--destination", f"PACS@127.0.0.1:{free_port()}"]
+    with servers.orthanc(folder) as pacs, servers.node(folder, *peer) as node:
         pacs.call("/modalities/sender", {"AET": "PACS", "Host": "127.0.0.1", "Port": 1}, "PUT")
         servers.wait_for(lambda: "worker is ready" in node.log.read_text())
         ours, theirs = (400 / seconds(*send, port, images) for port in (node.port, pacs.port))
@@ -58,12 +48,9 @@ def main(folder):
         print(f"{command[0]}: {min(seconds(BIN / 'scopenode', *command) for _ in range(3)):.2f} s")
     for pipeline, (count, _) in STUDIES.items():
         studies = [write_study(folder / f"{pipeline}-{times}", pipeline, times) for times in (1, 10)]
-        usual, tenfold = (
-            seconds(BIN / "scopenode", "analyze", each, "--out", folder / "out") for each in studies
-        )
-        print(
-            f"analyze {pipeline}: {usual:.1f} s for {count} stills, {tenfold / usual:.1f} times that for {10 * count}"
-        )
+        analyze = [BIN / "scopenode", "analyze", "--out", folder / "out"]
+        usual, tenfold = (seconds(*analyze, each) for each in studies)
+        print(f"analyze {count} {pipeline} stills: {usual:.1f} s; tenfold, {tenfold / usual:.1f} times that")
 
 
 if __name__ == "__main__":

@@ -104,8 +104,9 @@ class Site(BaseModel):
     radius: float
     """As a share of the picture's height."""
     confidence: float
+    os: tuple[float, float]
     clock: int
-    """Seen from the middle of the cervix, with the image's top as 12."""
+    """Seen from `os`, with the image's top as 12."""
     ppv: float | None = None
     """The share of such sites that were right, on the bundle's held-out images."""
     rank: int = 0

@@ -5,7 +5,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from dicom_node.results import codes
-from dicom_node.results.page import AMBER, PAPER, Colour, font
+from dicom_node.results.page import AMBER, INK, PAPER, Colour, font
 from models.findings import Finding, Mask
 
 
@@ -16,6 +16,7 @@ def annotated(picture: Image.Image, finding: Finding) -> Image.Image:
     draw, size = ImageDraw.Draw(picture), max(15, height // 30)
     for site in finding.sites:
         x, y, radius = site.x * width, site.y * height, site.radius * height
+        draw.text((site.os[0] * width, site.os[1] * height), "+", INK, font(size), anchor="mm")
         if site.kind == "hsil":
             draw.rectangle(site.box.in_pixels(height, width), outline=AMBER)
         draw.circle((x, y), radius + 1, outline=PAPER, width=5)

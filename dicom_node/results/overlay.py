@@ -43,7 +43,7 @@ def _study_page(study: StudyAssessment) -> Pixels:
                 f"{codes.MEASURES[measure].meaning}, in capture order. A cross means not assessed."
             )
             _strip(page, study.stills)
-        highest = sorted(found, key=lambda pair: (not pair[1].sites, -pair[1].value))[:TILES]
+        highest = sorted(found, key=lambda pair: _severity(pair[1]), reverse=True)[:TILES]
         labels = sorted(
             {codes.SEGMENTS[finding.region.kind].label for _, finding in highest if finding.region}
         )
@@ -66,6 +66,10 @@ def _study_page(study: StudyAssessment) -> Pixels:
     return _finish(page, study)
 
 
+def _severity(finding: Finding) -> tuple[bool, bool, str, float]:
+    return bool(finding.sites), bool(finding.positive), finding.traits.get("mayo", ""), finding.value
+
+
 def _still_page(study: StudyAssessment, still: Still, finding: Finding) -> Pixels:
     page = _new_page(study)
     page.row([_tile(still, finding, INNER_WIDTH, 2 * INNER_WIDTH // 3)])
@@ -75,6 +79,8 @@ def _still_page(study: StudyAssessment, still: Still, finding: Finding) -> Pixel
         )
         place = f"{site.rank}. {codes.SITES[site.kind].meaning} at {site.clock} o'clock"
         page.paragraph(f"{place}, confidence {percent(site.confidence)}.{record}", 19, AMBER)
+    if finding.sites:
+        page.paragraph("Hours are counted around the white cross, which the model takes for the os.")
     for name, value in (finding.measurements | study.summary.measurements).items():
         page.paragraph(f"{codes.MEASURES[name].meaning}: {percent(value)}.", colour=INK)
     page.paragraph(

@@ -29,6 +29,7 @@ ANGLES = np.linspace(0, 2 * np.pi, 40, endpoint=False)
 RIM_WIDTH = 0.07
 CLEAR_RIM = 0.25
 """A fall in log brightness beyond which an edge counts no more, so that a speculum's does not win."""
+OS_SPREAD = 0.28
 MAX_GLARE = 0.2
 
 
@@ -73,9 +74,26 @@ class Colpophotograph(Subject):
     def close_up(self) -> Subject:
         return Subject(self.pixels, self.cervix)
 
+    @cached_property
+    def os(self) -> tuple[float, float]:
+        """Across and down: the middle of the darkest hollow, with a preference for the middle of the cervix."""
+        x, y, width, height = cv2.boundingRect(self.cervix)
+        # Red counts double, so that a hollow outweighs blood, which is dark only in green and blue.
+        light = np.log(resize(self.pixels, SEARCH_SHAPE) @ np.array([0.67, 0.33, 0], np.float32) + 20)
+        light = cv2.medianBlur(light, 3)
+        hollow = cv2.morphologyEx(
+            light, cv2.MORPH_BLACKHAT, np.ones((height // 4 | 1, width // 4 | 1), np.uint8)
+        )
+        down, across = np.indices(SEARCH_SHAPE)
+        off_centre = np.hypot((across - x) / width - 0.5, (down - y) / height - 0.5)
+        merit = (cv2.GaussianBlur(hollow, (0, 0), 3) + 0.01) * np.exp(-np.square(off_centre / OS_SPREAD))
+        _, blobs = cv2.connectedComponents((merit >= merit.max() / 2).astype(np.uint8))
+        row, column = (np.argwhere(blobs == blobs.flat[merit.argmax()]).mean(axis=0) + 0.5) / SEARCH_SHAPE
+        return float(column), float(row)
+
     def clock(self, x: float, y: float) -> int:
-        """The hour at which a point lies from the middle of the cervix, with the picture's top as 12."""
-        middle_y, middle_x = (np.argwhere(self.cervix).mean(axis=0) + 0.5) / SEARCH_SHAPE
+        """The hour at which a point lies from the os, with the picture's top as 12."""
+        middle_x, middle_y = self.os
         rows, columns = self.pixels.shape[:2]
         return round(math.atan2((x - middle_x) * columns, (middle_y - y) * rows) * 6 / math.pi) % 12 or 12
 

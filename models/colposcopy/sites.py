@@ -54,7 +54,14 @@ def _site(
     x, y = view.locate(x, y)
     radius = RADIUS * (view.box.bottom - view.box.top)
     return Site(
-        kind=kind, box=box, x=x, y=y, radius=radius, confidence=confidence, clock=photograph.clock(x, y)
+        kind=kind,
+        box=box,
+        x=x,
+        y=y,
+        radius=radius,
+        confidence=confidence,
+        os=photograph.os,
+        clock=photograph.clock(x, y),
     )
 
 

@@ -146,8 +146,8 @@ def _extent(findings: Sequence[Finding]) -> list[str]:
             describe(place.capitalize(), [each for each in findings if each.traits["location"] == place])
             for place in LOCATIONS
         ]
-    graded = any(each.positive and "mayo" in each.traits for each in findings)
-    return [describe("Whole examination", findings)] if graded else []
+    grades = [each.traits["mayo"] for each in findings if each.positive and "mayo" in each.traits]
+    return [f"The highest grade is Mayo {max(grades)}."] if grades else []
 
 
 def _evidence(view: View, logits: Tensor, tissue: Tensor) -> Region:

@@ -169,9 +169,12 @@ def test_the_reference_segmenter_reads_only_acetic_images_and_marks_three_sites_
     assert summary.not_assessed["LSIL+ probability"] == "no model installed"
 
 
-def test_clock_positions():
+def test_hours_are_counted_around_the_os():
     found = find_colpophotograph(Picture(stained("acetic")))
-    assert [found.clock(*point) for point in [(0.5, -5), (5, 0.5), (0.5, 5), (-5, 0.5)]] == [12, 3, 6, 9]
+    slit = np.argwhere(np.abs(found.pixels.astype(int) - (60, 11, 20)).max(axis=-1) < 6).mean(axis=0)
+    y, x = slit / found.pixels.shape[:2]
+    points = [(x, y - 0.1), (x + 0.1, y), (x, y + 0.1), (x - 0.1, y)]
+    assert [found.clock(*point) for point in points] == [12, 3, 6, 9]
 
 
 @given(st.integers(200, 700), st.integers(200, 700), st.integers(0, 50), st.integers(0, 50), st.booleans())

@@ -128,6 +128,7 @@ PLAN = Plan(
     limits=(
         "The model cannot recognise cancer or glandular lesions, or see into the cervical canal.",
         "An image is taken to follow acetic acid unless its description or colour says otherwise.",
+        "The rim of the cervix and the os are estimates, so area shares and clock positions are too.",
     ),
     figures=figures,
     exhibits=exhibits,

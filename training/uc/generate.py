@@ -39,7 +39,7 @@ def examination(rng: np.random.Generator, rows: int) -> Iterator[Generated]:
 def picture(rng: np.random.Generator, positive: bool) -> Generated:
     """A plain case, at the size of a real still."""
     place = list(SEGMENTS)[rng.integers(len(SEGMENTS))]
-    return Generated(_still(rng, 540, place, 3 if positive else -2, rng.normal(0, 4, 3)), {"uc": positive})
+    return Generated(_still(rng, 540, place, 3.5 if positive else -2, rng.normal(0, 4, 3)), {"uc": positive})
 
 
 def _still(rng: np.random.Generator, rows: int, place: Location, activity: float, tint: Any) -> Pixels:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 PENALTIES = np.logspace(-1, 1.5, 6)
 """Per feature."""
 INNER_FOLDS = 5
-GENERATED_WEIGHT = 0.05
+GENERATED_WEIGHT = 0.2
 
 
 def fit_probe(task: "UcTask", network: UcNetwork, rows: list[int], seed: int) -> tuple[list[int], Tensor]:
