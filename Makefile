@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint backbone
+.PHONY: demo test lint backbone reference
 
 demo: backbone
 	$(BIN)/scopenode demo
@@ -17,6 +17,14 @@ lint: .venv
 
 backbone: .venv
 	$(BIN)/scopenode models install
+
+# Trains the reference bundles again. COLON and CERVIX name the manifests of the public images.
+reference: backbone
+	$(BIN)/scopenode train uc --data $(COLON) --decline $(CERVIX) \
+		--about training/uc/reference.toml --out dist/uc
+	$(BIN)/scopenode train colposcopy --data $(CERVIX) --decline $(COLON) \
+		--about training/colposcopy/reference.toml --out dist/colposcopy
+	for name in uc colposcopy; do cp dist/$$name/card.json dist/$$name/*.safetensors models/$$name/reference; done
 
 # The marker is written last, so an interrupted set-up is repeated.
 .venv: .venv/installed ;

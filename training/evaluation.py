@@ -114,7 +114,7 @@ def _rows(columns: dict[str, list[Figure]]) -> dict[tuple[str, str], dict[str, F
     for column, figures in columns.items():
         for figure in figures:
             rows.setdefault((figure.output, figure.name), {})[column] = figure
-    return rows
+    return dict(sorted(rows.items(), key=lambda row: row[0][0]))
 
 
 def _chart(chart: Chart) -> str:

@@ -25,6 +25,8 @@ class NetworkRecipe(Architecture):
     schedule: Literal["cosine", "plateau", "steps"] = "cosine"
     balanced: bool = False
 
+    tolerance: float = Field(1.35, ge=1)
+
     location_weight: NonNegativeFloat = 0
     adversarial_weight: NonNegativeFloat = 0
     order_weight: NonNegativeFloat = 0

@@ -19,7 +19,6 @@ from training.recipe import NetworkRecipe
 
 MAX_PICTURES = 600
 # Room beyond the oddest training pictures, for scopes that the model has not seen.
-DISTANCE_MARGIN = 1.35
 SHARPNESS_MARGIN = 0.7
 OTHER_ANATOMY_ODDS = 4
 
@@ -58,7 +57,7 @@ class ScreenTask:
         screen.scale.copy_(scale)
         centres = KMeans(PROTOTYPES, random_state=seed).fit(features / scale).cluster_centers_
         screen.prototypes.copy_(torch.tensor(centres) * scale)
-        screen.max_distance.fill_(DISTANCE_MARGIN * screen.distance(features).quantile(0.99))
+        screen.max_distance.fill_(self.recipe.tolerance * screen.distance(features).quantile(0.99))
         screen.min_sharpness.fill_(
             SHARPNESS_MARGIN * np.quantile([self.feed.sharpness[place] for place in own], 0.02)
         )

@@ -76,7 +76,7 @@ class Colpophotograph(Subject):
 
     @cached_property
     def os(self) -> tuple[float, float]:
-        """Across and down: the middle of the darkest hollow, with a preference for the middle of the cervix."""
+        """Across and down: the darkest hollow, with a preference for the middle of the cervix."""
         x, y, width, height = cv2.boundingRect(self.cervix)
         # Red counts double, so that a hollow outweighs blood, which is dark only in green and blue.
         light = np.log(resize(self.pixels, SEARCH_SHAPE) @ np.array([0.67, 0.33, 0], np.float32) + 20)

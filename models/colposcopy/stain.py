@@ -42,6 +42,7 @@ def _seen(picture: Picture) -> Stain:
     red, green, blue = middle.astype(np.float32).transpose(2, 0, 1)
     if np.mean(green > 1.15 * red + 5) > 0.6:
         return "green filter"
-    # Iodine leaves mahogany and mustard, both short of blue. Blood is short of green as well.
-    brown = (blue < 0.42 * red) & (green - blue > 0.15 * (red - blue))
-    return "iodine" if brown.mean() > 0.35 else "acetic"
+    # Iodine leaves mustard and mahogany. Pink under a warm lamp keeps more blue; blood lacks green too.
+    yellowed = (blue < 0.58 * green) & (green - blue > 0.15 * (red - blue))
+    darkened = (red < 65) & (red > 1.3 * green) & (blue < 0.9 * green)
+    return "iodine" if (yellowed | darkened).mean() > 0.35 else "acetic"
