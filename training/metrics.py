@@ -74,6 +74,13 @@ def add_binary(scorer: Scorer, truth: ArrayLike, called: ArrayLike) -> None:
     scorer.add("F1", ratio, measures["F1"], baseline=ratio(binary_measures(truth, np.ones_like(truth))["F1"]))
 
 
+def add_probability(scorer: Scorer, truth: Table, probability: Table) -> None:
+    """AUC comes first, since an output's first figure decides whether it is served."""
+    scorer.add("AUC", auc, np.c_[truth, probability], baseline=0.5)
+    add_binary(scorer, truth, probability >= 0.5)
+    scorer.share("Brier score", np.square(probability - truth))
+
+
 def auc(rows: Table) -> float:
     """The chance that a positive outscores a negative, from rows of label and score. Ties count half."""
     positives, negatives = rows[rows[:, 0] == 1, 1], np.sort(rows[rows[:, 0] == 0, 1])

@@ -39,15 +39,15 @@ class Colpophotograph(Subject):
 
     stain: Stain
     stain_basis: str
+    thumbnail: Pixels
+    """The picture at the size of its coarse masks."""
 
     @cached_property
     def cervix(self) -> Pixels:
         """A coarse mask: the ellipse across whose rim the light falls most, as it does into the fornix."""
         x, y, width, height = cv2.boundingRect(self.area)
         rows, columns = self.pixels.shape[:2]
-        red = cv2.medianBlur(
-            np.ascontiguousarray(resize(self.pixels, SEARCH_SHAPE)[..., 0]), 5
-        )  # Ignores glints.
+        red = cv2.medianBlur(np.ascontiguousarray(self.thumbnail[..., 0]), 5)  # Ignores glints.
         light = np.log(red + np.float32(20))
         unit = min(height, width * columns / rows) / 2 * np.array([rows / columns, 1])
         middles = [x + width / 2, y + height / 2] + ELLIPSES[:, :2] * unit
@@ -79,7 +79,7 @@ class Colpophotograph(Subject):
         """Across and down: the darkest hollow, with a preference for the middle of the cervix."""
         x, y, width, height = cv2.boundingRect(self.cervix)
         # Red counts double, so that a hollow outweighs blood, which is dark only in green and blue.
-        light = np.log(resize(self.pixels, SEARCH_SHAPE) @ np.array([0.67, 0.33, 0], np.float32) + 20)
+        light = np.log(self.thumbnail @ np.array([0.67, 0.33, 0], np.float32) + 20)
         light = cv2.medianBlur(light, 3)
         hollow = cv2.morphologyEx(
             light, cv2.MORPH_BLACKHAT, np.ones((height // 4 | 1, width // 4 | 1), np.uint8)
@@ -105,7 +105,7 @@ def find_colpophotograph(picture: Picture) -> Colpophotograph | NotAssessed:
     stain, basis = stain_of(picture)
     if stain not in ("acetic", "iodine"):
         return NotAssessed(reason=f"no model reads {stain} images (told by {basis})")
-    middle = resize(picture.pixels, SEARCH_SHAPE)[30:-30, 30:-30]
-    if np.mean(middle.min(axis=-1) > 240) > MAX_GLARE:
+    thumbnail = resize(picture.pixels, SEARCH_SHAPE)
+    if np.mean(thumbnail[30:-30, 30:-30].min(axis=-1) > 240) > MAX_GLARE:
         return NotAssessed(reason="glare hides too much of the image")
-    return Colpophotograph(picture.pixels, field, stain, basis)
+    return Colpophotograph(picture.pixels, field, stain, basis, thumbnail)

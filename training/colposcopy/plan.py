@@ -57,9 +57,7 @@ def _case_figures(examined: Sequence[Examined]) -> list[Figure]:
     scorer = Scorer(LSIL, [sample.patient for sample, _, _ in cases])
     if cases:
         truth, probability = np.array([case[1:] for case in cases], float).T
-        scorer.add("AUC", metrics.auc, np.c_[truth, probability], baseline=0.5)
-        metrics.add_binary(scorer, truth, probability >= 0.5)
-        scorer.share("Brier score", np.square(probability - truth))
+        metrics.add_probability(scorer, truth, probability)
     coverage = Scorer(LSIL, [each.samples[0].patient for each in examined])
     coverage.share("cases assessed", [bool(each.summary.measurements) for each in examined])
     return scorer.figures + coverage.figures

@@ -27,9 +27,7 @@ def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure
         truth, value, decided = np.array(
             [(s.uc, f.value, f.positive is not None) for s, f in labelled], float
         ).T
-        uc.add("AUC", metrics.auc, np.c_[truth, value], baseline=0.5)
-        metrics.add_binary(uc, truth, value >= 0.5)
-        uc.share("Brier score", np.square(value - truth))
+        metrics.add_probability(uc, truth, value)
         uc.share("indeterminate", 1 - decided)
         uc.share("accuracy where not indeterminate", decided * ((value >= 0.5) == truth), decided)
 
