@@ -20,7 +20,7 @@ COMMANDS = {
     "retry": ("dicom_node.ledger.cli:retry", "Analyse or deliver a study again."),
     "clinical": ("dicom_node.ledger.cli:clinical", "Import HPV, cytology and transformation zone."),
     "audit": ("dicom_node.ledger.cli:audit", "Read and verify the audit log."),
-    "models": ("models.cli:models", "Install and list the reference models."),
+    "models": ("training.bundle_cli:models", "Install and list the reference models."),
     "dataset": ("training.cli:dataset", "Check, import and generate data sets."),
     "evaluate": ("training.cli:evaluate", "Measure a bundle, and write a page about it."),
     "experiment": ("training.cli:experiment", "Compare the order-guided UC method with its baselines."),

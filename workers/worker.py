@@ -163,6 +163,8 @@ def _record_report(
             version=version,
             input_sha256=input_sha256,
             summary=assessment.statement,
+            bundle_checksum=assessment.bundle and assessment.bundle.checksum,
+            validated=assessment.validated,
             results=results,
         )
     )

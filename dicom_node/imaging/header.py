@@ -19,6 +19,7 @@ IMAGE_CLASSES = {
     uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
 }
 
+DEVICE = ["Manufacturer", "ManufacturerModelName", "StationName"]
 CAPTIONS = [
     "ImageComments",
     "AcquisitionContextSequence",
@@ -41,6 +42,7 @@ class Header:
     patient_id: str
     patient_name: str
     accession_number: str
+    device: str
     pixel_sha256: str
 
     @classmethod
@@ -53,6 +55,7 @@ class Header:
             patient_id=text(dataset, "PatientID"),
             patient_name=text(dataset, "PatientName"),
             accession_number=text(dataset, "AccessionNumber"),
+            device=" ".join(filter(None, (text(dataset, keyword) for keyword in DEVICE))),
             pixel_sha256=hashlib.sha256(dataset.get("PixelData") or b"").hexdigest(),
         )
 

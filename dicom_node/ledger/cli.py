@@ -13,8 +13,8 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
+from dicom_node.ledger import actions
 from dicom_node.ledger import audit as audit_log
-from dicom_node.ledger import studies
 from dicom_node.ledger.database import Ledger, cause
 from dicom_node.ledger.tables import AuditEvent, Delivery, Image, State, Study
 from dicom_node.settings import Settings, config_option, data_dir_option
@@ -67,18 +67,7 @@ def route(
     """Release a held STUDY to a pipeline."""
     with _session(Settings.load(config, data_dir=data_dir), write=True) as session:
         found = _find(session, study)
-        if found.state != State.HELD:
-            raise UserError(f"Study {found.id} is {found.state}. Only a held study can be routed.")
-        conflicts = session.scalars(select(Image.conflict).where(Image.study_id == found.id)).all()
-        if all(conflicts):
-            raise UserError(f"Every image of study {found.id} is in conflict. Send it again with new UIDs.")
-        if any(conflicts) and not without_conflicts:
-            raise UserError(
-                f"In study {found.id}, {next(filter(None, conflicts))}. Check it in the PACS. "
-                "If what arrived first is right, add --without-conflicts."
-            )
-        studies.set_route(session, found, pipeline, "by an administrator", _user())
-        studies.reopen(session, found)
+        actions.route(session, found, pipeline, _user(), without_conflicts)
     click.echo(f"Study {found.id} goes to the {pipeline} pipeline.")
 
 
@@ -90,10 +79,7 @@ def retry(study: str, config: Path | None, data_dir: Path | None) -> None:
     """Analyse STUDY again if it failed or its bundle changed, and send what is still undelivered."""
     with _session(Settings.load(config, data_dir=data_dir), write=True) as session:
         found = _find(session, study)
-        if found.state == State.HELD:
-            raise UserError(f"Study {found.id} is held: {found.reason}. Release it with `scopenode route`.")
-        audit_log.record(session, "study.retried", found.study_uid, _user())
-        studies.reopen(session, found)
+        actions.retry(session, found, _user())
     click.echo(f"Study {found.id} will be tried again.")
 
 

@@ -66,6 +66,7 @@ def _new_study(session: Session, header: Header, route: Route) -> Study:
         patient_id=header.patient_id,
         patient_name=header.patient_name,
         accession_number=header.accession_number,
+        device=header.device,
         route=route.verdict,
         route_reason=route.reason,
         state=State.RECEIVING,

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Literal
 
-from sqlalchemy import Enum, ForeignKey, Index, MetaData, String, UniqueConstraint
+from sqlalchemy import Enum, ForeignKey, Index, MetaData, String, UniqueConstraint, false
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 
@@ -22,6 +22,7 @@ class State(StrEnum):
     KEPT = "kept"
     HELD = "held"
     FAILED = "failed"
+    RETRACTED = "retracted"
 
 
 class Base(DeclarativeBase):
@@ -60,6 +61,14 @@ class Study(Base):
     """Why the study is in its state, where that needs saying."""
     received_at: Mapped[datetime] = mapped_column(default=now)
     closes_at: Mapped[datetime]
+    device: Mapped[str] = mapped_column(server_default="")
+    """Manufacturer, model and station of its first image."""
+    bulk: Mapped[bool] = mapped_column(server_default=false())
+    """Pulled from the archive, so that it waits for live work."""
+    for_training: Mapped[bool] = mapped_column(server_default=false())
+    """Spared by the purge."""
+    delivered_at: Mapped[datetime | None] = mapped_column(index=True)
+    """Since when the PACS has had all results. None while it has not, and after the purge."""
 
     reports: Mapped[list["Report"]] = relationship(back_populates="study", order_by="Report.version")
 
@@ -77,6 +86,8 @@ class Image(Base):
     pixel_sha256: Mapped[str]
     path: Mapped[str]
     """Within the spool, which other machines may mount elsewhere."""
+    purged: Mapped[bool] = mapped_column(server_default=false())
+    """Its file is gone."""
     conflict: Mapped[str | None]
     """An image with a conflict is kept, but takes no part in results."""
     bundle_checksum: Mapped[str | None]
@@ -98,13 +109,26 @@ class Job(Base):
     """A study that a worker should attend to. While it is leased, `due_at` is the lease's end."""
 
     __tablename__ = "job"
-    __table_args__ = (Index(None, "pipeline", "due_at"),)
+    __table_args__ = (Index(None, "pipeline", "bulk", "due_at"),)
 
     study_id: Mapped[int] = mapped_column(ForeignKey("study.id"), primary_key=True)
     pipeline: Mapped[str]
     due_at: Mapped[datetime] = mapped_column(default=now)
+    bulk: Mapped[bool] = mapped_column(server_default=false())
     lease: Mapped[str | None]
     attempts: Mapped[int] = mapped_column(default=0)
+
+
+class Heartbeat(Base):
+    """A worker's sign of life, for one pipeline that it serves."""
+
+    __tablename__ = "heartbeat"
+
+    worker: Mapped[str] = mapped_column(primary_key=True)
+    pipeline: Mapped[str] = mapped_column(primary_key=True)
+    bundle: Mapped[str]
+    """Its title, or why there is none."""
+    seen_at: Mapped[datetime]
 
 
 class Report(Base):
@@ -116,6 +140,11 @@ class Report(Base):
     version: Mapped[int]
     input_sha256: Mapped[str]
     summary: Mapped[str]
+    bundle_checksum: Mapped[str | None]
+    validated: Mapped[bool] = mapped_column(server_default=false())
+    """The site had validated the bundle, so the results are not for research use only."""
+    retracted: Mapped[str | None]
+    """Why it was withdrawn."""
     created_at: Mapped[datetime] = mapped_column(default=now)
 
     study: Mapped[Study] = relationship(back_populates="reports")
@@ -127,7 +156,7 @@ class Result(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     report_id: Mapped[int] = mapped_column(ForeignKey("report.id"), index=True)
-    kind: Mapped[Literal["SR", "SEG", "overlay"]] = mapped_column(String)
+    kind: Mapped[Literal["SR", "SEG", "overlay", "rejection"]] = mapped_column(String)
     series_uid: Mapped[str]
     sop_class_uid: Mapped[str]
     sop_instance_uid: Mapped[str] = mapped_column(unique=True)
@@ -150,7 +179,10 @@ class Delivery(Base):
     result_id: Mapped[int] = mapped_column(ForeignKey("result.id"))
     destination: Mapped[str]
     """An AE title, so that deliveries follow a corrected address."""
-    state: Mapped[Literal["pending", "delivered", "refused"]] = mapped_column(String, default="pending")
+    state: Mapped[Literal["pending", "stored", "delivered", "refused"]] = mapped_column(
+        String, default="pending"
+    )
+    """It is "stored" while the destination has yet to commit to keeping it."""
     due_at: Mapped[datetime] = mapped_column(default=now)
     attempts: Mapped[int] = mapped_column(default=0)
     reason: Mapped[str | None]

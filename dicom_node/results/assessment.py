@@ -69,6 +69,8 @@ class StudyAssessment:
     input_sha256: str
     version: int = 1
     predecessor: Predecessor | None = None
+    validated: bool = False
+    """The site has validated the bundle, which lifts "research use"."""
 
     @property
     def model(self) -> tuple[str, str]:

@@ -1,0 +1,40 @@
+"""What a person can do to a study, from the command line or the console."""
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from dicom_node.errors import UserError
+from dicom_node.ledger import audit, studies
+from dicom_node.ledger.tables import Delivery, Image, State, Study
+
+
+def route(session: Session, study: Study, pipeline: str, actor: str, without_conflicts: bool = False) -> None:
+    if study.state != State.HELD:
+        raise UserError(f"Study {study.id} is {study.state}. Only a held study can be routed.")
+    conflicts = session.scalars(select(Image.conflict).where(Image.study_id == study.id)).all()
+    if all(conflicts):
+        raise UserError(f"Every image of study {study.id} is in conflict. Send it again with new UIDs.")
+    if any(conflicts) and not without_conflicts:
+        raise UserError(
+            f"In study {study.id}, {next(filter(None, conflicts))}. Check it in the PACS. "
+            "If what arrived first is right, add --without-conflicts."
+        )
+    studies.set_route(session, study, pipeline, "by an administrator", actor)
+    studies.reopen(session, study)
+
+
+def retry(session: Session, study: Study, actor: str) -> None:
+    if study.state == State.HELD:
+        raise UserError(f"Study {study.id} is held: {study.reason}. Release it with `scopenode route`.")
+    audit.record(session, "study.retried", study.study_uid, actor)
+    studies.reopen(session, study)
+
+
+def resend(session: Session, study: Study, actor: str) -> None:
+    """Send the newest report again, also where it has arrived. Its UIDs stay the same."""
+    if study.state not in (State.DELIVERING, State.DELIVERED, State.INCOMPLETE, State.KEPT):
+        raise UserError(f"Study {study.id} is {study.state}, and has no current report to send.")
+    results = [result.id for result in study.reports[-1].results]
+    session.execute(delete(Delivery).where(Delivery.result_id.in_(results)))
+    audit.record(session, "study.resent", study.study_uid, actor)
+    study.enter(State.REPORTED)

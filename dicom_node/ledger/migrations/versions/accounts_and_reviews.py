@@ -1,0 +1,8 @@
+"""Logins, and what reviewers said."""
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    pass

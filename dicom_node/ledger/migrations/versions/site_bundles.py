@@ -1,0 +1,8 @@
+"""The bundles that a site has installed and validated."""
+
+revision = "0004"
+down_revision = "0003"
+
+
+def upgrade() -> None:
+    pass
