@@ -8,6 +8,7 @@ from pydantic import BaseModel, TypeAdapter
 from pydicom import Dataset
 
 from dicom_node.imaging.header import frame_count, number
+from dicom_node.results.codes import DISCLAIMER, NOT_VALIDATED
 from models.card import Bundle, PipelineName
 from models.findings import Finding, Outcome, Summary
 
@@ -80,6 +81,10 @@ class StudyAssessment:
     @property
     def findings(self) -> list[tuple[Still, Finding]]:
         return [(still, still.finding) for still in self.stills if still.finding]
+
+    @property
+    def disclaimer(self) -> str:
+        return DISCLAIMER if self.validated else f"{NOT_VALIDATED} {DISCLAIMER}"
 
     @property
     def limits(self) -> tuple[str, ...]:

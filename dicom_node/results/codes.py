@@ -11,10 +11,8 @@ SCHEME = "99SCOPENODE"
 """For what neither DICOM nor SNOMED CT has a code for."""
 
 RESEARCH_USE = "research use"
-DISCLAIMER = (
-    "For research use: this model has not been validated at this site, and ScopeNode is not a certified "
-    "medical device. No clinician has verified this result."
-)
+NOT_VALIDATED = f"For {RESEARCH_USE}: this model has not been validated at this site."
+DISCLAIMER = "ScopeNode is not a certified medical device. No clinician has verified this result."
 
 
 class Examination(NamedTuple):

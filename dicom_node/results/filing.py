@@ -31,14 +31,16 @@ class Filing:
 
     def uid(self, *role: object) -> str:
         """The same input gives the same UIDs, so a PACS keeps one copy of a result that is sent twice."""
-        return derived_uid(self.study.input_sha256, self.study.version, __version__, *role)
+        study = self.study
+        return derived_uid(study.input_sha256, study.version, study.validated, __version__, *role)
 
     def arguments(self, series: str, series_number: int, instance_number: int = 1) -> dict[str, Any]:
         """What all of highdicom's constructors take."""
+        use = "" if self.study.validated else f" ({RESEARCH_USE})"
         return {
             "series_instance_uid": self.uid("series", series),
             "series_number": series_number,
-            "series_description": f"AI {series} v{self.study.version} ({RESEARCH_USE})",
+            "series_description": f"AI {series} v{self.study.version}{use}",
             "sop_instance_uid": self.uid("instance", series, instance_number),
             "instance_number": instance_number,
             "manufacturer": MANUFACTURER,

@@ -91,13 +91,14 @@ def _still_page(study: StudyAssessment, still: Still, finding: Finding) -> Pixel
 
 def _new_page(study: StudyAssessment) -> Page:
     page = Page()
-    page.heading(f"{codes.EXAMINATIONS[study.pipeline].title}: AI findings", codes.RESEARCH_USE.upper())
+    badge = "UNVERIFIED" if study.validated else codes.RESEARCH_USE.upper()
+    page.heading(f"{codes.EXAMINATIONS[study.pipeline].title}: AI findings", badge)
     return page
 
 
 def _finish(page: Page, study: StudyAssessment) -> Pixels:
     page.space(GAP // 2)
-    page.paragraph(" ".join([codes.DISCLAIMER, *study.limits]), 15)
+    page.paragraph(" ".join([study.disclaimer, *study.limits]), 15)
     page.paragraph("Model: {}, version {}. Report version {}.".format(*study.model, study.version), 15)
     return page.pixels()
 

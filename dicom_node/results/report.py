@@ -116,7 +116,7 @@ def _evaluations(study: StudyAssessment) -> Iterator[Dataset]:
     yield content.text(codes.SUMMARY, study.statement)
     for detail in study.summary.details:
         yield content.text(codes.SUMMARY, detail)
-    yield content.text(codes.COMMENT, codes.DISCLAIMER)
+    yield content.text(codes.COMMENT, study.disclaimer)
     if study.predecessor:
         yield content.text(
             codes.COMMENT, f"This is version {study.version}. It replaces all earlier versions."

@@ -1,0 +1,42 @@
+"""Studies with findings that the test chooses, so that results can be checked without a model."""
+
+from io import BytesIO
+
+import numpy as np
+from pydicom import dcmread
+
+from dicom_node.results.assessment import Still, StudyAssessment
+from dicom_node.results.writer import write_results
+from models.findings import Box, Finding, Region, Site, Summary
+from tests.support.studies import save
+
+WHOLE = Box(0, 0, 1, 1)
+LESION = Box(0.55, 0.2, 0.85, 0.5)
+CLEAR = Finding(statement="Nothing outlined", positive=False, field_of_view=WHOLE)
+OUTLINED = Finding(
+    statement="Acetowhite area outlined",
+    positive=True,
+    field_of_view=WHOLE,
+    measurements={"lesion_share": 0.09},
+    region=Region.from_scores("acetowhite", LESION, np.ones((8, 8), np.float32)),
+    sites=(
+        Site(
+            kind="hsil", box=LESION, x=0.7, y=0.35, radius=0.1, confidence=0.8, os=(0.5, 0.5), clock=2, rank=1
+        ),
+    ),
+)
+
+
+def assessment(images, outcomes, folder, **changes):
+    """Each outcome is an image's or, as a dictionary, that of its frames."""
+    stills = []
+    for path, outcome in zip(save(images, folder), outcomes, strict=True):
+        header = dcmread(path, stop_before_pixels=True)
+        for frame, each in (outcome if isinstance(outcome, dict) else {1: outcome}).items():
+            stills.append(Still(len(stills) + 1, path, header, frame, True, each))
+    summary = Summary("A summary.", [still.outcome for still in stills])
+    return StudyAssessment("colposcopy", None, stills, summary, images[0].SOPInstanceUID, **changes)
+
+
+def results_of(study):
+    return [dcmread(BytesIO(file.content)) for file in write_results(study)]
