@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from pydicom import Dataset
 
@@ -16,10 +16,24 @@ from dicom_node.imaging.header import items, text, written_date
 from dicom_node.spreadsheet import identifier, read_table, refuse
 from models.findings import Clinical
 
+Histology = Literal["normal", "LSIL", "HSIL"]
+"""HSIL stands for HSIL or worse."""
+HISTOLOGY = spellings.Spellings[Histology](
+    "normal, LSIL or HSIL (which includes cancer)",
+    {
+        "normal": r"normal|benign|neg(ative)?|no (cin|dysplasia)|(chronic )?cervicitis",
+        "LSIL": r"(lsil ?)?cin ?(1|i)|lsil",
+        "HSIL": r"(hsil ?)?cin ?(2|3|ii|iii|2/3|2 3|ii/iii|ii iii)\+?|hsil\+?|hsil or worse|cis|ais|scc"
+        r"|(invasive )?(cancer|(squamous cell |adeno)?carcinoma)( in situ)?",
+    },
+    unknown=f"{spellings.MISSING}|no biopsy|inadequate|insufficient",
+)
+
 PARSERS: dict[str, Callable[[str], Any]] = {
     "hpv": spellings.HPV,
     "cytology": spellings.CYTOLOGY,
     "zone": spellings.ZONE,
+    "histology": HISTOLOGY,
 }
 CONCEPTS = {
     "hpv": r"hpv|papilloma",
@@ -30,6 +44,10 @@ CURRENT = r"(?!.*(date|vaccin|previous|prior|history))"
 HEADINGS = {
     "accession number": ["accessionnumber", "accessionno", "accessionnr", "accession", "accno"],
     "patient ID": ["patientid", "patid", "pid", "mrn", "patientnumber", "patientno"],
+    "histology": [
+        "(histology|histo|biopsy)(result|diagnosis)?",
+        f"{CURRENT}(?!.*(no|nr|number|id)$).*histo.*",
+    ],
     "hpv": ["(hr)?hpv(result|status|test)?", f"{CURRENT}.*(hpv|papilloma).*"],
     "cytology": ["(cytology|pap)(result)?", f"{CURRENT}.*([cz]yto|pap|smear|bethesda).*|tct|lbc"],
     "zone": ["(transformationzone|tz|zone)(type)?", f"{CURRENT}.*(transformation|tz$).*"],
@@ -39,6 +57,19 @@ DASHES = {"-", "\u2013", "\u2212"}
 Key = tuple[str, str]
 
 
+class Record(Clinical):
+    """With the histology, which is what models learn to predict, and so never one of their inputs."""
+
+    histology: Histology | None = None
+
+    @property
+    def inputs(self) -> Clinical:
+        return Clinical(**self.model_dump(exclude={"histology"}))
+
+
+Known = TypeVar("Known", bound=Clinical)
+
+
 def key(accession_number: str, patient_id: str) -> Key:
     try:
         return identifier(accession_number), identifier(patient_id)
@@ -46,7 +77,7 @@ def key(accession_number: str, patient_id: str) -> Key:
         return "", ""
 
 
-def combined(earlier: Clinical, later: Clinical) -> Clinical:
+def combined(earlier: Known, later: Known) -> Known:
     return earlier.model_copy(update=later.model_dump(exclude_none=True))
 
 
@@ -62,14 +93,15 @@ def from_headers(headers: Iterable[Dataset]) -> Clinical:
     return Clinical(**{name: values.pop() for name, values in seen.items() if len(values) == 1})
 
 
-def read_export(path: Path) -> dict[Key, Clinical]:
+def read_export(path: Path) -> dict[Key, Record]:
     """All rows or none: each bad one is named."""
     rows = list(read_table(path, HEADINGS, required=["accession number", "patient ID"]))
     if not any(PARSERS.keys() & row.keys() for _, row in rows):
         raise UserError(
-            f"{path} has no values under HPV, Cytology or Transformation zone. Name its columns so."
+            f"{path} has no values under HPV, Cytology, Transformation zone or Histology. "
+            "Name its columns so."
         )
-    records: dict[Key, Clinical] = {}
+    records: dict[Key, Record] = {}
     dash, faults = _meaning_of_dash(path, [row for _, row in rows]), []
     for line, row in rows:
         try:
@@ -78,7 +110,7 @@ def read_export(path: Path) -> dict[Key, Clinical]:
                 raise ValueError("the accession number or the patient ID is missing")
             if row.get("hpv") in DASHES:
                 row["hpv"] = dash
-            record = Clinical(**{name: parse(row.get(name, "")) for name, parse in PARSERS.items()})
+            record = Record(**{name: parse(row.get(name, "")) for name, parse in PARSERS.items()})
             earlier = records.get(study, record)
             if combined(earlier, record) != combined(record, earlier):
                 raise ValueError("it contradicts an earlier row for the same study")
@@ -93,7 +125,7 @@ def read_export(path: Path) -> dict[Key, Clinical]:
 def _meaning_of_dash(path: Path, rows: list[dict[str, str]]) -> str:
     """Under HPV a dash is the opposite of "+" in some files, and an empty cell in others."""
     results = {row["hpv"] for row in rows if "hpv" in row}
-    marks_gaps = any(row.get(name) in DASHES for row in rows for name in ("cytology", "zone"))
+    marks_gaps = any(row.get(name) in DASHES for row in rows for name in ("cytology", "zone", "histology"))
     if "+" not in results:
         return "" if marks_gaps or results - DASHES else "negative"
     if marks_gaps and results & DASHES:

@@ -1,11 +1,13 @@
 """Keeps clinical data that arrive apart from the images, before or after them."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from dicom_node.imaging.clinical import Key, combined, key
+from dicom_node.errors import UserError
+from dicom_node.imaging.clinical import Key, Record, combined, key
 from dicom_node.ledger import audit, studies
 from dicom_node.ledger.tables import ClinicalRecord, Study
 from models.findings import Clinical
@@ -13,33 +15,63 @@ from models.findings import Clinical
 PIPELINE = "colposcopy"
 
 
+def record_of(session: Session, study: Study) -> Record:
+    """All that is on file, with the histology. Models get `on_file`."""
+    row = session.get(ClinicalRecord, _key(study)) if study.route == PIPELINE else None
+    return Record.model_validate_json(row.values) if row else Record()
+
+
 def on_file(session: Session, study: Study) -> Clinical:
-    record = session.get(ClinicalRecord, key(study.accession_number, study.patient_id))
-    return Clinical.model_validate_json(record.values) if record and study.route == PIPELINE else Clinical()
+    return record_of(session, study).inputs
 
 
-def enter(session: Session, records: Mapping[Key, Clinical], file_sha256: str, actor: str) -> tuple[int, int]:
-    """Returns how many records changed, and how many studies get a new report for that."""
-    known = {
-        (each.accession_number, each.patient_id): each for each in session.scalars(select(ClinicalRecord))
-    }
-    changed = set()
-    for (accession_number, patient_id), clinical in records.items():
-        record = known.get((accession_number, patient_id))
-        record = record or ClinicalRecord(
-            accession_number=accession_number, patient_id=patient_id, values="{}"
-        )
-        before = Clinical.model_validate_json(record.values)
-        if (after := combined(before, clinical)) != before:
-            record.values = after.model_dump_json(exclude_none=True)
-            session.add(record)
-            changed.add((accession_number, patient_id))
+def enter(session: Session, records: Mapping[Key, Record], file_sha256: str, actor: str) -> tuple[int, int]:
+    """Add to what is on file. Returns how many records changed, and how many studies get a new report."""
+    changes = {place: _store(session, place, record, merge=True) for place, record in records.items()}
+    changed = {place for place, change in changes.items() if change}
     audit.record(
         session, "clinical.imported", actor=actor, sha256=file_sha256, rows=len(records), changed=len(changed)
     )
-    routed = session.scalars(select(Study).where(Study.route == PIPELINE))
-    affected = [study for study in routed if key(study.accession_number, study.patient_id) in changed]
-    for study in affected:
-        audit.record(session, "clinical.changed", study.study_uid, actor, sha256=file_sha256)
+    reopened = 0
+    routed = select(Study.id, Study.accession_number, Study.patient_id).where(Study.route == PIPELINE)
+    for study_id, *identifiers in session.execute(routed).all() if changed else ():
+        if (place := key(*identifiers)) in changed:
+            reopened += _follow(session, session.get_one(Study, study_id), changes[place], actor, file_sha256)
+    return len(changed), reopened
+
+
+def correct(session: Session, study: Study, record: Record, actor: str) -> bool:
+    """Replace what is on file for one study. Returns whether it gets a new report."""
+    if study.route != PIPELINE:
+        raise UserError(f"Study {study.id} is not a colposcopy, so it takes no clinical data.")
+    change = _store(session, _key(study), record, merge=False)
+    return bool(change) and _follow(session, study, change, actor, None)
+
+
+Change = Literal["inputs", "histology"] | None
+
+
+def _key(study: Study) -> Key:
+    """Without both identifiers, a key would also fit other studies."""
+    place = key(study.accession_number, study.patient_id)
+    return place if all(place) else (study.study_uid, "")
+
+
+def _store(session: Session, place: Key, record: Record, merge: bool) -> Change:
+    with session.no_autoflush:
+        row = session.get(ClinicalRecord, place)
+    row = row or ClinicalRecord(accession_number=place[0], patient_id=place[1], values="{}")
+    before = Record.model_validate_json(row.values)
+    after = combined(before, record) if merge else record
+    if after == before:
+        return None
+    row.values = after.model_dump_json(exclude_none=True)
+    session.add(row)
+    return "histology" if after.inputs == before.inputs else "inputs"
+
+
+def _follow(session: Session, study: Study, change: Change, actor: str, sha256: str | None) -> bool:
+    audit.record(session, "clinical.changed", study.study_uid, actor, changed=change, sha256=sha256)
+    if change == "inputs":
         studies.reopen(session, study)
-    return len(changed), len(affected)
+    return change == "inputs"

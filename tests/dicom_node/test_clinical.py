@@ -3,7 +3,7 @@ from openpyxl import Workbook
 
 from dicom_node import spellings
 from dicom_node.errors import UserError
-from dicom_node.imaging.clinical import from_headers, key, read_export
+from dicom_node.imaging.clinical import Record, from_headers, key, read_export
 from dicom_node.results.content import dataset
 from models.findings import Clinical
 
@@ -51,7 +51,7 @@ def test_a_workbook_with_a_title_and_numeric_ids_matches_its_study(tmp_path):
         sheet.append(row)
     workbook.save(tmp_path / "export.xlsx")
     assert read_export(tmp_path / "export.xlsx") == {
-        key("A77", "000123"): Clinical(hpv="positive", cytology="AGC")
+        key("A77", "000123"): Record(hpv="positive", cytology="AGC")
     }
 
 

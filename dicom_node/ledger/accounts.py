@@ -1,0 +1,157 @@
+"""Who may use the console and its API. Of passwords and other secrets, only hashes are kept."""
+
+import hashlib
+import re
+import secrets
+import threading
+import unicodedata
+from datetime import datetime, timedelta
+from functools import cache
+from typing import Literal, get_args
+
+from argon2 import PasswordHasher
+from argon2.exceptions import VerificationError
+from sqlalchemy import ForeignKey, String, delete, select
+from sqlalchemy.orm import Mapped, Session, mapped_column, relationship
+
+from dicom_node.errors import UserError
+from dicom_node.ledger import audit
+from dicom_node.ledger.tables import Base, now
+
+Role = Literal["viewer", "reviewer", "administrator", "sender"]
+Right = Literal["view", "review", "administer", "send images", "send clinical data"]
+Kind = Literal["session", "token", "link"]
+
+RIGHTS: dict[Role, set[Right]] = {
+    "viewer": {"view"},
+    "reviewer": {"view", "review", "send clinical data"},
+    "administrator": set(get_args(Right)),
+    "sender": {"send images", "send clinical data"},
+}
+LINK_LIFETIME = timedelta(hours=24)
+PASSWORD_LENGTHS = range(12, 201)
+
+# OWASP's first choice for Argon2id. One hash at a time, so that many logins take no more memory than one.
+_HASHER = PasswordHasher(time_cost=2, memory_cost=19 * 1024, parallelism=1)
+_hashing = threading.Lock()
+
+
+class Account(Base):
+    __tablename__ = "account"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    role: Mapped[Role] = mapped_column(String)
+    password_hash: Mapped[str | None]
+
+    credentials: Mapped[list["Credential"]] = relationship(back_populates="account", cascade="all, delete")
+
+    @property
+    def actor(self) -> str:
+        return f"account {self.name}"
+
+    def may(self, right: Right) -> bool:
+        return right in RIGHTS[self.role]
+
+
+class Credential(Base):
+    """A browser's session, an API token, or a link that logs in once."""
+
+    __tablename__ = "credential"
+
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+    account_name: Mapped[str] = mapped_column(ForeignKey("account.name"), index=True)
+    kind: Mapped[Kind] = mapped_column(String)
+    issued_at: Mapped[datetime] = mapped_column(default=now)
+    expires_at: Mapped[datetime]
+
+    account: Mapped[Account] = relationship(back_populates="credentials", lazy="joined")
+
+
+def plain_name(typed: str) -> str:
+    """The form in which names are kept, or empty for what cannot be a name."""
+    name = unicodedata.normalize("NFKC", typed).strip().casefold()
+    return name if re.fullmatch(r"\w[\w.@-]{0,63}", name) else ""
+
+
+def add(session: Session, name: str, role: Role, actor: str) -> Account:
+    if not plain_name(name):
+        raise UserError("A name has 1 to 64 letters, digits and the signs . _ - @, and no spaces.")
+    if session.get(Account, plain_name(name)):
+        raise UserError(f"The account {name} exists. For a new login link, run `scopenode users reset`.")
+    session.add(account := Account(name=plain_name(name), role=role))
+    audit.record(session, "account.added", actor=actor, account=account.name, role=role)
+    return account
+
+
+def named(session: Session, name: str) -> Account:
+    if account := session.get(Account, plain_name(name)):
+        return account
+    raise UserError(f"There is no account {name}. `scopenode users list` shows them.")
+
+
+def set_role(session: Session, account: Account, role: Role, actor: str) -> None:
+    account.role = role
+    audit.record(session, "account.changed", actor=actor, account=account.name, role=role)
+
+
+def remove(session: Session, account: Account, actor: str) -> None:
+    session.delete(account)
+    audit.record(session, "account.removed", actor=actor, account=account.name)
+
+
+def reset(session: Session, account: Account, actor: str) -> None:
+    """Its password, sessions, links and token all stop working."""
+    account.password_hash = None
+    revoke(session, account, "session", "link", "token")
+    audit.record(session, "account.reset", actor=actor, account=account.name)
+
+
+def hashed(password: str) -> str:
+    if len(password) not in PASSWORD_LENGTHS or len(set(password)) < 5:
+        raise UserError("A password has 12 to 200 characters, at least 5 of them different. Try a few words.")
+    with _hashing:
+        return _HASHER.hash(unicodedata.normalize("NFKC", password))
+
+
+def set_password(session: Session, account: Account, password_hash: str, actor: str) -> None:
+    account.password_hash = password_hash
+    revoke(session, account, "session", "link")
+    audit.record(session, "password.changed", actor=actor, account=account.name)
+
+
+def has_password(account: Account | None, password: str) -> bool:
+    """Takes as long for an account that does not exist, so that the time gives no name away."""
+    stored = (account and account.password_hash) or _decoy()
+    try:
+        with _hashing:
+            return _HASHER.verify(stored, unicodedata.normalize("NFKC", password))
+    except VerificationError:
+        return False
+
+
+def issue(session: Session, account: Account, kind: Kind, lifetime: timedelta, actor: str) -> str:
+    session.execute(delete(Credential).where(Credential.expires_at < now()))
+    secret, expires_at = secrets.token_hex(24), now() + lifetime
+    session.add(Credential(sha256=_digest(secret), account=account, kind=kind, expires_at=expires_at))
+    if kind != "session":  # The login's own row says more.
+        audit.record(session, f"{kind}.issued", actor=actor, account=account.name, until=f"{expires_at:%F}")
+    return secret
+
+
+def valid(session: Session, secret: str, kind: Kind) -> Credential | None:
+    current = select(Credential).where(Credential.expires_at > now())
+    return session.scalar(current.filter_by(sha256=_digest(secret), kind=kind))
+
+
+def revoke(session: Session, account: Account, *kinds: Kind) -> None:
+    owned = delete(Credential).where(Credential.account_name == account.name)
+    session.execute(owned.where(Credential.kind.in_(kinds)))
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+@cache
+def _decoy() -> str:
+    return hashed(secrets.token_hex())

@@ -1,0 +1,152 @@
+"""What a study's newest report says, frame by frame, in a form that the console can show and sort."""
+
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import TYPE_CHECKING, NamedTuple
+
+from pydantic import BaseModel, TypeAdapter
+from sqlalchemy import ForeignKey, Index, delete, select
+from sqlalchemy.orm import Mapped, Session, mapped_column
+
+from dicom_node.ledger.tables import Base, Image, Study
+from models.findings import Finding, Measure, Outcome
+
+if TYPE_CHECKING:
+    from dicom_node.results.assessment import StudyAssessment
+
+OUTCOME: TypeAdapter[Outcome] = TypeAdapter(Outcome)
+
+
+class Particulars(BaseModel):
+    """What a report says beside its summary."""
+
+    model: str
+    measurements: dict[Measure, float] = {}
+    details: list[str] = []
+    not_assessed: dict[str, str] = {}
+    limits: list[str] = []
+
+
+class Conclusion(Base):
+    """One row a study, with tallies that the index alone can sum by device and month."""
+
+    __tablename__ = "conclusion"
+    __table_args__ = (
+        Index(
+            "ix_conclusion_tallies",
+            *["device", "pipeline", "month", "images", "not_assessed", "compared", "agreed"],
+        ),
+    )
+
+    study_id: Mapped[int] = mapped_column(ForeignKey("study.id"), primary_key=True)
+    device: Mapped[str]
+    pipeline: Mapped[str]
+    month: Mapped[str]
+    """Of the examination, as 2025-03."""
+    images: Mapped[int]
+    not_assessed: Mapped[int]
+    compared: Mapped[int] = mapped_column(default=0)
+    """Images on which both the model and a reviewer made a call."""
+    agreed: Mapped[int] = mapped_column(default=0)
+    particulars: Mapped[str]
+
+
+class ReportedFrame(Base):
+    __tablename__ = "reported_frame"
+    __table_args__ = (Index(None, "pipeline", "doubt"),)
+
+    study_id: Mapped[int] = mapped_column(ForeignKey("study.id"), primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    image_id: Mapped[int] = mapped_column(ForeignKey("image.id"), index=True)
+    frame: Mapped[int]
+    pipeline: Mapped[str]
+    doubt: Mapped[float | None]
+    """From 0 to 1: its place in the queue for review. None if it is not in the queue."""
+    outcome: Mapped[str]
+
+
+class Frame(NamedTuple):
+    position: int
+    image: Image
+    frame: int
+    outcome: Outcome | None
+    """None until a report covers it."""
+
+    @property
+    def finding(self) -> Finding | None:
+        return self.outcome if isinstance(self.outcome, Finding) else None
+
+
+def record(session: Session, study: Study, assessment: "StudyAssessment") -> None:
+    """Call it in the transaction that records the report."""
+    from dicom_node.imaging.header import written_date  # Imports pydicom, which most commands do without.
+    from dicom_node.ledger.reviews import labels
+
+    image_ids = {PurePath(image.path).name: image.id for image in _images(session, study)}
+    reviewed = labels(session, study)
+    session.execute(delete(ReportedFrame).where(ReportedFrame.study_id == study.id))
+    for still in assessment.stills:
+        image_id, finding = image_ids[still.path.name], still.finding
+        review = reviewed.get((image_id, still.frame))
+        session.add(
+            ReportedFrame(
+                study_id=study.id,
+                position=still.position,
+                image_id=image_id,
+                frame=still.frame,
+                pipeline=assessment.pipeline,
+                doubt=doubt(still.outcome) if still.decoded and not (review and review.is_verdict) else None,
+                outcome=(finding.but(notes={}) if finding else still.outcome).model_dump_json(),
+            )
+        )
+    summary, examined = assessment.summary, written_date(assessment.stills[0].header, "StudyDate")
+    particulars = Particulars(
+        model=" ".join(assessment.model),
+        measurements=summary.measurements,
+        details=summary.details,
+        not_assessed=summary.not_assessed,
+        limits=list(assessment.limits),
+    )
+    session.merge(
+        Conclusion(
+            study_id=study.id,
+            device=study.device,
+            pipeline=assessment.pipeline,
+            month=(examined or study.received_at).isoformat()[:7],
+            images=len(assessment.stills),
+            not_assessed=len(assessment.stills) - len(assessment.findings),
+            particulars=particulars.model_dump_json(),
+        )
+    )
+
+
+def forget(session: Session, study: Study) -> None:
+    """For a study whose images are purged or whose reports are withdrawn. Its tallies stay."""
+    session.execute(delete(ReportedFrame).where(ReportedFrame.study_id == study.id))
+
+
+def doubt(outcome: Outcome) -> float:
+    """An image that the model declined comes after the close calls, and before those that it is sure of."""
+    if not isinstance(outcome, Finding):
+        return 0.25
+    if "uc_probability" in outcome.measurements:
+        closeness = 1 - abs(2 * outcome.value - 1)
+        return (closeness + (outcome.positive is None)) / 2
+    return {"saline or acetic": 1.0, "acetic": 0.5}.get(outcome.traits.get("stain", ""), 0.3)
+
+
+def frames(session: Session, study: Study) -> list[Frame]:
+    """In capture order. Images that no report covers follow, in the order of their arrival."""
+    images = {image.id: image for image in _images(session, study)}
+    reported = select(ReportedFrame).where(ReportedFrame.study_id == study.id).order_by("position")
+    listed = [
+        Frame(row.position, images[row.image_id], row.frame, OUTCOME.validate_json(row.outcome))
+        for row in session.scalars(reported)
+    ]
+    for image_id in sorted(images.keys() - {each.image.id for each in listed}):
+        listed.append(Frame(len(listed) + 1, images[image_id], 1, None))
+    return listed
+
+
+def _images(session: Session, study: Study) -> Sequence[Image]:
+    return session.scalars(select(Image).where(Image.study_id == study.id, Image.conflict.is_(None))).all()
