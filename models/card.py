@@ -1,6 +1,9 @@
 """A bundle is a folder with safetensors weights and a card that says what they are and how good."""
 
 import hashlib
+import os
+import shutil
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +42,7 @@ class Backbone(Section):
 
     @property
     def path(self) -> Path:
-        return platformdirs.user_cache_path("scopenode") / f"{self.sha256}.safetensors"
+        return backbone_cache() / f"{self.sha256}.safetensors"
 
 
 BACKBONES = {
@@ -115,6 +118,8 @@ class TrainingData(Section):
     sources: tuple[Source, ...]
     fingerprints: tuple[str, ...]
     """The start of each image's SHA-256, by which an evaluation knows what the bundle has seen."""
+    pseudonyms: tuple[str, ...] = ()
+    """Of its patients, where ScopeNode gave them. Other names may identify a person, and stay out."""
 
 
 class Card(Section):
@@ -145,6 +150,10 @@ class Card(Section):
     def title(self) -> str:
         return f"{self.name} {self.version}"
 
+    def without_fingerprints(self) -> Self:
+        data = self.training_data.model_copy(update={"fingerprints": (), "pseudonyms": ()})
+        return self.model_copy(update={"training_data": data})
+
 
 @dataclass(frozen=True)
 class Bundle:
@@ -154,7 +163,7 @@ class Bundle:
     """SHA-256 of the card, which holds the checksums of all weights."""
 
     @classmethod
-    def open(cls, folder: Path, pipeline: PipelineName | None = None) -> Self:
+    def open(cls, folder: Path, pipeline: PipelineName | None = None, checksum: str | None = None) -> Self:
         """Read the card, and check that the weights beside it are the ones that it describes."""
         remedy = "Copy the whole bundle again, or train a new one with `scopenode train`."
         try:
@@ -173,11 +182,48 @@ class Bundle:
             raise BundleError(f"{folder} is a {card.pipeline} bundle. Set it as bundles.{card.pipeline}.")
         if weights_sha256 != card.weights_sha256:
             raise BundleError(f"The weights in {folder} do not match their card's checksum. {remedy}")
-        return cls(folder, card, hashlib.sha256(text).hexdigest())
+        bundle = cls(folder, card, hashlib.sha256(text).hexdigest())
+        if checksum not in (None, bundle.checksum):
+            raise BundleError(f"The card in {folder} has changed since it was installed. Install it again.")
+        return bundle
+
+    def copy_to(self, folder: Path) -> None:
+        copy_checked(self.folder / WEIGHTS_FILE, folder / WEIGHTS_FILE, self.card.weights_sha256)
+        copy_checked(self.folder / CARD_FILE, folder / CARD_FILE, self.checksum)
 
 
 def reference_folder(pipeline: PipelineName) -> Path:
     return Path(__file__).parent / pipeline / "reference"
+
+
+def backbone_cache() -> Path:
+    return platformdirs.user_cache_path("scopenode")
+
+
+def copy_backbones(
+    backbones: Iterable[Backbone], source: Path | None = None, target: Path | None = None
+) -> None:
+    """Those that `source` has. Either folder is the user's cache unless named."""
+    for backbone in backbones:
+        if (file := (source or backbone_cache()) / backbone.path.name).is_file():
+            copy_checked(file, (target or backbone_cache()) / file.name, backbone.sha256)
+
+
+def copy_checked(source: Path, target: Path, sha256: str) -> None:
+    """Afterwards `target` is whole, synced and has that checksum, or is as it was."""
+    if target.is_file() and file_sha256(target) == sha256:
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}")
+    try:
+        shutil.copyfile(source, partial)
+        if file_sha256(partial) != sha256:
+            raise BundleError(f"{source} does not match its checksum. Copy or install it again.")
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def check_installed(backbones: Iterable[Backbone]) -> None:

@@ -1,0 +1,53 @@
+"""Keeps bundles' files in the spool, where workers on any machine find them."""
+
+from pathlib import Path
+
+from sqlalchemy.orm import Session
+
+from dicom_node.ledger import bundles
+from dicom_node.ledger.bundles import InstalledBundle
+from dicom_node.settings import Settings
+from models.card import PIPELINES, Bundle, PipelineName, copy_backbones
+
+
+def folder(spool: Path, checksum: str) -> Path:
+    return spool / "bundles" / checksum
+
+
+def backbones(spool: Path) -> Path:
+    return spool / "bundles" / "backbones"
+
+
+def keep(spool: Path, bundle: Bundle) -> None:
+    """Do this before the ledger names the bundle. It also mends a damaged copy."""
+    bundle.copy_to(folder(spool, bundle.checksum))
+
+
+def open_installed(spool: Path, checksum: str) -> Bundle:
+    return Bundle.open(folder(spool, checksum), checksum=checksum)
+
+
+def adopt(session: Session, settings: Settings, pipeline: PipelineName, actor: str) -> InstalledBundle:
+    """Make the bundle of these settings the one that serves while nobody has activated another."""
+    bundle = Bundle.open(settings.bundle_folder(pipeline), pipeline)
+    keep(settings.spool, bundle)
+    entry = bundles.register(session, bundle, actor)
+    bundles.make_default(session, entry, actor)
+    return entry
+
+
+def active(session: Session, settings: Settings, pipeline: PipelineName, actor: str) -> InstalledBundle:
+    """In a writing transaction. Where no node has yet started, the first to ask names the default."""
+    return bundles.active(session, pipeline) or adopt(session, settings, pipeline, actor)
+
+
+def start_node(session: Session, settings: Settings) -> list[InstalledBundle]:
+    """The node's settings name the defaults, whatever a worker's say. Returns the active bundles."""
+    for pipeline in PIPELINES:
+        adopt(session, settings, pipeline, "node")
+    return [active(session, settings, pipeline, "node") for pipeline in PIPELINES]
+
+
+def share_backbones(spool: Path, bundle: InstalledBundle) -> None:
+    """Those that this user has, for workers that run as another user or on another machine."""
+    copy_backbones(bundle.card.backbones, target=backbones(spool))
