@@ -41,7 +41,7 @@ def upgrade() -> None:
         sa.Column("image_id", sa.Integer(), sa.ForeignKey("image.id"), nullable=False, index=True),
         sa.Column("frame", sa.Integer(), nullable=False),
         sa.Column("pipeline", sa.String(), nullable=False),
-        sa.Column("doubt", sa.Float()),
+        sa.Column("doubt", sa.Double()),
         sa.Column("outcome", sa.String(), nullable=False),
         sa.Index("ix_reported_frame_pipeline_doubt", "pipeline", "doubt"),
     )
