@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -16,6 +17,9 @@ from models.findings import Clinical, Cytology, Hpv, Location, Stain, Zone
 
 Part = Literal["train", "validation", "test"]
 Histology = Literal["normal", "LSIL", "HSIL"]
+
+PSEUDONYM = re.compile(r"sn-[0-9a-f]{12}")
+"""The random name that `dataset export` gives a patient."""
 
 
 @dataclass(frozen=True)
@@ -162,6 +166,10 @@ def examinations(samples: Sequence[Sample], rows: Iterable[int]) -> list[list[in
     for row in rows:
         grouped[samples[row].patient, samples[row].examination].append(row)
     return [sorted(group, key=lambda row: samples[row].order or 0) for group in grouped.values()]
+
+
+def pseudonyms_of(samples: Iterable[Sample]) -> tuple[str, ...]:
+    return tuple(sorted({each.patient for each in samples if PSEUDONYM.fullmatch(each.patient)}))
 
 
 def _sample(folder: Path, row: dict[str, str]) -> Sample:

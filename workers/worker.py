@@ -13,13 +13,16 @@ from sqlalchemy.orm import Session
 from dicom_node.ledger import audit, clinical, jobs
 from dicom_node.ledger.database import Ledger, cause
 from dicom_node.ledger.jobs import Lease, LeaseLostError
+from dicom_node.ledger.shadow import follow_report
 from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.tables import Image, Report, Result, State, Study
 from dicom_node.results.assessment import FRAMES, Predecessor, StudyAssessment
 from dicom_node.results.writer import write_results
 from dicom_node.settings import Settings
 from models.card import PipelineName
+from workers import roster, shadow
 from workers.analyst import BATCH_SIZE, Analyst, AssessedImage
+from workers.roster import Roster, Standing
 
 ACTOR = "worker"
 
@@ -30,25 +33,19 @@ class Worker:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.ledger, self.spool = Ledger(settings, create=True), Spool(settings.spool)
-        self.analysts: dict[PipelineName, Analyst] = {}
+        self.roster = Roster(settings, self.ledger)
 
     def analyst(self, pipeline: PipelineName) -> Analyst:
-        """Loaded once, or each time while its model is unusable, so that installing it needs no restart."""
-        known = self.analysts.get(pipeline)
-        if known is None or known.fault:
-            self.analysts[pipeline] = Analyst(pipeline, self.settings.bundle_folder(pipeline))
-            if (fault := self.analysts[pipeline].fault) and not known:
-                log.warning("%s Until then, %s studies are reported as not assessed.", fault, pipeline)
-        return self.analysts[pipeline]
+        return self.roster.active(pipeline)[0]
 
     def work(self, pipeline: PipelineName) -> bool:
         """Attend to one study. Returns whether there was one."""
         lease = jobs.claim(self.ledger, pipeline)
         if lease is None:
-            return False
+            return shadow.work(self.roster, pipeline)
         with lease.kept_alive(), suppress(LeaseLostError):
             try:
-                self._attend(lease, self.analyst(pipeline))
+                self._attend(lease, pipeline)
             except LeaseLostError:
                 raise
             except Exception as error:
@@ -57,9 +54,10 @@ class Worker:
                 lease.fail(f"the analysis failed ({cause(error)})")
         return True
 
-    def _attend(self, lease: Lease, analyst: Analyst) -> None:
+    def _attend(self, lease: Lease, pipeline: PipelineName) -> None:
         """Assess what has arrived, and report if the study has closed. Images may arrive at any step."""
         while True:
+            analyst, standing = self.roster.active(pipeline)
             with lease.write() as (session, job, study):
                 waiting = session.scalars(_unassessed(study, analyst).limit(BATCH_SIZE)).all()
                 if not waiting and study.state != State.ANALYSING:
@@ -69,7 +67,7 @@ class Worker:
             if waiting:
                 self._assess(lease, analyst, waiting)
             else:
-                self._report(lease, analyst, complete)
+                self._report(lease, analyst, standing, complete)
 
     def _assess(self, lease: Lease, analyst: Analyst, images: Sequence[Image]) -> None:
         assessed = analyst.assess([self.spool.root / image.path for image in images])
@@ -91,7 +89,7 @@ class Worker:
                     output_sha256=hashlib.sha256(assessment).hexdigest(),
                 )
 
-    def _report(self, lease: Lease, analyst: Analyst, images: Sequence[Image]) -> None:
+    def _report(self, lease: Lease, analyst: Analyst, standing: Standing, images: Sequence[Image]) -> None:
         with self.ledger.read() as session:
             exported = clinical.on_file(session, session.get_one(Study, lease.study_id))
         assessed = [
@@ -101,6 +99,8 @@ class Worker:
             for image in images
         ]
         assessment = analyst.conclude(assessed, exported)
+        if standing.validated and analyst.bundle:
+            assessment = _validated(assessment)
         with self.ledger.read() as session:
             revised = _next_version(session.get_one(Study, lease.study_id), assessment)
         results = [] if revised is None else self._store_results(lease.study_id, revised)
@@ -108,10 +108,12 @@ class Worker:
             late = (
                 session.scalar(_unassessed(study, analyst).limit(1))
                 or clinical.on_file(session, study) != exported
+                or roster.standing(session, analyst.pipeline) != standing
             )
             if study.state == State.ANALYSING and not late:
                 if revised:
                     _record_report(session, study, revised, results)
+                    follow_report(session, analyst.pipeline, study.id, analyst.checksum)
                 study.enter(State.REPORTED)
                 return
         for result in results:  # Late input has outdated them.
@@ -139,6 +141,12 @@ def _images(study: Study) -> Select[Image]:
 def _unassessed(study: Study, analyst: Analyst) -> Select[Image]:
     """Another bundle's assessment counts as none, so that no report mixes two models."""
     return _images(study).where(Image.bundle_checksum.is_distinct_from(analyst.checksum))
+
+
+def _validated(assessment: StudyAssessment) -> StudyAssessment:
+    """It counts as other input, so that a study which is tried again loses "research use"."""
+    input_sha256 = hashlib.sha256(f"{assessment.input_sha256} validated".encode()).hexdigest()
+    return replace(assessment, validated=True, input_sha256=input_sha256)
 
 
 def _next_version(study: Study, assessment: StudyAssessment) -> StudyAssessment | None:

@@ -1,0 +1,82 @@
+"""Loads the bundles that the ledger names, so that all workers use the same ones without a restart."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from sqlalchemy.orm import Session
+
+from dicom_node.ledger import bundle_store, bundles
+from dicom_node.ledger.database import Ledger
+from dicom_node.settings import Settings
+from models.card import BundleError, PipelineName, copy_backbones
+from workers.analyst import Analyst
+
+log = logging.getLogger(__name__)
+
+
+class Standing(NamedTuple):
+    """What a report depends on, of the ledger's say about a pipeline."""
+
+    checksum: str | None
+    validated: bool
+
+
+def standing(session: Session, pipeline: PipelineName) -> Standing:
+    active = bundles.active(session, pipeline)
+    return Standing(active.checksum, bool(active.validation)) if active else Standing(None, False)
+
+
+def load(spool: Path, pipeline: PipelineName, checksum: str) -> Analyst:
+    fault = None
+    try:
+        backbones = bundle_store.open_installed(spool, checksum).card.backbones
+        missing = (backbone for backbone in backbones if not backbone.path.is_file())
+        copy_backbones(missing, source=bundle_store.backbones(spool))
+    except BundleError as error:
+        fault = error.message
+    analyst = Analyst(pipeline, bundle_store.folder(spool, checksum))
+    if fault:
+        analyst.bundle, analyst.model, analyst.fault = None, None, fault
+    return analyst
+
+
+class Roster:
+    """A bundle is loaded once, or each time while it is unusable, so that mending it needs no restart."""
+
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        self.settings, self.ledger = settings, ledger
+        self.analysts: dict[PipelineName, dict[str, Analyst]] = {}
+
+    def active(self, pipeline: PipelineName) -> tuple[Analyst, Standing]:
+        with self.ledger.read() as session:
+            current = standing(session, pipeline)
+        if current.checksum is None:
+            with suppress(BundleError), self.ledger.write() as session:
+                bundle_store.active(session, self.settings, pipeline, "worker")
+                current = standing(session, pipeline)
+        if current.checksum is None:  # The settings name no bundle, and the analyst will say why.
+            return Analyst(pipeline, self.settings.bundle_folder(pipeline)), current
+        return self.analyst(pipeline, current.checksum), current
+
+    def analyst(self, pipeline: PipelineName, checksum: str) -> Analyst:
+        known = self.analysts.get(pipeline, {}).get(checksum)
+        if known and not known.fault:
+            return known
+        self._forget_retired(pipeline)
+        analyst = self.analysts[pipeline][checksum] = load(self.settings.spool, pipeline, checksum)
+        if analyst.bundle:
+            log.info("The worker has loaded %s", analyst.bundle.card.title)
+        elif not known:
+            log.warning(
+                "%s Until then, this worker cannot assess %s studies with it.", analyst.fault, pipeline
+            )
+        return analyst
+
+    def _forget_retired(self, pipeline: PipelineName) -> None:
+        with self.ledger.read() as session:
+            in_use = bundles.active(session, pipeline), bundles.in_shadow(session, pipeline)
+            checksums = {bundle.checksum for bundle in in_use if bundle}
+        loaded = self.analysts.get(pipeline, {})
+        self.analysts[pipeline] = {checksum: loaded[checksum] for checksum in checksums & loaded.keys()}

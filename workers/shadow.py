@@ -1,0 +1,122 @@
+"""Runs a candidate bundle on reported studies, in time that live work leaves over."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import select, update
+
+from dicom_node.ledger import bundles, clinical, jobs, shadow
+from dicom_node.ledger.bundles import ShadowRun
+from dicom_node.ledger.database import cause
+from dicom_node.ledger.tables import Image, Study, now
+from dicom_node.results.assessment import FRAMES, StudyAssessment
+from models.card import PipelineName
+from workers.analyst import BATCH_SIZE, AssessedImage
+from workers.roster import Roster
+
+LEASE = timedelta(minutes=5)
+MAX_ATTEMPTS = 2
+
+log = logging.getLogger(__name__)
+
+
+def work(roster: Roster, pipeline: PipelineName) -> bool:
+    """Compare the two bundles on one study. Returns whether there was one."""
+    with roster.ledger.read() as session:
+        if not shadow.due(session, pipeline, limit=1):
+            return False
+    with roster.ledger.write() as session:
+        candidate, waiting = bundles.in_shadow(session, pipeline), shadow.due(session, pipeline, limit=1)
+        if not candidate or not waiting:
+            return False
+        run = session.get_one(ShadowRun, (candidate.checksum, waiting[0][0]))
+        run.due_at, run.attempts = now() + LEASE, run.attempts + 1
+    trial = Trial(roster, pipeline, run)
+    try:
+        outcome = trial.outcome()
+    except Exception as error:  # A candidate's failure is a finding, and must not disturb live work.
+        outcome = {"fault": f"the analysis failed ({cause(error)})"}
+    if fault := outcome.get("fault"):
+        log.warning("Study %d was not compared in shadow: %s", run.study_id, fault)
+    trial.note(**{"due_at": None} | outcome)
+    return True
+
+
+@dataclass(frozen=True)
+class Trial:
+    roster: Roster
+    pipeline: PipelineName
+    run: ShadowRun
+
+    def outcome(self) -> dict[str, Any]:
+        """The run's new values."""
+        roster, run, spool = self.roster, self.run, self.roster.settings.spool
+        if run.attempts > MAX_ATTEMPTS:
+            return {"fault": "the worker stopped"}
+        with roster.ledger.read() as session:
+            images = session.scalars(select(Image).filter_by(study_id=run.study_id, conflict=None)).all()
+            exported = clinical.on_file(session, session.get_one(Study, run.study_id))
+        active, _ = roster.active(self.pipeline)
+        if any(image.purged for image in images):
+            return {"fault": "its images were purged"}
+        if {run.against} != {active.checksum, *(image.bundle_checksum for image in images)}:
+            return {"fault": "the study or the active bundle changed first"}
+        candidate = roster.analyst(self.pipeline, run.checksum)
+        if candidate.fault:
+            return {"fault": candidate.fault}
+
+        stored = [
+            AssessedImage(spool / image.path, image.sha256, FRAMES.validate_json(image.assessment or ""))
+            for image in images
+        ]
+        tried: list[AssessedImage] = []
+        for start in range(0, len(stored), BATCH_SIZE):
+            if self._live_work_waits():
+                return {"due_at": now(), "attempts": run.attempts - 1}
+            batch = stored[start : start + BATCH_SIZE]
+            assessed = candidate.assess([image.path for image in batch])
+            tried += [image._replace(frames=frames) for image, frames in zip(batch, assessed, strict=True)]
+        return compare(active.conclude(stored, exported), candidate.conclude(tried, exported))
+
+    def note(self, **values: Any) -> None:
+        """Unless a new report has queued the study again, or another worker has taken it."""
+        run = self.run
+        mine = update(ShadowRun).filter_by(checksum=run.checksum, study_id=run.study_id, due_at=run.due_at)
+        with self.roster.ledger.write() as session:
+            session.execute(mine.values(values))
+
+    def _live_work_waits(self) -> bool:
+        with self.roster.ledger.read() as session:
+            return bool(jobs.due(session, self.pipeline, limit=1))
+
+
+def compare(active: StudyAssessment, candidate: StudyAssessment) -> dict[str, Any]:
+    ours, theirs = (
+        {(still.path, still.frame): finding.positive for still, finding in each.findings}
+        for each in (active, candidate)
+    )
+    both = ours.keys() & theirs.keys()
+    return {
+        "images": len(active.stills),
+        "assessed_by_both": len(both),
+        "agreed": sum(ours[image] == theirs[image] for image in both),
+        "only_active": len(ours) - len(both),
+        "only_candidate": len(theirs) - len(both),
+        "differs": _call(list(ours.values())) != _call(list(theirs.values()))
+        or {_lsil_call(active), _lsil_call(candidate)} == {True, False},
+        "active_said": active.statement,
+        "candidate_said": candidate.statement,
+    }
+
+
+def _call(calls: Sequence[bool | None]) -> bool | None:
+    """Positive if any image is, and None if no image has an answer."""
+    return max((call for call in calls if call is not None), default=None)
+
+
+def _lsil_call(study: StudyAssessment) -> bool | None:
+    probability = study.summary.measurements.get("lsil_probability")
+    return None if probability is None else probability >= 0.5
