@@ -14,7 +14,7 @@ DRAIN_SECONDS = 10
 class EmbeddedWorker:
     def __init__(self, settings: Settings) -> None:
         shared = settings.model_dump(
-            mode="json", include={"data_dir", "spool_dir", "database_url", "bundles"}
+            mode="json", include={"data_dir", "spool_dir", "database_url", "bundles", "video_sample_rate"}
         )
         # Celery's own variables would point this worker, but not the node, at another broker.
         self.environment = {

@@ -73,6 +73,7 @@ class Settings(BaseSettings):
     http_host: Host = "127.0.0.1"
     http_port: Port = 8080
     quiet_period: float = Field(30, gt=0, le=86400)
+    video_sample_rate: float = Field(1, gt=0, le=60)
     senders: tuple[Sender, ...] = ()
     destinations: tuple[Destination, ...] = ()
     rules: tuple[Rule, ...] = ()

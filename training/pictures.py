@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
-from pydicom import dcmread
 from pydicom.misc import is_dicom
 
 from dicom_node.errors import UserError
-from dicom_node.imaging.frames import DecodeError, decode
+from dicom_node.imaging.frames import decode
+from dicom_node.imaging.samples import DecodeError
 from models.findings import Mask, Picture, Pixels
 from training.manifest import HISTOLOGY, Sample
 
@@ -32,7 +32,7 @@ class Lesions(NamedTuple):
 def read_picture(path: Path, frame: int | None = None) -> Pixels:
     try:
         if is_dicom(path):
-            return decode(dcmread(path), frame or 1, shorter_side=sys.maxsize)
+            return decode(path, frame or 1, shorter_side=sys.maxsize)
         with Image.open(path) as image:
             return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
     except (OSError, DecodeError, Image.DecompressionBombError) as error:

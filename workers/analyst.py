@@ -7,11 +7,13 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from pydicom import Dataset, dcmread
+from pydicom import Dataset
 
 from dicom_node.imaging import clinical
-from dicom_node.imaging.frames import DecodeError, decode
-from dicom_node.imaging.header import caption, captured_at, frame_count, number, text
+from dicom_node.imaging.frames import open_frames, read_header
+from dicom_node.imaging.header import caption, captured_at, number, text
+from dicom_node.imaging.samples import DecodeError
+from dicom_node.imaging.sampling import sample
 from dicom_node.results.assessment import FrameAssessment, Still, StudyAssessment
 from models.card import Bundle, BundleError, PipelineName
 from models.findings import (
@@ -40,10 +42,10 @@ class AssessedImage(NamedTuple):
 class Analyst:
     """Holds one pipeline's model. Without a usable one, it reports every image as not assessed."""
 
-    def __init__(self, pipeline: PipelineName, bundle_folder: Path) -> None:
+    def __init__(self, pipeline: PipelineName, bundle_folder: Path, video_sample_rate: float = 1) -> None:
         from models.pipeline import load  # Imports torch, which takes seconds.
 
-        self.pipeline = pipeline
+        self.pipeline, self.video_sample_rate = pipeline, video_sample_rate
         self.bundle: Bundle | None = None
         self.model: Pipeline | None = None
         self.fault: str | None = None
@@ -62,13 +64,17 @@ class Analyst:
         assessed: list[list[FrameAssessment]] = [[] for _ in paths]
         size = self.model.working_size if self.model else WORKING_SIZE
         frames = (
-            (index, frame) for index, path in enumerate(paths) for frame in pictures(dcmread(path), size)
+            (index, *frame)
+            for index, path in enumerate(paths)
+            for frame in pictures(path, size, self.video_sample_rate)
         )
         while batch := list(islice(frames, BATCH_SIZE)):
-            outcomes = iter(self._outcomes([frame for _, frame in batch if isinstance(frame, Picture)]))
-            for index, frame in batch:
-                outcome = next(outcomes) if isinstance(frame, Picture) else frame
-                assessed[index].append(FrameAssessment(decoded=isinstance(frame, Picture), outcome=outcome))
+            outcomes = iter(self._outcomes([each for *_, each in batch if isinstance(each, Picture)]))
+            for index, frame, picture in batch:
+                outcome = next(outcomes) if isinstance(picture, Picture) else picture
+                assessed[index].append(
+                    FrameAssessment(frame=frame, decoded=isinstance(picture, Picture), outcome=outcome)
+                )
         return assessed
 
     def _outcomes(self, batch: list[Picture]) -> Sequence[Outcome]:
@@ -87,24 +93,28 @@ class Analyst:
             self.pipeline,
             self.checksum,
             known.model_dump_json(),
-            *sorted(image.sha256 for image in images),
+            *sorted(f"{image.sha256} {[each.frame for each in image.frames]}" for image in images),
         ]
         input_sha256 = hashlib.sha256(" ".join(inputs).encode()).hexdigest()
         return StudyAssessment(self.pipeline, self.bundle, stills, summary, input_sha256)
 
 
-def pictures(dataset: Dataset, shorter_side: int = WORKING_SIZE) -> Iterator[Picture | NotAssessed]:
-    generated = text(dataset, "SyntheticData") == "YES"
-    for frame in range(1, frame_count(dataset) + 1):
-        try:
-            yield Picture(decode(dataset, frame, shorter_side), caption(dataset), generated)
-        except DecodeError as error:
-            yield NotAssessed(reason=str(error))
+def pictures(path: Path, shorter_side: int, per_second: float) -> Iterator[tuple[int, Picture | NotAssessed]]:
+    """The frames to analyse, with their numbers."""
+    with open_frames(path) as frames:
+        written, generated = caption(frames.header), text(frames.header, "SyntheticData") == "YES"
+        for frame, pixels in sample(frames, shorter_side, per_second):
+            yield (
+                frame,
+                NotAssessed(reason=str(pixels))
+                if isinstance(pixels, DecodeError)
+                else Picture(pixels, written, generated),
+            )
 
 
 def in_capture_order(images: Sequence[AssessedImage]) -> list[Still]:
     """By acquisition time where every image has one, then by series and instance number."""
-    headers = [dcmread(image.path, stop_before_pixels=True) for image in images]
+    headers = [read_header(image.path) for image in images]
     timed = all(map(captured_at, headers))
 
     def order(pair: tuple[AssessedImage, Dataset]) -> tuple[str, int, int, str]:
@@ -114,8 +124,8 @@ def in_capture_order(images: Sequence[AssessedImage]) -> list[Still]:
 
     stills: list[Still] = []
     for image, header in sorted(zip(images, headers, strict=True), key=order):
-        for frame, assessed in enumerate(image.frames, 1):
+        for assessed in image.frames:
             stills.append(
-                Still(len(stills) + 1, image.path, header, frame, assessed.decoded, assessed.outcome)
+                Still(len(stills) + 1, image.path, header, assessed.frame, assessed.decoded, assessed.outcome)
             )
     return stills

@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydicom import dcmread
-
 from dicom_node.imaging.clinical import Key, key
 from dicom_node.results.assessment import FrameAssessment, Still
 from dicom_node.results.writer import write_results
 from dicom_node.settings import Settings
 from models.card import PipelineName, file_sha256
-from models.findings import Clinical, Finding, NotAssessed, Picture
+from models.findings import WORKING_SIZE, Clinical, Finding, NotAssessed, Picture
 from workers.analyst import Analyst, AssessedImage, in_capture_order, pictures
 from workers.folders import StudyFiles
 
@@ -28,11 +26,15 @@ class Exporter:
     def export(self, files: StudyFiles) -> dict[str, Any]:
         pipeline = files.route.pipeline
         entry = {"study_uid": files.first.study_uid, "pipeline": pipeline, "route": files.route.reason}
-        return entry | (self._analysed(files, pipeline) if pipeline else _held(files))
+        return entry | (
+            self._analysed(files, pipeline) if pipeline else _held(files, self.settings.video_sample_rate)
+        )
 
     def _analysed(self, files: StudyFiles, pipeline: PipelineName) -> dict[str, Any]:
         if pipeline not in self.analysts:
-            self.analysts[pipeline] = Analyst(pipeline, self.settings.bundle_folder(pipeline))
+            self.analysts[pipeline] = Analyst(
+                pipeline, self.settings.bundle_folder(pipeline), self.settings.video_sample_rate
+            )
         analyst = self.analysts[pipeline]
         hashes = map(file_sha256, files.paths)
         exported = self.exported.get(key(files.first.accession_number, files.first.patient_id), Clinical())
@@ -54,15 +56,17 @@ class Exporter:
         }
 
 
-def _held(files: StudyFiles) -> dict[str, Any]:
+def _held(files: StudyFiles, video_sample_rate: float) -> dict[str, Any]:
     held = NotAssessed(reason=f"the study is held: {files.route.reason}")
 
     def unassessed(path: Path) -> AssessedImage:
         frames = [
             FrameAssessment(
-                decoded=isinstance(frame, Picture), outcome=held if isinstance(frame, Picture) else frame
+                frame=frame,
+                decoded=isinstance(picture, Picture),
+                outcome=held if isinstance(picture, Picture) else picture,
             )
-            for frame in pictures(dcmread(path))
+            for frame, picture in pictures(path, WORKING_SIZE, video_sample_rate)
         ]
         return AssessedImage(path, "", frames)
 

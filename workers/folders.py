@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydicom import dcmread
 from pydicom.errors import InvalidDicomError
 
 from dicom_node.imaging.header import Header, HeaderError, reason_to_ignore
+from dicom_node.imaging.image_file import open_image
 from dicom_node.imaging.routing import UNKNOWN, Route, route
 from dicom_node.settings import Rule
 from models.card import PipelineName
@@ -45,11 +45,12 @@ def sort_into_studies(
     contents = Contents()
     for path in dict.fromkeys(_files(paths)):
         try:
-            dataset = dcmread(path)
-            if reason := reason_to_ignore(dataset):
-                contents.ignored[path] = reason
-                continue
-            header = Header.of(dataset)
+            with open_image(path) as image:
+                dataset = image.header
+                if reason := reason_to_ignore(dataset):
+                    contents.ignored[path] = reason
+                    continue
+                header = Header.of(dataset, image.pixel_sha256())
         except InvalidDicomError:
             contents.unreadable[path] = "it is not a DICOM file. Export it as DICOM Part 10, or remove it"
         except HeaderError as error:

@@ -1,6 +1,5 @@
 """What the node needs to know of an image, read tolerantly from its header."""
 
-import hashlib
 import re
 from dataclasses import dataclass
 from datetime import date
@@ -10,11 +9,13 @@ from pydicom import Dataset, uid
 from pydicom.multival import ConstrainedList
 
 MANUFACTURER = "ScopeNode"
-MAX_FRAMES = 2000
+MAX_FRAMES = 1_000_000
 
 IMAGE_CLASSES = {
     uid.VLEndoscopicImageStorage,
     uid.VLPhotographicImageStorage,
+    uid.VideoEndoscopicImageStorage,
+    uid.VideoPhotographicImageStorage,
     uid.SecondaryCaptureImageStorage,
     uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
 }
@@ -46,7 +47,7 @@ class Header:
     pixel_sha256: str
 
     @classmethod
-    def of(cls, dataset: Dataset) -> Self:
+    def of(cls, dataset: Dataset, pixel_sha256: str) -> Self:
         return cls(
             study_uid=required_uid(dataset, "StudyInstanceUID"),
             series_uid=required_uid(dataset, "SeriesInstanceUID"),
@@ -56,7 +57,7 @@ class Header:
             patient_name=text(dataset, "PatientName"),
             accession_number=text(dataset, "AccessionNumber"),
             device=" ".join(filter(None, (text(dataset, keyword) for keyword in DEVICE))),
-            pixel_sha256=hashlib.sha256(dataset.get("PixelData") or b"").hexdigest(),
+            pixel_sha256=pixel_sha256,
         )
 
     def conflict(self, patient_id: str, patient_name: str, known_pixels: set[str]) -> str | None:

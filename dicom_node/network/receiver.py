@@ -1,5 +1,6 @@
 """The storage SCP. It answers Success only once an image's file and row are on disk."""
 
+import hashlib
 import logging
 import socket
 from contextlib import suppress
@@ -138,7 +139,7 @@ class Receiver:
         return status
 
     def _store(self, dataset: Dataset, content: bytes, caller: Caller, origin: dict[str, Any]) -> None:
-        header = Header.of(dataset)
+        header = Header.of(dataset, hashlib.sha256(dataset.get("PixelData") or b"").hexdigest())
         called = self.settings.pipeline_ae_titles.get(caller.called_ae_title)
         image_route = route(dataset, self.settings.rules, called)
         file = self.spool.store("images/", content)

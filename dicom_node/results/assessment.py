@@ -14,12 +14,13 @@ from models.findings import Finding, Outcome, Summary
 
 
 class FrameAssessment(BaseModel):
+    frame: int = 1
     decoded: bool
     outcome: Outcome
 
 
 FRAMES = TypeAdapter(list[FrameAssessment])
-"""An image's frames, in order, to and from the JSON that the ledger keeps."""
+"""An image's frames, or those sampled from a clip, to and from the JSON that the ledger keeps."""
 
 
 @dataclass(frozen=True)

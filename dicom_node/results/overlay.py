@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import highdicom as hd
 import numpy as np
 from PIL import Image, ImageDraw
-from pydicom import Dataset, dcmread
+from pydicom import Dataset
 
 from dicom_node.imaging.frames import decode
 from dicom_node.results import codes
@@ -123,7 +123,7 @@ def _strip(page: Page, stills: list[Still]) -> None:
 
 
 def _tile(still: Still, finding: Finding, width: int, height: int) -> Image.Image:
-    pixels = decode(dcmread(still.path), still.frame, shorter_side=height)
+    pixels = decode(still.path, still.frame, shorter_side=height)
     # Scaled whole and cut afterwards, since a finding's positions refer to the whole picture.
     field, (rows, columns) = finding.field_of_view, pixels.shape[:2]
     scale = min(width / ((field.right - field.left) * columns), height / ((field.bottom - field.top) * rows))

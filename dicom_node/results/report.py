@@ -35,7 +35,7 @@ def structured_report(filing: Filing) -> Dataset:
     report.CodingSchemeIdentificationSequence = [
         dataset(CodingSchemeDesignator=codes.SCHEME, CodingSchemeName="ScopeNode findings")
     ]
-    images = [still.header for still in study.stills if still.frame == 1]
+    images = list({still.path: still.header for still in study.stills}.values())
     report.CurrentRequestedProcedureEvidenceSequence = _references(study_uid, images)
     if previous := study.predecessor:
         cited = dataset(

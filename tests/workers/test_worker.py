@@ -22,7 +22,12 @@ def receive(worker, images, close=True):
         for image in images:
             file = worker.spool.store("images/", encoded(image))
             intake.admit(
-                session, worker.spool, Header.of(image), Route("uc", "by test"), file, quiet_period=0
+                session,
+                worker.spool,
+                Header.of(image, file.sha256),
+                Route("uc", "by test"),
+                file,
+                quiet_period=0,
             )
         for quiet in studies.quiet(session) if close else []:
             studies.close(session, quiet)

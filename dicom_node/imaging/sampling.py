@@ -1,0 +1,97 @@
+"""Chooses the frames to analyse: all of an object that has few, and the sharpest of a clip."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from dicom_node.imaging.frames import Frames
+from dicom_node.imaging.header import frame_count, number
+from dicom_node.imaging.samples import DecodeError
+from models.findings import Pixels
+
+MAX_STILLS = 50
+"""An object with more frames is a clip."""
+MAX_SAMPLES = 300
+CANDIDATES = 4
+"""In a clip of separately coded frames, so many are decoded for each one that is kept."""
+USUAL_FRAME_RATE = 25
+
+
+class Frame(NamedTuple):
+    number: int
+    """From 1."""
+    pixels: Pixels | DecodeError
+
+
+class Candidate(NamedTuple):
+    number: int
+    sharpness: float
+    pixels: Callable[[], Pixels]
+
+
+def sample(frames: Frames, shorter_side: int, per_second: float) -> Iterator[Frame]:
+    """There is always at least one, and a gap in a clip gives one too."""
+    count, last = frame_count(frames.header), 0
+    if count <= MAX_STILLS and not frames.is_video:
+        yield from (_attempt(frames, frame, shorter_side) for frame in range(1, count + 1))
+        return
+    try:
+        with frames.explaining_faults():
+            for frame in _sharpest(frames, shorter_side, per_second):
+                last = frame.number
+                yield frame
+    except DecodeError as error:
+        yield Frame(last + 1, error)
+
+
+def _attempt(frames: Frames, frame: int, shorter_side: int) -> Frame:
+    try:
+        return Frame(frame, frames.decode(frame, shorter_side))
+    except DecodeError as error:
+        return Frame(frame, error)
+
+
+def _sharpest(frames: Frames, shorter_side: int, per_second: float) -> Iterator[Frame]:
+    claimed = frame_count(frames.header)
+    count = frames.clip.count if frames.is_video else claimed
+    step = max(round(_frame_rate(frames) / per_second), -(-count // MAX_SAMPLES), 1)
+    candidates = (_from_video if frames.is_video else _from_stills)(frames, step, shorter_side)
+    expected, gap = 0, DecodeError("this part of the clip is missing or damaged")
+    for interval, group in groupby(candidates, lambda each: (each.number - 1) // step):
+        if interval > expected:
+            yield Frame(expected * step + 1, gap)
+        best = max(group, key=lambda each: each.sharpness)
+        yield Frame(best.number, best.pixels())
+        expected = interval + 1
+    if not expected or (expected + 1) * step <= max(count, claimed):
+        yield Frame(expected * step + 1, gap)
+
+
+def _from_video(frames: Frames, step: int, shorter_side: int) -> Iterator[Candidate]:
+    from dicom_node.imaging.video import as_rgb, luma
+
+    # Encoders seldom leave 8 frames in a row that no other builds on.
+    for frame, picture in frames.clip.frames(quick=step >= 8):
+        yield Candidate(frame, _sharpness(luma(picture)), partial(as_rgb, picture, shorter_side))
+
+
+def _from_stills(frames: Frames, step: int, shorter_side: int) -> Iterator[Candidate]:
+    for frame in range(1, frame_count(frames.header) + 1, max(step // CANDIDATES, 1)):
+        if not isinstance(pixels := _attempt(frames, frame, shorter_side).pixels, DecodeError):
+            yield Candidate(frame, _sharpness(pixels[..., 1]), pixels.copy)
+
+
+def _frame_rate(frames: Frames) -> float:
+    if milliseconds := number(frames.header, "FrameTime"):
+        return 1000 / milliseconds
+    return number(frames.header, "CineRate") or (frames.is_video and frames.clip.rate) or USUAL_FRAME_RATE
+
+
+def _sharpness(grey: Pixels) -> float:
+    """Fine detail in the middle of the picture. Steep steps count little, since they are glare and text."""
+    rows, columns = grey.shape
+    middle = grey[rows // 4 : -rows // 4 : max(rows // 120, 1), columns // 4 : -columns // 4].astype(np.int16)
+    return float(np.minimum(np.abs(middle[:, 2:] - middle[:, :-2]), 24).mean())
