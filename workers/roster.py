@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from sqlalchemy.orm import Session
@@ -28,15 +27,15 @@ def standing(session: Session, pipeline: PipelineName) -> Standing:
     return Standing(active.checksum, bool(active.validation)) if active else Standing(None, False)
 
 
-def load(spool: Path, pipeline: PipelineName, checksum: str) -> Analyst:
-    fault = None
+def load(settings: Settings, pipeline: PipelineName, checksum: str) -> Analyst:
+    spool, fault = settings.spool, None
     try:
         backbones = bundle_store.open_installed(spool, checksum).card.backbones
         missing = (backbone for backbone in backbones if not backbone.path.is_file())
         copy_backbones(missing, source=bundle_store.backbones(spool))
     except BundleError as error:
         fault = error.message
-    analyst = Analyst(pipeline, bundle_store.folder(spool, checksum))
+    analyst = Analyst(pipeline, bundle_store.folder(spool, checksum), settings.video_sample_rate)
     if fault:
         analyst.bundle, analyst.model, analyst.fault = None, None, fault
     return analyst
@@ -65,7 +64,7 @@ class Roster:
         if known and not known.fault:
             return known
         self._forget_retired(pipeline)
-        analyst = self.analysts[pipeline][checksum] = load(self.settings.spool, pipeline, checksum)
+        analyst = self.analysts[pipeline][checksum] = load(self.settings, pipeline, checksum)
         if analyst.bundle:
             log.info("The worker has loaded %s", analyst.bundle.card.title)
         elif not known:

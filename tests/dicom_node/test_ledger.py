@@ -1,11 +1,14 @@
+import pkgutil
 import sqlite3
 from contextlib import closing
+from importlib import import_module
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import select
 
+import dicom_node.ledger
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import AuditEvent, Base
@@ -14,6 +17,8 @@ from dicom_node.settings import Settings
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
 def test_the_migrations_build_the_declared_tables(database, tmp_path, request):
+    for module in pkgutil.iter_modules(dicom_node.ledger.__path__):  # Some declare tables of their own.
+        import_module(f"dicom_node.ledger.{module.name}")
     url = request.getfixturevalue("postgresql_url") if database == "postgresql" else None
     ledger = Ledger(Settings(data_dir=tmp_path, database_url=url), create=True)
     with ledger.engine.connect() as connection:
