@@ -6,13 +6,16 @@ from PIL import Image, ImageDraw
 
 from dicom_node.results import codes
 from dicom_node.results.page import AMBER, INK, PAPER, Colour, font
-from models.findings import Finding, Mask
+from models.findings import Finding, Mask, Pixels
 
 
-def annotated(picture: Image.Image, finding: Finding) -> Image.Image:
-    width, height = picture.size
+def annotated(original: Image.Image | Pixels, finding: Finding) -> Image.Image:
+    pixels = np.asarray(original)
+    height, width = pixels.shape[:2]
     if region := finding.region:
-        picture = draw_outline(picture, region.mask(height, width), codes.SEGMENTS[region.kind].colour)
+        picture = draw_outline(pixels, region.mask(height, width), codes.SEGMENTS[region.kind].colour)
+    else:
+        picture = Image.fromarray(pixels)
     draw, size = ImageDraw.Draw(picture), max(15, height // 30)
     for site in finding.sites:
         x, y, radius = site.x * width, site.y * height, site.radius * height
@@ -26,7 +29,7 @@ def annotated(picture: Image.Image, finding: Finding) -> Image.Image:
     return picture
 
 
-def draw_outline(picture: Image.Image, mask: Mask, colour: Colour) -> Image.Image:
+def draw_outline(picture: Image.Image | Pixels, mask: Mask, colour: Colour) -> Image.Image:
     """A line and no fill, since the colour inside is what a reader must judge."""
     outlines, _ = cv2.findContours(mask.astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_TC89_KCOS)
     pixels = np.array(picture)

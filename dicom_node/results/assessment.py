@@ -10,7 +10,7 @@ from pydicom import Dataset
 from dicom_node.imaging.header import frame_count, number
 from dicom_node.results.codes import DISCLAIMER, NOT_VALIDATED
 from models.card import Bundle, PipelineName
-from models.findings import Finding, Outcome, Summary
+from models.findings import Finding, Outcome, Pixels, Summary
 
 
 class FrameAssessment(BaseModel):
@@ -34,6 +34,8 @@ class Still:
     frame: int
     decoded: bool
     outcome: Outcome
+    pixels: Pixels | None = None
+    """As the model saw it, if still at hand, which spares the overlay a second decoding."""
 
     @property
     def finding(self) -> Finding | None:

@@ -1,6 +1,6 @@
-"""SR content items (PS3.3 C.17.3), as plain data sets: highdicom's take several times as long to build."""
+"""SR content items (PS3.3 C.17.3), encoded."""
 
-import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -8,8 +8,10 @@ from typing import Any
 from pydicom import Dataset
 from pydicom.sr.coding import Code
 
+from dicom_node.imaging import header
 from dicom_node.results import codes
 from dicom_node.results.assessment import Still
+from dicom_node.results.encoding import encode
 from models.findings import Box, Site
 
 CONTAINS = "CONTAINS"
@@ -24,59 +26,63 @@ def dataset(**attributes: Any) -> Dataset:
     return result
 
 
-def container(name: Code, children: Iterable[Dataset], template: str | None = None) -> Dataset:
-    item = _item(CONTAINS, "CONTAINER", name, ContinuityOfContent="SEPARATE", ContentSequence=list(children))
+def container(name: Code, children: Iterable[bytes], template: str | None = None) -> bytes:
+    return encode(RelationshipType=CONTAINS, **root(name, children, template))
+
+
+def root(name: Code, children: Iterable[bytes], template: str | None) -> dict[str, Any]:
+    """The attributes of a container, as a document has them at its top."""
+    attributes = {
+        "ValueType": "CONTAINER",
+        "ConceptNameCodeSequence": [concept(name)],
+        "ContinuityOfContent": "SEPARATE",
+        "ContentSequence": list(children),
+    }
     if template:
-        item.ContentTemplateSequence = [dataset(MappingResource="DCMR", TemplateIdentifier=template)]
-    return item
+        attributes["ContentTemplateSequence"] = [encode(MappingResource="DCMR", TemplateIdentifier=template)]
+    return attributes
 
 
-def text(name: Code, value: str, relationship: str = CONTAINS) -> Dataset:
-    # Results keep their source's character set, and ASCII is what all of those share.
-    plain = "".join(
-        letter for letter in unicodedata.normalize("NFKD", value) if not unicodedata.combining(letter)
-    )
-    return _item(relationship, "TEXT", name, TextValue=plain.encode("ascii", "replace").decode())
+def text(name: Code, value: str, relationship: str = CONTAINS, **attributes: Any) -> bytes:
+    return _item(relationship, "TEXT", name, TextValue=value, **attributes)
 
 
-def code(name: Code, value: Code, relationship: str) -> Dataset:
-    return _item(relationship, "CODE", name, ConceptCodeSequence=[_concept(value)])
+@cache
+def code(name: Code, value: Code, relationship: str) -> bytes:
+    return _item(relationship, "CODE", name, ConceptCodeSequence=[concept(value)])
 
 
-def uid(name: Code, value: str) -> Dataset:
+def uid(name: Code, value: str) -> bytes:
     return _item(CONTEXT, "UIDREF", name, UID=value)
 
 
-def number(name: Code, value: str, unit: Code = codes.NO_UNITS) -> Dataset:
-    measured = dataset(NumericValue=value, MeasurementUnitsCodeSequence=[_concept(unit)])
+def number(name: Code, value: str, unit: Code = codes.NO_UNITS) -> bytes:
+    measured = encode(NumericValue=value, MeasurementUnitsCodeSequence=[concept(unit)])
     return _item(CONTAINS, "NUM", name, MeasuredValueSequence=[measured])
 
 
-def percentage(name: Code, share: float) -> Dataset:
+def percentage(name: Code, share: float) -> bytes:
     return number(name, f"{100 * share:.1f}", codes.PERCENT)
 
 
-def image(header: Dataset, relationship: str, frame: int | None = None) -> Dataset:
-    cited = reference(header)
-    if frame:
-        cited.ReferencedFrameNumber = frame
-    return _item(relationship, "IMAGE", codes.SOURCE, ReferencedSOPSequence=[cited])
+def image(source: Dataset, relationship: str, frame: int | None = None) -> bytes:
+    return _item(relationship, "IMAGE", codes.SOURCE, ReferencedSOPSequence=[reference(source, frame)])
 
 
-def rectangle(box: Box, still: Still) -> Dataset:
+def rectangle(box: Box, still: Still) -> bytes:
     left, top, right, bottom = box.in_pixels(still.header.Rows, still.header.Columns)
     return _region(
         "POLYLINE", [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)], still
     )
 
 
-def circle(site: Site, still: Still) -> Dataset:
+def circle(site: Site, still: Still) -> bytes:
     """Its centre, and a point on its rim that lies within the image."""
     x, y, radius = site.x * still.header.Columns, site.y * still.header.Rows, site.radius * still.header.Rows
     return _region("CIRCLE", [(x, y), (x + radius if site.x < 0.5 else x - radius, y)], still)
 
 
-def _region(graphic_type: str, points: Sequence[tuple[float, float]], still: Still) -> Dataset:
+def _region(graphic_type: str, points: Sequence[tuple[float, float]], still: Still) -> bytes:
     return _item(
         CONTAINS,
         "SCOORD",
@@ -87,18 +93,32 @@ def _region(graphic_type: str, points: Sequence[tuple[float, float]], still: Sti
     )
 
 
-def reference(header: Dataset) -> Dataset:
-    return dataset(ReferencedSOPClassUID=header.SOPClassUID, ReferencedSOPInstanceUID=header.SOPInstanceUID)
+def reference(source: Dataset, frame: int | None = None, **attributes: Any) -> bytes:
+    return encode(
+        ReferencedSOPClassUID=header.text(source, "SOPClassUID"),
+        ReferencedSOPInstanceUID=header.text(source, "SOPInstanceUID"),
+        **({"ReferencedFrameNumber": frame} if frame else {}),
+        **attributes,
+    )
 
 
-def _item(relationship: str, value_type: str, name: Code, **value: Any) -> Dataset:
-    return dataset(
-        RelationshipType=relationship, ValueType=value_type, ConceptNameCodeSequence=[_concept(name)], **value
+def evidence(study_uid: str, instances: Iterable[Dataset]) -> list[bytes]:
+    """A sequence that lists instances by study and series."""
+    by_series = defaultdict(list)
+    for instance in instances:
+        by_series[header.text(instance, "SeriesInstanceUID")].append(reference(instance))
+    series = [encode(SeriesInstanceUID=uid, ReferencedSOPSequence=cited) for uid, cited in by_series.items()]
+    return [encode(StudyInstanceUID=study_uid, ReferencedSeriesSequence=series)]
+
+
+def _item(relationship: str, value_type: str, name: Code, **value: Any) -> bytes:
+    return encode(
+        RelationshipType=relationship, ValueType=value_type, ConceptNameCodeSequence=[concept(name)], **value
     )
 
 
 @cache
-def _concept(concept: Code) -> Dataset:
-    return dataset(
+def concept(concept: Code) -> bytes:
+    return encode(
         CodeValue=concept.value, CodingSchemeDesignator=concept.scheme_designator, CodeMeaning=concept.meaning
     )

@@ -2,36 +2,59 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from io import BytesIO
+from typing import NamedTuple
 
-import highdicom as hd
+import cv2
 import numpy as np
-from PIL import Image, ImageDraw
-from pydicom import Dataset
+from PIL import Image
+from pydicom import dcmread
 
 from dicom_node.imaging.frames import decode
+from dicom_node.imaging.header import frame_count
 from dicom_node.results import codes
 from dicom_node.results.annotation import annotated
 from dicom_node.results.assessment import Still, StudyAssessment
-from dicom_node.results.filing import Filing
-from dicom_node.results.page import AMBER, BLUE, GAP, INK, INNER_WIDTH, MUTED, PANEL, Page, font
+from dicom_node.results.filing import Filing, ResultFile
+from dicom_node.results.page import AMBER, BLUE, GAP, INK, INNER_WIDTH, MUTED, PANEL, Page
 from models.findings import Finding, NotAssessed, Pixels, percent
 
 SERIES_NUMBER = 9001
 TILES, TILES_PER_ROW = 6, 3
+TILE_WIDTH = (INNER_WIDTH + GAP) // TILES_PER_ROW - GAP
+CAPTION_HEIGHT = 56
 STRIP_HEIGHT = 72
 BARS = {True: AMBER, False: BLUE, None: MUTED}
 
 
-def overlays(filing: Filing) -> Iterator[tuple[Still | None, Dataset]]:
-    """A page for the study, then one for each still with an outlined lesion or a biopsy site."""
+class Tile(NamedTuple):
+    still: Still
+    finding: Finding
+    picture: Image.Image
+
+
+def overlays(filing: Filing) -> Iterator[ResultFile]:
+    """A page for each still with an outlined lesion or a biopsy site, and one for the study."""
     study = filing.study
-    yield None, _capture(filing, _study_page(study), None)
+    highest = sorted(study.findings, key=lambda pair: _severity(pair[1]), reverse=True)[:TILES]
+    ranks = {still.position: rank for rank, (still, _) in enumerate(highest)}
+    tiles = {}
     for still, finding in study.findings:
-        if finding.sites or (finding.region and codes.SEGMENTS[finding.region.kind].is_lesion):
-            yield still, _capture(filing, _still_page(study, still, finding), still)
+        rank = ranks.get(still.position)
+        outlined = finding.region and codes.SEGMENTS[finding.region.kind].is_lesion
+        # A clip shows one lesion in frame after frame, so only its most affected ones get a page.
+        has_page = finding.sites or (outlined and (rank is not None or frame_count(still.header) == 1))
+        if has_page or rank is not None:
+            pixels = decode(dcmread(still.path), still.frame) if still.pixels is None else still.pixels
+            if rank is not None:
+                tiles[rank] = _tile(still, finding, pixels, TILE_WIDTH, 4 * TILE_WIDTH // 5)
+            if has_page:
+                tile = _tile(still, finding, pixels, INNER_WIDTH, 2 * INNER_WIDTH // 3)
+                yield _capture(filing, _still_page(study, tile), still)
+    yield _capture(filing, _study_page(study, [tiles[rank] for rank in sorted(tiles)]), None)
 
 
-def _study_page(study: StudyAssessment) -> Pixels:
+def _study_page(study: StudyAssessment, tiles: list[Tile]) -> Image.Image:
     page = _new_page(study)
     page.paragraph(study.statement, 23, INK)
     for detail in study.summary.details:
@@ -43,17 +66,12 @@ def _study_page(study: StudyAssessment) -> Pixels:
                 f"{codes.MEASURES[measure].meaning}, in capture order. A cross means not assessed."
             )
             _strip(page, study.stills)
-        highest = sorted(found, key=lambda pair: _severity(pair[1]), reverse=True)[:TILES]
-        labels = sorted(
-            {codes.SEGMENTS[finding.region.kind].label for _, finding in highest if finding.region}
-        )
-        legend = f" Outlined: {'; '.join(labels)}." if labels else ""
+        labels = {codes.SEGMENTS[region.kind].label for tile in tiles if (region := tile.finding.region)}
+        legend = f" Outlined: {'; '.join(sorted(labels))}." if labels else ""
         page.paragraph(f"The most affected images.{legend}")
         page.space(4)
-        width = (INNER_WIDTH + GAP) // TILES_PER_ROW - GAP
-        tiles = [_tile(still, finding, width, 4 * width // 5) for still, finding in highest]
         for start in range(0, len(tiles), TILES_PER_ROW):
-            page.row(tiles[start : start + TILES_PER_ROW])
+            _row(page, tiles[start : start + TILES_PER_ROW], TILE_WIDTH)
     reasons = Counter(
         still.outcome.reason for still in study.stills if isinstance(still.outcome, NotAssessed)
     )
@@ -70,9 +88,9 @@ def _severity(finding: Finding) -> tuple[bool, bool, str, float]:
     return bool(finding.sites), bool(finding.positive), finding.traits.get("mayo", ""), finding.value
 
 
-def _still_page(study: StudyAssessment, still: Still, finding: Finding) -> Pixels:
-    page = _new_page(study)
-    page.row([_tile(still, finding, INNER_WIDTH, 2 * INNER_WIDTH // 3)])
+def _still_page(study: StudyAssessment, tile: Tile) -> Image.Image:
+    page, finding = _new_page(study), tile.finding
+    _row(page, [tile], INNER_WIDTH)
     for site in finding.sites:
         record = (
             "" if site.ppv is None else f" On held-out images, {percent(site.ppv)} of such sites were right."
@@ -96,63 +114,84 @@ def _new_page(study: StudyAssessment) -> Page:
     return page
 
 
-def _finish(page: Page, study: StudyAssessment) -> Pixels:
+def _finish(page: Page, study: StudyAssessment) -> Image.Image:
     page.space(GAP // 2)
     page.paragraph(" ".join([study.disclaimer, *study.limits]), 15)
     page.paragraph("Model: {}, version {}. Report version {}.".format(*study.model, study.version), 15)
-    return page.pixels()
+    return page.picture()
 
 
 def _strip(page: Page, stills: list[Still]) -> None:
-    _, draw = page.band(STRIP_HEIGHT + 40)
     left, top, bottom = 48, 8, STRIP_HEIGHT + 8
-    draw.text((left - 8, top), "100%", MUTED, font(14), anchor="rm")
-    draw.text((left - 8, bottom), "0", MUTED, font(14), anchor="rm")
+    page.write(left - 8, top, "100%", 14, MUTED, "rm")
+    page.write(left - 8, bottom, "0", 14, MUTED, "rm")
     step = min((INNER_WIDTH - left) / len(stills), 64)
+    label_width = 9 * len(str(len(stills))) + 8
     for index, still in enumerate(stills):
-        start = left + index * step
-        end, middle = start + max(0.9 * step - 1, 0), start + 0.45 * step
-        draw.rectangle((start, top, end, bottom), PANEL)
+        start, width = left + index * step, 0.9 * step
+        page.fill(start, top, width, STRIP_HEIGHT, PANEL)
         if (finding := still.finding) and finding.measurements:
-            bar_top = bottom - max(finding.value * STRIP_HEIGHT, 1)
-            draw.rectangle((start, bar_top, end, bottom), BARS[finding.positive])
+            height = max(round(finding.value * STRIP_HEIGHT), 2)
+            page.fill(start, bottom - height, width, height, BARS[finding.positive])
         else:
-            draw.text((middle, (top + bottom) / 2), "x", MUTED, font(20), anchor="mm")
-        if index % int(np.ceil(26 / step)) == 0:
-            draw.text((middle, bottom + 5), str(still.position), MUTED, font(14), anchor="mt")
+            page.write(start + width / 2, (top + bottom) / 2, "x", 20, MUTED, "mm")
+        if index % int(np.ceil(label_width / step)) == 0:
+            page.write(start + width / 2, bottom + 5, str(still.position), 14, MUTED, "mt")
+    page.space(STRIP_HEIGHT + 40)
 
 
-def _tile(still: Still, finding: Finding, width: int, height: int) -> Image.Image:
-    pixels = decode(still.path, still.frame, shorter_side=height)
+def _tile(still: Still, finding: Finding, pixels: Pixels, width: int, height: int) -> Tile:
     # Scaled whole and cut afterwards, since a finding's positions refer to the whole picture.
     field, (rows, columns) = finding.field_of_view, pixels.shape[:2]
     scale = min(width / ((field.right - field.left) * columns), height / ((field.bottom - field.top) * rows))
-    whole = Image.fromarray(pixels).resize((round(scale * columns), round(scale * rows)))
-    picture = annotated(whole, finding).crop(field.in_pixels(whole.height, whole.width))
-    tile = Image.new("RGB", (width, height + 56), PANEL)
-    tile.paste(picture, ((width - picture.width) // 2, (height - picture.height) // 2))
-    draw, colour = ImageDraw.Draw(tile), AMBER if finding.positive else INK
-    traits = [finding.traits.get("location"), finding.traits.get("stain")]
-    grade = f", Mayo {finding.traits['mayo']}" if "mayo" in finding.traits else ""
-    draw.text((10, height + 6), ", ".join(filter(None, [still.name, *traits])), MUTED, font(14))
-    if finding.measurements:
-        draw.text((width - 10, height + 4), percent(finding.value), colour, font(19), anchor="ra")
-    draw.text((10, height + 29), finding.statement + grade, colour, font(15))
-    return tile
+    while pixels.shape[0] >= 2 * max(scale * rows, 1):  # Interpolation alone would skip pixels.
+        pixels = np.asarray(cv2.pyrDown(pixels), np.uint8)
+    size = max(round(scale * columns), 1), max(round(scale * rows), 1)
+    whole = annotated(np.asarray(cv2.resize(pixels, size), np.uint8), finding)
+    return Tile(still, finding, whole.crop(field.in_pixels(whole.height, whole.width)))
 
 
-def _capture(filing: Filing, pixels: Pixels, still: Still | None) -> Dataset:
-    capture = hd.sc.SCImage(
-        pixel_array=pixels,
-        photometric_interpretation="RGB",
-        bits_allocated=8,
-        coordinate_system="PATIENT",
-        patient_orientation=("L", "F"),  # highdicom demands one; a page has none.
-        study_instance_uid=filing.identity.StudyInstanceUID,
-        **filing.arguments("overlay", SERIES_NUMBER, 1 + (still.position if still else 0)),
+def _row(page: Page, tiles: list[Tile], width: int) -> None:
+    height = max(tile.picture.height for tile in tiles)
+    for index, (still, finding, picture) in enumerate(tiles):
+        left, colour = index * (width + GAP), AMBER if finding.positive else INK
+        page.fill(left, 0, width, height + CAPTION_HEIGHT, PANEL)
+        page.paste(left + (width - picture.width) // 2, (height - picture.height) // 2, picture)
+        traits = [finding.traits.get("location"), finding.traits.get("stain")]
+        grade = f", Mayo {finding.traits['mayo']}" if "mayo" in finding.traits else ""
+        page.write(left + 10, height + 6, ", ".join(filter(None, [still.name, *traits])), 14, MUTED)
+        page.write(left + 10, height + 29, finding.statement + grade, 15, colour)
+        if finding.measurements:
+            page.write(left + width - 8, height + 26, percent(finding.value), 19, colour, "ra")
+    page.space(height + CAPTION_HEIGHT + GAP)
+
+
+def _capture(filing: Filing, page: Image.Image, still: Still | None) -> ResultFile:
+    jpeg = BytesIO()
+    page.save(jpeg, "JPEG", quality=95, subsampling="4:2:2")
+    return filing.file(
+        "overlay",
+        "overlay",
+        still,
+        SeriesNumber=SERIES_NUMBER,
+        InstanceNumber=1 + (still.position if still else 0),
+        ImageType=["DERIVED", "SECONDARY"],
+        ConversionType="SYN",
+        PatientOrientation="",
+        BurnedInAnnotation="YES",
+        BodyPartExamined=codes.EXAMINATIONS[filing.study.pipeline].body_part,
+        ImageComments=still.name if still else filing.study.statement,
+        Rows=page.height,
+        Columns=page.width,
+        SamplesPerPixel=3,
+        PhotometricInterpretation="YBR_FULL_422",
+        PlanarConfiguration=0,
+        BitsAllocated=8,
+        BitsStored=8,
+        HighBit=7,
+        PixelRepresentation=0,
+        LossyImageCompression="01",
+        LossyImageCompressionMethod="ISO_10918_1",
+        LossyImageCompressionRatio=f"{3 * page.width * page.height / jpeg.tell():.1f}",
+        PixelData=[jpeg.getvalue()],
     )
-    capture.PatientOrientation = []
-    capture.BurnedInAnnotation = "YES"
-    capture.BodyPartExamined = codes.EXAMINATIONS[filing.study.pipeline].body_part
-    capture.ImageComments = still.name if still else filing.study.statement
-    return filing.file(capture)

@@ -1,12 +1,8 @@
 """Lays out an overlay's text and pictures from top to bottom."""
 
-from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
-import numpy as np
 from PIL import Image, ImageDraw, ImageFont
-
-from models.findings import Pixels
 
 Colour = tuple[int, int, int]
 
@@ -26,50 +22,65 @@ def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     return ImageFont.load_default(size)
 
 
-def wrap(words: str, size: int, width: int) -> list[str]:
+# Setting type is slow, and most of a page's lines recur on every page.
+@lru_cache(512)
+def wrap(words: str, size: int) -> tuple[str, ...]:
     lines = [""]
     for word in words.split():
-        if lines[-1] and font(size).getlength(f"{lines[-1]} {word}") > width:
+        if lines[-1] and font(size).getlength(f"{lines[-1]} {word}") > INNER_WIDTH:
             lines.append(word)
         else:
             lines[-1] = f"{lines[-1]} {word}".lstrip()
-    return lines
+    return tuple(filter(None, lines))
+
+
+@lru_cache(1024)
+def lettering(words: str, size: int, anchor: str) -> tuple[Image.Image, float, float]:
+    """A line as a stencil, and its corner as seen from the anchor."""
+    left, top, right, bottom = font(size).getbbox(words, anchor=anchor)
+    stencil = Image.new("L", (round(right - left) + 1, round(bottom - top) + 1))
+    ImageDraw.Draw(stencil).text((-left, -top), words, 255, font(size), anchor=anchor)
+    return stencil, left, top
 
 
 class Page:
-    def __init__(self) -> None:
-        self.bands: list[Image.Image] = []
-        self.space(MARGIN - GAP // 2)
+    """Positions count from the left margin, and from where the page has got to."""
 
-    def band(self, height: int) -> tuple[Image.Image, ImageDraw.ImageDraw]:
-        """The next stretch of the page, between the margins."""
-        self.bands.append(Image.new("RGB", (INNER_WIDTH, height), PAPER))
-        return self.bands[-1], ImageDraw.Draw(self.bands[-1])
+    def __init__(self) -> None:
+        self.top = MARGIN - GAP // 2
+        self.marks: list[tuple[Image.Image | Colour, tuple[int, int, int, int], Image.Image | None]] = []
 
     def space(self, height: int = GAP) -> None:
-        self.band(height)
+        self.top += height
+
+    def fill(self, x: float, y: float, width: float, height: float, colour: Colour) -> None:
+        self.marks.append((colour, self._box(x, y, width, height), None))
+
+    def paste(self, x: float, y: float, picture: Image.Image) -> None:
+        self.marks.append((picture, self._box(x, y, *picture.size), None))
+
+    def write(self, x: float, y: float, words: str, size: int, colour: Colour, anchor: str = "la") -> None:
+        stencil, left, top = lettering(words, size, anchor)
+        self.marks.append((colour, self._box(x + left, y + top, *stencil.size), stencil))
 
     def heading(self, title: str, badge: str) -> None:
-        _, draw = self.band(52)
-        draw.text((0, 22), title, INK, font(32), anchor="lm")
-        left = INNER_WIDTH - font(20).getlength(badge) - 28
-        draw.rounded_rectangle((left, 4, INNER_WIDTH - 1, 40), 6, AMBER)
-        draw.text((left + 14, 22), badge, PAPER, font(20), anchor="lm")
+        self.write(0, 22, title, 32, INK, "lm")
+        width = lettering(badge, 20, "mm")[0].width + 28
+        self.fill(INNER_WIDTH - width, 4, width, 36, AMBER)
+        self.write(INNER_WIDTH - width / 2, 22, badge, 20, PAPER, "mm")
+        self.space(52)
 
     def paragraph(self, words: str, size: int = 17, colour: Colour = MUTED) -> None:
-        for line in wrap(words, size, INNER_WIDTH):
-            self.band(round(1.45 * size))[1].text((0, 0), line, colour, font(size))
+        for line in wrap(words, size):
+            self.write(0, 0, line, size, colour)
+            self.space(round(1.45 * size))
 
-    def row(self, tiles: Sequence[Image.Image]) -> None:
-        band, _ = self.band(max(tile.height for tile in tiles))
-        for index, tile in enumerate(tiles):
-            band.paste(tile, (index * (tile.width + GAP), 0))
-        self.space()
+    def picture(self) -> Image.Image:
+        page = Image.new("RGB", (WIDTH, self.top + MARGIN - GAP // 2), PAPER)
+        for mark in self.marks:
+            page.paste(*mark)
+        return page
 
-    def pixels(self) -> Pixels:
-        height = sum(band.height for band in self.bands) + MARGIN - GAP // 2
-        page, top = Image.new("RGB", (WIDTH, height), PAPER), 0
-        for band in self.bands:
-            page.paste(band, (MARGIN, top))
-            top += band.height
-        return np.asarray(page)
+    def _box(self, x: float, y: float, width: float, height: float) -> tuple[int, int, int, int]:
+        left, top = MARGIN + round(x), self.top + round(y)
+        return left, top, left + max(round(width), 1), top + max(round(height), 1)

@@ -1,55 +1,51 @@
 """The structured report: a TID 1500 Measurement Report that cites every image."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from highdicom import SOPClass
 from pydicom import Dataset
 from pydicom.sr.coding import Code
-from pydicom.uid import ComprehensiveSRStorage, ExplicitVRLittleEndian
 
 from dicom_node.imaging.header import MANUFACTURER
 from dicom_node.results import codes, content
 from dicom_node.results.assessment import StudyAssessment
 from dicom_node.results.content import CONTAINS, CONTEXT, MODIFIER, dataset
-from dicom_node.results.filing import Filing, derived_uid
+from dicom_node.results.encoding import encode
+from dicom_node.results.filing import Filing, ResultFile, derived_uid
 from models.findings import Finding
 
 SERIES_NUMBER = 9000
 
 
-def structured_report(filing: Filing) -> Dataset:
-    study, study_uid = filing.study, filing.identity.StudyInstanceUID
-    report = SOPClass(
-        study_instance_uid=study_uid,
-        sop_class_uid=ComprehensiveSRStorage,
-        modality="SR",
-        transfer_syntax_uid=ExplicitVRLittleEndian,
-        **filing.arguments("report", SERIES_NUMBER),
-    )
-    report.CompletionFlag = "COMPLETE"
-    report.PreliminaryFlag = "PRELIMINARY"
-    report.VerificationFlag = "UNVERIFIED"
-    report.PerformedProcedureCodeSequence = []
-    report.ReferencedPerformedProcedureStepSequence = []
-    report.CodingSchemeIdentificationSequence = [
-        dataset(CodingSchemeDesignator=codes.SCHEME, CodingSchemeName="ScopeNode findings")
-    ]
+def structured_report(filing: Filing) -> ResultFile:
+    study, study_uid = filing.study, filing.shared["StudyInstanceUID"]
     images = list({still.path: still.header for still in study.stills}.values())
-    report.CurrentRequestedProcedureEvidenceSequence = _references(study_uid, images)
+    attributes = content.root(codes.MEASUREMENT_REPORT, _sections(filing, images), template="1500")
     if previous := study.predecessor:
         cited = dataset(
             SeriesInstanceUID=previous.series_uid,
             SOPClassUID=previous.sop_class_uid,
             SOPInstanceUID=previous.sop_instance_uid,
         )
-        report.PredecessorDocumentsSequence = _references(study_uid, [cited])
-    report.update(content.container(codes.MEASUREMENT_REPORT, _sections(filing, images), template="1500"))
-    del report.RelationshipType
-    return filing.file(report)
+        attributes["PredecessorDocumentsSequence"] = content.evidence(study_uid, [cited])
+    return filing.file(
+        "SR",
+        "report",
+        None,
+        SeriesNumber=SERIES_NUMBER,
+        CompletionFlag="COMPLETE",
+        PreliminaryFlag="PRELIMINARY",
+        VerificationFlag="UNVERIFIED",
+        PerformedProcedureCodeSequence=[],
+        ReferencedPerformedProcedureStepSequence=[],
+        CodingSchemeIdentificationSequence=[
+            encode(CodingSchemeDesignator=codes.SCHEME, CodingSchemeName="ScopeNode findings")
+        ],
+        CurrentRequestedProcedureEvidenceSequence=content.evidence(study_uid, images),
+        **attributes,
+    )
 
 
-def _sections(filing: Filing, images: list[Dataset]) -> Iterator[Dataset]:
+def _sections(filing: Filing, images: list[Dataset]) -> Iterator[bytes]:
     study = filing.study
     yield content.code(codes.LANGUAGE, codes.ENGLISH, MODIFIER)
     yield content.code(codes.OBSERVER_TYPE, codes.DEVICE, CONTEXT)
@@ -62,7 +58,7 @@ def _sections(filing: Filing, images: list[Dataset]) -> Iterator[Dataset]:
     yield content.container(codes.QUALITATIVE_EVALUATIONS, _evaluations(study))
 
 
-def _algorithm(study: StudyAssessment) -> Iterator[Dataset]:
+def _algorithm(study: StudyAssessment) -> Iterator[bytes]:
     name, version = study.model
     yield content.text(codes.ALGORITHM_NAME, name, MODIFIER)
     yield content.text(codes.ALGORITHM_VERSION, version, MODIFIER)
@@ -70,10 +66,10 @@ def _algorithm(study: StudyAssessment) -> Iterator[Dataset]:
         yield content.text(codes.ALGORITHM_PARAMETERS, f"Bundle SHA-256 {study.bundle.checksum}", MODIFIER)
 
 
-def _groups(filing: Filing) -> Iterator[Dataset]:
+def _groups(filing: Filing) -> Iterator[bytes]:
     """One for each assessed image, biopsy circle and box. OHIF fails on a group without a region."""
 
-    def group(name: str, region: Dataset, *items: Dataset, finding: Code | None = None) -> Dataset:
+    def group(name: str, region: bytes, *items: bytes, finding: Code | None = None) -> bytes:
         tracking = [
             content.text(codes.TRACKING_IDENTIFIER, name, CONTEXT),
             content.uid(codes.TRACKING_UID, filing.uid("group", name)),
@@ -84,9 +80,8 @@ def _groups(filing: Filing) -> Iterator[Dataset]:
             codes.MEASUREMENT_GROUP, [*tracking, *kind, region, site, *items], template="1410"
         )
 
-    of_study = (
-        filing.study.summary.measurements
-    )  # They join the first image's, for want of a region of their own.
+    # They join the first image's, for want of a region of their own.
+    of_study = filing.study.summary.measurements
     for still, found in filing.study.findings:
         yield group(
             still.name,
@@ -112,7 +107,7 @@ def _groups(filing: Filing) -> Iterator[Dataset]:
                 yield group(f"{name}, box", content.rectangle(site.box, still), *numbers[:2], finding=kind)
 
 
-def _evaluations(study: StudyAssessment) -> Iterator[Dataset]:
+def _evaluations(study: StudyAssessment) -> Iterator[bytes]:
     yield content.text(codes.SUMMARY, study.statement)
     for detail in study.summary.details:
         yield content.text(codes.SUMMARY, detail)
@@ -123,20 +118,12 @@ def _evaluations(study: StudyAssessment) -> Iterator[Dataset]:
         )
     for still in study.stills:
         if not isinstance(still.outcome, Finding):
-            item = content.text(codes.NOT_ASSESSED, f"{still.name}: not assessed: {still.outcome.reason}")
-            item.ContentSequence = [content.image(still.header, "INFERRED FROM", still.frame_reference)]
-            yield item
+            source = content.image(still.header, "INFERRED FROM", still.frame_reference)
+            words = f"{still.name}: not assessed: {still.outcome.reason}"
+            yield content.text(codes.NOT_ASSESSED, words, ContentSequence=[source])
     for question, reason in study.summary.not_assessed.items():
         yield content.text(codes.NOT_ASSESSED, f"{question}: not assessed: {reason}")
     for name, meaning in study.bundle.card.outputs.items() if study.bundle else ():
         yield content.text(codes.COMMENT, f"{name}: {meaning}")
     for limit in study.limits:
         yield content.text(codes.LIMITATION, limit)
-
-
-def _references(study_uid: str, instances: Iterable[Dataset]) -> list[Dataset]:
-    by_series = defaultdict(list)
-    for instance in instances:
-        by_series[instance.SeriesInstanceUID].append(content.reference(instance))
-    series = [dataset(SeriesInstanceUID=uid, ReferencedSOPSequence=cited) for uid, cited in by_series.items()]
-    return [dataset(StudyInstanceUID=study_uid, ReferencedSeriesSequence=series)]

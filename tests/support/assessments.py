@@ -8,6 +8,7 @@ from pydicom import dcmread
 from dicom_node.results.assessment import Still, StudyAssessment
 from dicom_node.results.writer import write_results
 from models.findings import Box, Finding, Region, Site, Summary
+from tests.support.programs import validation_errors
 from tests.support.studies import save
 
 WHOLE = Box(0, 0, 1, 1)
@@ -40,3 +41,12 @@ def assessment(images, outcomes, folder, **changes):
 
 def results_of(study):
     return [dcmread(BytesIO(file.content)) for file in write_results(study)]
+
+
+def errors_in(files, folder):
+    """What dciodvfy finds in these encoded files."""
+    errors = set()
+    for content in files:
+        (folder / "checked").write_bytes(content)
+        errors.update(validation_errors(folder / "checked"))
+    return errors

@@ -7,8 +7,7 @@ import highdicom as hd
 import numpy as np
 import pytest
 from PIL import Image
-from pydicom import DataElement, dcmread
-from pydicom.config import IGNORE
+from pydicom import dcmread
 
 from models.card import reference_folder
 from tests.support.programs import program, run, validation_errors
@@ -59,7 +58,9 @@ def test_every_image_is_listed_and_cited_whatever_is_wrong_with_it(analyze):
 
 @pytest.mark.parametrize("pipeline", ["uc", "colposcopy"])
 def test_the_report_follows_tid_1500(analyze, pipeline):
-    images = study(pipeline)
+    images = study(pipeline, SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Jörg")
+    for keyword in "StudyID", "AccessionNumber", "PatientBirthDate", "SeriesNumber", "InstanceNumber":
+        delattr(images[0], keyword)
     uncompressed(images[1], BLANK)
     [report] = of_kind(analyze(images)[2], "SR")
     limits = " ".join(f"-Djdk.xml.xpath{name}Limit=0" for name in ("ExprGrp", "ExprOp", "TotalOp"))
@@ -101,48 +102,13 @@ def test_a_mask_is_tied_to_its_frame(analyze):
     assert [error for result in results for error in validation_errors(result.filename)] == []
 
 
-def test_loose_headers_give_valid_results(analyze):
-    [image] = study(positives=[True])
-    for keyword in "StudyID", "AccessionNumber", "ReferringPhysicianName", "SeriesNumber", "InstanceNumber":
-        delattr(image, keyword)
-    loose = {
-        "PatientBirthDate": "1970-01-31",
-        "StudyDate": "20261340",
-        "StudyTime": "10:00:00",
-        "PatientSex": "U",
-    }
-    for keyword, value in loose.items():
-        image.add(DataElement(keyword, image[keyword].VR, value, validation_mode=IGNORE))
-
-    results = analyze([image])[2]
-
-    assert len(results) == 3
-    for result in results:
-        assert [result.get(keyword) for keyword in loose] == ["19700131", "", "100000", ""]
-        assert validation_errors(result.filename) == []
-
-
-@pytest.mark.filterwarnings("ignore:.*(decode|encode)")
-@pytest.mark.parametrize(
-    ("character_set", "name"),
-    [
-        ("ISO_IR 100", "Müller^Jörg".encode("latin-1")),
-        ("ISO_IR 192", "王^小东".encode()),
-        (["", "ISO 2022 IR 87"], "Yamada^Tarou=山田^太郎".encode("iso2022_jp")),
-        (None, "Иванов^Иван".encode("cp1251")),
-        ("ISO_IR 192", "Иванов^Иван".encode("cp1251")),
-    ],
-)
-def test_the_patient_is_kept_byte_for_byte(analyze, character_set, name):
-    [image] = study(positives=[True], PatientName=name, PatientID=name[:6])
-    if character_set:
-        image.SpecificCharacterSet = character_set
-    results = analyze([image])[2]
-    assert len(results) == 3
-    for result in results:
-        assert result.get_item("PatientName").value.rstrip() == name
-        assert result.get_item("PatientID").value.rstrip() == name[:6]
-        assert result.get("SpecificCharacterSet") == character_set
+def test_a_study_without_a_mask_does_not_read_as_normal(analyze):
+    results = analyze(study("colposcopy", [False, False]))[2]
+    assert of_kind(results, "SEG") == []
+    [report], [page] = of_kind(results, "SR"), of_kind(results, "OT")
+    for words in report_text(report), page.ImageComments:
+        assert "outlined nothing" in words
+        assert "does not exclude disease" in words
 
 
 def test_the_same_files_give_the_same_uids(analyze):

@@ -1,0 +1,83 @@
+"""Writes attributes as Explicit VR Little Endian (PS3.5 section 7), many times faster than via data sets."""
+
+import struct
+import unicodedata
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from pydicom.datadict import dictionary_VR
+from pydicom.tag import Tag
+from pydicom.uid import ExplicitVRLittleEndian
+
+from dicom_node import __version__
+
+IMPLEMENTATION_UID = "2.25.147695917632519236212066484385366067635"
+ITEM, SEQUENCE_END = struct.pack("<HH", 0xFFFE, 0xE000), struct.pack("<HHI", 0xFFFE, 0xE0DD, 0)
+UNDEFINED_LENGTH = 0xFFFFFFFF
+NUMBER_FORMATS = {"AT": "H", "FL": "f", "UL": "I", "US": "H"}
+LONG_LENGTH = {"OB", "SQ", "UT"}
+
+
+def encode(**attributes: Any) -> bytes:
+    """Bytes stand as they are. A sequence is a list of encoded items, and PixelData one of coded frames."""
+    return b"".join(_element(keyword, attributes[keyword]) for keyword in sorted(attributes, key=_heading))
+
+
+def dicom_file(attributes: Mapping[str, Any], transfer_syntax: str = ExplicitVRLittleEndian) -> bytes:
+    meta = encode(
+        FileMetaInformationVersion=b"\0\1",
+        MediaStorageSOPClassUID=attributes["SOPClassUID"],
+        MediaStorageSOPInstanceUID=attributes["SOPInstanceUID"],
+        TransferSyntaxUID=transfer_syntax,
+        ImplementationClassUID=IMPLEMENTATION_UID,
+        ImplementationVersionName=f"ScopeNode {__version__}"[:16],
+    )
+    return (
+        bytes(128) + b"DICM" + encode(FileMetaInformationGroupLength=len(meta)) + meta + encode(**attributes)
+    )
+
+
+def _element(keyword: str, value: Any) -> bytes:
+    _, vr, start = _heading(keyword)
+    if keyword == "PixelData":
+        fragments = [_even(frame, b"\0") for frame in value]
+        return start + struct.pack("<I", UNDEFINED_LENGTH) + _items([b"", *fragments]) + SEQUENCE_END
+    content = _items(value) if vr == "SQ" else _even(_value(vr, value), b"\0" if vr == "UI" else b" ")
+    return start + struct.pack("<I" if vr in LONG_LENGTH else "<H", len(content)) + content
+
+
+@cache
+def _heading(keyword: str) -> tuple[int, str, bytes]:
+    """The tag, the VR, and both encoded."""
+    tag, vr = Tag(keyword), "OB" if keyword == "PixelData" else dictionary_VR(keyword)
+    start = struct.pack("<HH2s", tag.group, tag.element, vr.encode())
+    return int(tag), vr, start + bytes(2) if vr in LONG_LENGTH else start
+
+
+def _value(vr: str, value: Any) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    values = value if isinstance(value, list | tuple) else [value]
+    if vr == "AT":
+        values = divmod(Tag(value), 0x10000)
+    if vr in NUMBER_FORMATS:
+        return struct.pack(f"<{len(values)}{NUMBER_FORMATS[vr]}", *values)
+    return _ascii("\\".join(map(str, values)))
+
+
+def _ascii(words: str) -> bytes:
+    """Results keep their source's character set, and ASCII is what all of those share."""
+    if not words.isascii():
+        words = "".join(
+            each for each in unicodedata.normalize("NFKD", words) if not unicodedata.combining(each)
+        )
+    return words.encode("ascii", "replace")
+
+
+def _items(items: list[bytes]) -> bytes:
+    return b"".join(part for item in items for part in (ITEM, struct.pack("<I", len(item)), item))
+
+
+def _even(content: bytes, padding: bytes) -> bytes:
+    return content + padding if len(content) % 2 else content
