@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydicom import Dataset, dcmread
+from pydicom import Dataset
 from pydicom.charset import python_encoding
 
 from dicom_node.imaging.header import items, text, written_date
+from dicom_node.imaging.image_file import open_image
 from dicom_node.results.encoding import encode
 
 MATCHED = ["PatientName", "PatientID", "AccessionNumber", "IssuerOfPatientID"]
@@ -25,7 +26,8 @@ CONTROL = rb"[\x00-\x1a\x1c-\x1f\x7f]"  # But for ESC, which switches character 
 def identity(path: Path) -> dict[str, Any]:
     """Text is kept byte for byte, since its character set may be wrong. The rest is repaired or emptied."""
     # Read anew, since a data set forgets a value's bytes once it has decoded them.
-    source = dcmread(path, stop_before_pixels=True, force=True)
+    with open_image(path) as image:
+        source = image.header
     kept: dict[str, Any] = {keyword: _written(source, keyword) for keyword in [*MATCHED, *DESCRIPTIVE]}
     for keyword, limit in DESCRIPTIVE.items():
         if not _is_valid(source, keyword, kept[keyword], limit):

@@ -1,23 +1,22 @@
 """Burned-in pages, for the many viewers that show neither SR nor SEG."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from io import BytesIO
+from itertools import groupby
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from PIL import Image
-from pydicom import dcmread
 
-from dicom_node.imaging.frames import decode
-from dicom_node.imaging.header import frame_count
+from dicom_node.imaging.frames import open_frames
 from dicom_node.results import codes
 from dicom_node.results.annotation import annotated
 from dicom_node.results.assessment import Still, StudyAssessment
 from dicom_node.results.filing import Filing, ResultFile
 from dicom_node.results.page import AMBER, BLUE, GAP, INK, INNER_WIDTH, MUTED, PANEL, Page
-from models.findings import Finding, NotAssessed, Pixels, percent
+from models.findings import WORKING_SIZE, Finding, NotAssessed, Pixels, percent
 
 SERIES_NUMBER = 9001
 TILES, TILES_PER_ROW = 6, 3
@@ -38,20 +37,33 @@ def overlays(filing: Filing) -> Iterator[ResultFile]:
     study = filing.study
     highest = sorted(study.findings, key=lambda pair: _severity(pair[1]), reverse=True)[:TILES]
     ranks = {still.position: rank for rank, (still, _) in enumerate(highest)}
+    paged = {still.position for still, finding in study.findings if _has_page(still, finding, ranks)}
+    shown = ranks.keys() | paged
     tiles = {}
-    for still, finding in study.findings:
-        rank = ranks.get(still.position)
-        outlined = finding.region and codes.SEGMENTS[finding.region.kind].is_lesion
-        # A clip shows one lesion in frame after frame, so only its most affected ones get a page.
-        has_page = finding.sites or (outlined and (rank is not None or frame_count(still.header) == 1))
-        if has_page or rank is not None:
-            pixels = decode(dcmread(still.path), still.frame) if still.pixels is None else still.pixels
-            if rank is not None:
-                tiles[rank] = _tile(still, finding, pixels, TILE_WIDTH, 4 * TILE_WIDTH // 5)
-            if has_page:
-                tile = _tile(still, finding, pixels, INNER_WIDTH, 2 * INNER_WIDTH // 3)
-                yield _capture(filing, _still_page(study, tile), still)
+    for still, finding, pixels in _with_pixels(pair for pair in study.findings if pair[0].position in shown):
+        if still.position in ranks:
+            tiles[ranks[still.position]] = _tile(still, finding, pixels, TILE_WIDTH, 4 * TILE_WIDTH // 5)
+        if still.position in paged:
+            tile = _tile(still, finding, pixels, INNER_WIDTH, 2 * INNER_WIDTH // 3)
+            yield _capture(filing, _still_page(study, tile), still)
     yield _capture(filing, _study_page(study, [tiles[rank] for rank in sorted(tiles)]), None)
+
+
+def _has_page(still: Still, finding: Finding, most_affected: Container[int]) -> bool:
+    """A clip shows one lesion in frame after frame, so an outline alone does not earn each of them a page."""
+    outlined = finding.region is not None and codes.SEGMENTS[finding.region.kind].is_lesion
+    return bool(finding.sites) or (
+        outlined and (not still.frame_reference or still.position in most_affected)
+    )
+
+
+def _with_pixels(findings: Iterable[tuple[Still, Finding]]) -> Iterator[tuple[Still, Finding, Pixels]]:
+    """A clip is opened once, and decoded only from the key frame before each still."""
+    for path, of_file in groupby(findings, key=lambda pair: pair[0].path):
+        with open_frames(path) as frames:
+            for still, finding in of_file:
+                pixels = frames.decode(still.frame, WORKING_SIZE) if still.pixels is None else still.pixels
+                yield still, finding, pixels
 
 
 def _study_page(study: StudyAssessment, tiles: list[Tile]) -> Image.Image:

@@ -1,6 +1,7 @@
 """Our encoders, against pydicom's."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -55,6 +56,7 @@ def test_our_own_text_is_ascii():
     assert encode(TextValue="café 王") == encode(TextValue="cafe ?")
 
 
+@pytest.mark.filterwarnings("ignore:The number of bytes of compressed")
 @given(arrays(bool, st.tuples(st.integers(1, 5), st.sampled_from([1, 2, 127, 128, 129, 257, 600]))))
 def test_a_mask_survives_run_length_encoding(mask):
     image = Dataset()

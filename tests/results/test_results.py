@@ -38,10 +38,8 @@ def test_photographs_of_two_sizes_each_get_their_own_mask(tmp_path):
         assert cited(seg) == {image.SOPInstanceUID}
         assert not any(element.keyword == "PixelSpacing" for element in seg.iterall())
         assert np.array_equal(hd.Image.from_dataset(seg).get_frame(1), 255 * OUTLINED.region.mask(*size))
-        colour = hd.seg.SegmentDescription.from_dataset(seg.SegmentSequence[0]).display_color.to_rgb(
-            clip=True
-        )
-        assert colour == pytest.approx((0, 230, 160), abs=10)
+        colour = hd.color.CIELabColor.from_dicom_value(seg.SegmentSequence[0].RecommendedDisplayCIELabValue)
+        assert colour.to_rgb(clip=True) == pytest.approx((0, 230, 160), abs=10)
     assert errors_in(map(encoded, results), tmp_path) == set()
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 from pydicom import dcmread
 
 from models.card import reference_folder
+from tests.support.clips import as_clip
 from tests.support.programs import program, run, validation_errors
 from tests.support.studies import cited, of_kind, picture, report_text, save, study, uncompressed
 
@@ -99,6 +100,19 @@ def test_a_mask_is_tied_to_its_frame(analyze):
     [seg] = of_kind(results, "SEG")
     [source] = seg.PerFrameFunctionalGroupsSequence[0].DerivationImageSequence[0].SourceImageSequence
     assert (source.ReferencedFrameNumber, source.ReferencedSOPClassUID) == (4, image.SOPClassUID)
+    assert [error for result in results for error in validation_errors(result.filename)] == []
+
+
+def test_a_video_clip_gets_valid_results_for_its_sampled_frames(analyze):
+    frames = [picture("colposcopy", second in (1, 2)).pixels for second in range(4) for _ in range(25)]
+    clip = as_clip(study("colposcopy")[0], frames)
+
+    _, [found], results = analyze([clip])
+
+    [seg] = of_kind(results, "SEG")
+    outlined = [each.value for each in seg.iterall() if each.keyword == "ReferencedFrameNumber"]
+    assert outlined == [each["frame"] for each in found["images"] if 25 < each["frame"] <= 75] != []
+    assert seg.pixel_array.shape == (len(outlined), clip.Rows, clip.Columns)
     assert [error for result in results for error in validation_errors(result.filename)] == []
 
 
