@@ -22,6 +22,8 @@ WEIGHTS_FILE = "weights.safetensors"
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 # Fits a DICOM long string and a file name.
 Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,39}$")]
+# Without a colon, after which timm would take it for a place to download from.
+TimmName = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 
 
 class BundleError(click.ClickException):
@@ -35,7 +37,7 @@ class Section(BaseModel):
 class Backbone(Section):
     """Public timm weights, which the bundle names but does not hold."""
 
-    name: str
+    name: TimmName
     revision: str
     sha256: Sha256
     licence: str
@@ -71,7 +73,7 @@ BACKBONES = {
 
 
 class Architecture(Section):
-    encoder: str
+    encoder: TimmName
     """A timm architecture."""
     options: dict[str, int | list[int]] = {}
     backbone: Backbone | None = None
@@ -98,6 +100,8 @@ class Figure(Section):
     low: float
     high: float
     baseline: float | None = None
+    patients: int | None = None
+    """How many it rests on: for a sensitivity, those with the disease."""
 
     def __str__(self) -> str:
         baseline = "" if self.baseline is None else f"; trivial baseline {self.baseline:.2f}"

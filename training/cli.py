@@ -7,9 +7,12 @@ from pathlib import Path
 import click
 
 from dicom_node.errors import UserError
+from dicom_node.settings import Settings
 from dicom_node.toml_file import explaining_faults, read_toml
 from models.card import CARD_FILE, PIPELINES, Bundle, PipelineName, reference_folder
-from training.manifest import Sample, read_manifest, write_manifest
+from training.bundle_cli import with_settings
+from training.bundle_files import write_patients
+from training.manifest import VALIDATION_FILE, Sample, read_manifest, write_manifest
 from training.recipe import About, Recipe
 
 EXISTING = click.Path(exists=True, path_type=Path)
@@ -50,10 +53,11 @@ def train(
     from training.trainer import Trainer
 
     card = Trainer(pipeline, samples, others, chosen, out).train(described)
+    write_patients(out, list({each.patient for each in samples} - set(card.training_data.pseudonyms)))
     click.echo(
         "\n".join([f"{card.title} is in {out}. {card.method}", *(f"  {each}" for each in card.figures)])
     )
-    click.echo(f'To serve it, set {pipeline} = "{out.resolve()}" under [bundles] in the settings.')
+    click.echo(f"To add it to a node, run `scopenode models install {out}`.")
 
 
 @click.command()
@@ -96,7 +100,61 @@ def experiment(data: Path, out: Path, recipe: str, labelled: float, seeds: int) 
 
 @click.group()
 def dataset() -> None:
-    """Check, import and generate data sets."""
+    """Export, check, import and generate data sets."""
+
+
+@dataset.command()
+@pipeline_argument
+@out_option
+@click.option(
+    "--set-aside",
+    default=0.25,
+    type=click.FloatRange(0, 1),
+    show_default=True,
+    help="The share of new patients to reserve for validation, in this and every later export.",
+)
+@click.option("--labelled-only", is_flag=True, help="Only studies with a review or histology.")
+@click.option("--keep", is_flag=True, help="Spare these studies from the purge, as reviewed ones are.")
+@click.option(
+    "--outlines-from",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="An earlier export, whose corrected outlines to take over.",
+)
+@with_settings
+def export(
+    settings: Settings,
+    pipeline: PipelineName,
+    out: Path,
+    set_aside: float,
+    labelled_only: bool,
+    keep: bool,
+    outlines_from: Path | None,
+) -> None:
+    """Write the node's studies and their reviews as a data set, under pseudonyms."""
+    if out.exists() and any(out.iterdir()):
+        raise UserError(f"{out} is not empty. Choose another folder, or remove it.")
+
+    from dicom_node.ledger.cli import _user
+    from dicom_node.ledger.database import Ledger
+    from training.export import Export, describe
+
+    exported = Export(Ledger(settings), settings.spool, pipeline, out, outlines_from).run(
+        labelled_only, set_aside, keep, _user()
+    )
+    for purpose, name, samples in (
+        ("training", "manifest.csv", exported.training),
+        ("validation", VALIDATION_FILE, exported.validation),
+    ):
+        if samples:
+            click.echo(f"For {purpose}, in {out / name}: ", nl=False)
+            _describe(read_manifest(out / name))
+    for label, device in exported.devices.items():
+        click.echo(f"{label} is {device or 'unnamed'}")
+    if exported.left_out:
+        click.echo(f"Left out: {describe(exported.left_out)}")
+    click.echo(
+        "Text within the field of view stays. Look through the pictures before they leave the hospital."
+    )
 
 
 @dataset.command()
@@ -171,3 +229,7 @@ def _describe(samples: list[Sample]) -> None:
             )
     if outlined := sum(each.region is not None for each in samples):
         click.echo(f"  region: {outlined}")
+    if drafts := sum(each.draft for each in samples):
+        click.echo(
+            f"  the model's outlines, unused until corrected or ticked as checked in labelme: {drafts}"
+        )

@@ -42,9 +42,7 @@ def evaluate(bundle: Bundle, samples: Sequence[Sample], stress: bool, out: Path)
     outputs, given = list(card.outputs), len(samples)
     samples = _unseen(bundle, samples)
 
-    def figures(examined: Sequence[Examined]) -> list[Figure]:
-        return plan.figures(examined, outputs) + share_assessed(examined)
-
+    figures = partial(figures_of, bundle)
     examined = examine(pipeline, samples, range(len(samples)))
     devices = sorted({each.samples[0].device for each in examined})
     by_device = {
@@ -85,6 +83,11 @@ def evaluate(bundle: Bundle, samples: Sequence[Sample], stress: bool, out: Path)
     }
     (out / "figures.json").write_text(json.dumps(columns, indent=2) + "\n")
     return overall
+
+
+def figures_of(bundle: Bundle, examined: Sequence[Examined]) -> list[Figure]:
+    card = bundle.card
+    return plan_for(card.pipeline).figures(examined, list(card.outputs)) + share_assessed(examined)
 
 
 def _unseen(bundle: Bundle, samples: Sequence[Sample]) -> list[Sample]:

@@ -5,19 +5,21 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal
 
 from dicom_node import spellings
 from dicom_node.errors import UserError
+from dicom_node.imaging.clinical import HISTOLOGY, Histology
 from dicom_node.spellings import Spellings
 from dicom_node.spreadsheet import identifier, read_table, refuse
 from models.findings import Clinical, Cytology, Hpv, Location, Stain, Zone
+from training.drafts import is_draft
 
 Part = Literal["train", "validation", "test"]
-Histology = Literal["normal", "LSIL", "HSIL"]
 
+VALIDATION_FILE = "validation.csv"
 PSEUDONYM = re.compile(r"sn-[0-9a-f]{12}")
 """The random name that `dataset export` gives a patient."""
 
@@ -43,6 +45,12 @@ class Sample:
     zone: Zone | None = None
     histology: Histology | None = None
     impression: Histology | None = None
+    draft: bool = field(default=False, repr=False)
+    """Its outline is still the model's own, and so is left out. This is no column."""
+
+    @property
+    def labelled(self) -> bool:
+        return any(label is not None for label in (self.uc, self.location, self.region, self.histology))
 
     @property
     def clinical(self) -> Clinical:
@@ -57,14 +65,6 @@ def _count(written: str) -> int:
 
 YES_NO = Spellings(
     "1 or 0", {True: r"1|y|yes|true|pos(itive)?|uc", False: r"0|n|no|false|neg(ative)?|normal"}
-)
-HISTOLOGY = Spellings(
-    "normal, LSIL or HSIL",
-    {
-        "normal": r"normal|benign|neg(ative)?",
-        "LSIL": r"lsil|cin ?(1|i)",
-        "HSIL": r"hsil|cin ?(2|3|ii|iii|2/3|2 3)",
-    },
 )
 PARSERS: dict[str, Callable[[str], Any]] = {
     "patient": identifier,
@@ -103,7 +103,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "histology": HISTOLOGY,
     "impression": HISTOLOGY,
 }
-HEADINGS = {column.name: [column.name] for column in fields(Sample)} | {
+HEADINGS = {column.name: [column.name] for column in fields(Sample) if column.repr} | {
     "image": ["image", "imagepath", "file", "filename", "path"],
     "patient": ["patient", "patientid", "group", "case", "caseid"],
     "examination": ["examination", "exam", "study", "case", "caseid"],
@@ -185,6 +185,8 @@ def _sample(folder: Path, row: dict[str, str]) -> Sample:
         if values.get("uc") == (mayo == 0):
             raise ValueError(f"uc {row['uc']} contradicts Mayo {mayo}")
         values["uc"] = mayo > 0
+    if "region" in values and is_draft(values["region"]):
+        values["region"], values["draft"] = None, True
     return Sample(**values)
 
 

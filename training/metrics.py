@@ -33,9 +33,24 @@ class Scorer:
         baseline = None if baseline is None else round(baseline, 3)
         self.figures.append(
             Figure(
-                output=self.output, name=name, value=round(value, 3), low=low, high=high, baseline=baseline
+                output=self.output,
+                name=name,
+                value=round(value, 3),
+                low=low,
+                high=high,
+                baseline=baseline,
+                patients=self._patients(measure, rows),
             )
         )
+
+    def _patients(self, measure: Measure, rows: Table) -> int:
+        """Those in a share's denominator, or in the rarer class of an AUC."""
+        groups = [self.owner]
+        if measure is ratio:
+            groups = [self.owner[rows[:, 1] > 0]]
+        elif measure is auc:
+            groups = [self.owner[rows[:, 0] == label] for label in (0, 1)]
+        return min(len(set(group)) for group in groups)
 
     def share(self, name: str, part: ArrayLike, whole: ArrayLike = 1, baseline: float | None = None) -> None:
         self.add(name, ratio, _columns(part, whole), baseline)

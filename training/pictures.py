@@ -10,10 +10,11 @@ from PIL import Image, ImageDraw, ImageOps
 from pydicom.misc import is_dicom
 
 from dicom_node.errors import UserError
+from dicom_node.imaging.clinical import HISTOLOGY
 from dicom_node.imaging.frames import decode
 from dicom_node.imaging.samples import DecodeError
 from models.findings import Mask, Picture, Pixels
-from training.manifest import HISTOLOGY, Sample
+from training.manifest import Sample
 
 MAX_LESIONS = 127
 

@@ -14,9 +14,9 @@ from training.manifest import Sample, examinations
 from training.metrics import Scorer
 from training.pictures import picture_of
 from training.task import chunks
+from training.thresholds import SCREEN
 
 BATCH_SIZE = 8
-SCREEN = "Screening"
 
 
 @dataclass(frozen=True)

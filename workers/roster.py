@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from dicom_node.ledger import bundle_store, bundles
 from dicom_node.ledger.database import Ledger
 from dicom_node.settings import Settings
-from models.card import BundleError, PipelineName, copy_backbones
+from models.card import BundleError, PipelineName
 from workers.analyst import Analyst
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,7 @@ def standing(session: Session, pipeline: PipelineName) -> Standing:
 def load(settings: Settings, pipeline: PipelineName, checksum: str) -> Analyst:
     spool, fault = settings.spool, None
     try:
-        backbones = bundle_store.open_installed(spool, checksum).card.backbones
-        missing = (backbone for backbone in backbones if not backbone.path.is_file())
-        copy_backbones(missing, source=bundle_store.backbones(spool))
+        bundle_store.ready(spool, checksum)
     except BundleError as error:
         fault = error.message
     analyst = Analyst(pipeline, bundle_store.folder(spool, checksum), settings.video_sample_rate)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from sqlalchemy import Select, select, update
 from sqlalchemy.orm import Session
 
-from dicom_node.ledger import audit, clinical, jobs
+from dicom_node.ledger import audit, clinical, findings, jobs
 from dicom_node.ledger.database import Ledger, cause
 from dicom_node.ledger.jobs import Lease, LeaseLostError
 from dicom_node.ledger.shadow import follow_report
@@ -186,3 +186,4 @@ def _record_report(
         input_sha256=input_sha256,
         output_sha256={result.sop_instance_uid: result.sha256 for result in results},
     )
+    findings.record(session, study, assessment)

@@ -23,8 +23,12 @@ def keep(spool: Path, bundle: Bundle) -> None:
     bundle.copy_to(folder(spool, bundle.checksum))
 
 
-def open_installed(spool: Path, checksum: str) -> Bundle:
-    return Bundle.open(folder(spool, checksum), checksum=checksum)
+def ready(spool: Path, checksum: str) -> Bundle:
+    """An installed bundle, checked, with the backbones that this machine lacks fetched from the spool."""
+    bundle = Bundle.open(folder(spool, checksum), checksum=checksum)
+    missing = (backbone for backbone in bundle.card.backbones if not backbone.path.is_file())
+    copy_backbones(missing, source=backbones(spool))
+    return bundle
 
 
 def adopt(session: Session, settings: Settings, pipeline: PipelineName, actor: str) -> InstalledBundle:

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Mapped, Session, mapped_column, relationship
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit
 from dicom_node.ledger.tables import Base, now
-from models.card import Bundle, Card, PipelineName
+from models.card import PIPELINES, Bundle, Card, PipelineName
 
 DIFFERENCES_LISTED = 20
 
@@ -126,7 +126,9 @@ def installed(session: Session) -> Sequence[InstalledBundle]:
 
 
 def find(session: Session, name: str) -> InstalledBundle:
-    """By name, by name and version, or by the start of the checksum."""
+    """By name, by name and version, or by the start of the checksum. A pipeline names its active bundle."""
+    if name in PIPELINES and (bundle := active(session, name)):
+        return bundle
     wanted = " ".join(name.replace(":", " ").casefold().split())
     matches = [
         each

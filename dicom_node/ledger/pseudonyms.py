@@ -1,8 +1,14 @@
 """The names under which patients leave the node in a data set. Only the ledger links the two."""
 
-from sqlalchemy.orm import Mapped, mapped_column
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
 
-from dicom_node.ledger.tables import Base
+from sqlalchemy import select
+from sqlalchemy.orm import Mapped, Session, mapped_column
+
+from dicom_node.ledger.tables import Base, Study
+from dicom_node.spreadsheet import identifier
 
 
 class Pseudonym(Base):
@@ -10,5 +16,30 @@ class Pseudonym(Base):
 
     patient: Mapped[str] = mapped_column(primary_key=True)
     pseudonym: Mapped[str] = mapped_column(unique=True)
-    set_aside: Mapped[bool | None]
+    set_aside: Mapped[bool]
     """For validation, in every export, so that no later bundle learns from them."""
+
+
+def patient_of(study: Study) -> str:
+    """As a manifest would read it. Taking two people for one is harmless here; the reverse is not."""
+    written = study.patient_id or study.patient_name or study.study_uid
+    with suppress(ValueError):
+        return identifier(written)
+    return written
+
+
+def assign(session: Session, kinds: Mapping[str, str], share: float) -> dict[str, Pseudonym]:
+    """By patient. `share` of the newcomers are set aside, at random but evenly over their kinds."""
+    known = {each.patient: each for each in session.scalars(select(Pseudonym))}
+    # Random, so that a pseudonym cannot be worked out from an ID.
+    new = sorted((kinds[each], f"sn-{secrets.token_hex(6)}", each) for each in kinds.keys() - known.keys())
+    for dealt, (_, pseudonym, patient) in enumerate(new, len(known)):
+        set_aside = int((dealt + 1) * share) > int(dealt * share)
+        known[patient] = Pseudonym(patient=patient, pseudonym=pseudonym, set_aside=set_aside)
+        session.add(known[patient])
+    return known
+
+
+def owners(session: Session) -> dict[str, str]:
+    """Each pseudonym's patient."""
+    return {each.pseudonym: each.patient for each in session.scalars(select(Pseudonym))}

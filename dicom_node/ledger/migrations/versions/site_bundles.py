@@ -57,6 +57,6 @@ def upgrade() -> None:
         "pseudonym",
         sa.Column("patient", sa.String(), primary_key=True),
         sa.Column("pseudonym", sa.String(), nullable=False),
-        sa.Column("set_aside", sa.Boolean()),
+        sa.Column("set_aside", sa.Boolean(), nullable=False),
         sa.UniqueConstraint("pseudonym", name="uq_pseudonym_pseudonym"),
     )

@@ -1,0 +1,56 @@
+"""A model's outlines as labelme files. They count as labels only once a person has been over them."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from models.findings import Region
+
+FLAG = "checked"
+STAMP = "scopenodeDraft"
+"""The checksum of the shapes as the model drew them."""
+TOLERANCE = 0.002
+"""How far a polygon may stray, as a share of the picture's height. It saves most of the points to drag."""
+
+
+def write_draft(path: Path, image: Path, region: Region | None, rows: int, columns: int) -> None:
+    import cv2  # Reading a manifest does without it.
+
+    outlines = (
+        cv2.findContours(region.mask(rows, columns).view("u1"), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
+        if region
+        else []
+    )
+    polygons = [cv2.approxPolyDP(each, TOLERANCE * rows, closed=True)[:, 0].tolist() for each in outlines]
+    shapes = [
+        {"label": "lesion", "points": points, "group_id": None, "shape_type": "polygon", "flags": {}}
+        for points in polygons
+        if len(points) > 2
+    ]
+    draft = {"version": "5.0.1", "flags": {FLAG: False}, "shapes": shapes, STAMP: _stamp(shapes)}
+    _write(path, draft | {"imageHeight": rows, "imageWidth": columns}, image)
+
+
+def carry_over(corrected: Path, path: Path, image: Path) -> None:
+    _write(path, json.loads(corrected.read_bytes()), image)
+
+
+def is_draft(path: Path) -> bool:
+    """Neither corrected nor ticked. No model may learn from its own outlines, or be scored on them."""
+    if path.suffix.lower() != ".json":
+        return False
+    try:
+        annotation = json.loads(path.read_bytes())
+        return not annotation["flags"][FLAG] and annotation[STAMP] == _stamp(annotation["shapes"])
+    except (KeyError, TypeError, ValueError):  # Reading its lesions names any fault.
+        return False
+
+
+def _stamp(shapes: list[dict[str, Any]]) -> str:
+    drawn = [(shape["label"], [[round(x), round(y)] for x, y in shape["points"]]) for shape in shapes]
+    return hashlib.sha256(json.dumps(drawn).encode()).hexdigest()[:16]
+
+
+def _write(path: Path, annotation: dict[str, Any], image: Path) -> None:
+    path.write_text(json.dumps(annotation | {"imagePath": image.name, "imageData": None}))
