@@ -94,11 +94,12 @@ class Export:
     def _choose(self, reviewed_only: bool) -> tuple[list[Study], dict[str, str], Counter[str]]:
         """The studies, each patient's kind, and what is left out."""
         studies, kinds, left_out = [], dict[str, str](), Counter[str]()
-        present = exists().where(Image.study_id == Study.id, ~Image.purged)
-        reviewed = exists().where(Review.study_id == Study.id)
-        routed = select(Study, present, reviewed, reviewed.where(Review.uc.is_(True))).where(
-            Study.route == self.pipeline
-        )
+        routed = select(
+            Study,
+            exists().where(Image.study_id == Study.id, ~Image.purged).label("has_images"),
+            exists().where(Review.study_id == Study.id).label("has_reviews"),
+            exists().where(Review.study_id == Study.id, Review.uc.is_(True)).label("has_uc"),
+        ).where(Study.route == self.pipeline)
         with self.ledger.read() as session:
             for study, has_images, has_reviews, has_uc in session.execute(routed.order_by(Study.id)).all():
                 if study.state in UNSETTLED or not has_images:
