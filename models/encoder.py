@@ -1,63 +1,82 @@
-"""The timm network that turns pictures into grids of features."""
+"""The network that turns pictures into grids of features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from models.backbones import FROZEN_BACKBONES
 from models.card import Architecture, Backbone, BundleError, check_installed, file_sha256
+from models.runtime import DEVICE, to_device
+from models.streamlining import Streamlinable, streamlined
 from models.view import Shape, View
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406], device=DEVICE).view(3, 1, 1)
+IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225], device=DEVICE).view(3, 1, 1)
 
-IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
-IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+Reader = Callable[[Tensor, Sequence[int]], list[Tensor]]
+"""From normalised pictures to the grids of some blocks."""
 
 
-class Encoder(nn.Module):
+class TimmReader(nn.Module):
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+        self.widths: Sequence[int] = [block["num_chs"] for block in network.feature_info]
+
+    def forward(self, pictures: Tensor, blocks: Sequence[int]) -> list[Tensor]:
+        grids: list[Tensor] = self.network.forward_intermediates(
+            pictures, indices=list(blocks), norm=True, stop_early=True, intermediates_only=True
+        )
+        return grids
+
+
+class Encoder(Streamlinable):
+    read: Reader
+    """Never a module, so that a frozen network stays out of this one's parameters, state and mode."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
         if architecture.frozen and architecture.backbone:
             check_installed([architecture.backbone])
-            network = _shared(architecture.backbone, architecture.input_size)
+            self.read, widths = _shared(architecture.backbone, torch.float32)
         else:
-            network = self.trained = _create(
-                architecture.encoder, architecture.input_size, **architecture.options
-            )
-        # A bound method, so that a frozen network stays out of this module's parameters, state and mode.
-        self._grids = network.forward_intermediates
-        self.widths: list[int] = [network.feature_info[block]["num_chs"] for block in architecture.blocks]
+            self.trained = _create(architecture.encoder, architecture.input_size, **architecture.options)
+            reader = TimmReader(self.trained)
+            self.read, widths = reader.forward, reader.widths
+        self.widths = [widths[block] for block in architecture.blocks]
         self.width = sum(self.widths)
 
     def start_from_backbone(self) -> None:
         architecture = self.architecture
         if architecture.backbone and not architecture.frozen:
-            self.trained.load_state_dict(_public(architecture.backbone, architecture.input_size).state_dict())
+            public = public_network(architecture.backbone, architecture.input_size)
+            self.trained.load_state_dict(public.state_dict())
+
+    def streamline(self, precision: torch.dtype) -> None:
+        if self.architecture.frozen and self.architecture.backbone:
+            self.read, _ = _shared(self.architecture.backbone, precision)
+        else:
+            self.read = streamlined(TimmReader(self.trained), precision).forward
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
         """From pictures x RGB x rows x columns, in 0 to 1, to a grid for each of the chosen blocks."""
-        normalised = (pictures - IMAGENET_MEAN.to(pictures.device)) / IMAGENET_STD.to(pictures.device)
-        grids: list[Tensor] = self._grids(
-            normalised.contiguous(memory_format=torch.channels_last),
-            indices=list(self.architecture.blocks),
-            norm=True,
-            stop_early=True,
-            intermediates_only=True,
-        )
-        return grids
+        normalised = (pictures - IMAGENET_MEAN) / IMAGENET_STD
+        return self.read(normalised.contiguous(memory_format=torch.channels_last), self.architecture.blocks)
 
 
-def as_tensors(views: Sequence[View]) -> tuple[Tensor, Tensor]:
-    """Pictures, and where they show tissue."""
-    pixels = torch.from_numpy(np.stack([view.pixels for view in views])).to(DEVICE)
-    tissue = torch.from_numpy(np.stack([view.tissue for view in views])).to(DEVICE)
-    return pixels.permute(0, 3, 1, 2) / 255, tissue[:, None].float()
+def pictures_of(views: Sequence[View]) -> Tensor:
+    return to_device(np.stack([view.pixels for view in views])).permute(0, 3, 1, 2) / 255
+
+
+def tissue_of(views: Sequence[View]) -> Tensor:
+    return to_device(np.stack([view.tissue for view in views]))[:, None].float()
 
 
 def fuse(grids: Sequence[Tensor]) -> Tensor:
@@ -66,7 +85,10 @@ def fuse(grids: Sequence[Tensor]) -> Tensor:
 
 
 def coarsen(planes: Tensor, like: Tensor) -> Tensor:
-    return functional.adaptive_avg_pool2d(planes, (like.shape[-2], like.shape[-1]))
+    rows, columns = like.shape[-2:]
+    if planes.shape[-2:] == (rows, columns):
+        return planes
+    return functional.adaptive_avg_pool2d(planes, (rows, columns))
 
 
 def tissue_mean(grid: Tensor, tissue: Tensor) -> Tensor:
@@ -74,20 +96,31 @@ def tissue_mean(grid: Tensor, tissue: Tensor) -> Tensor:
     return (grid * share).sum(dim=(-2, -1)) / share.sum(dim=(-2, -1)).clamp(min=1e-6)
 
 
-def _create(name: str, size: Shape, **options: Any) -> Any:
+def public_network(backbone: Backbone, size: Shape | None = None) -> Any:
+    weights = {"file": str(_intact(backbone))}
+    return _create(backbone.name, size, pretrained=True, pretrained_cfg_overlay=weights)
+
+
+def _create(name: str, size: Shape | None, **options: Any) -> Any:
+    import timm  # It takes seconds, and the reference bundles do without.
+
     if name.startswith("vit"):  # Its position embedding depends on the size.
         options["img_size"] = size
     return timm.create_model(name, num_classes=0, **options).to(memory_format=torch.channels_last)
 
 
-def _public(backbone: Backbone, size: Shape) -> Any:
+def _intact(backbone: Backbone) -> Path:
     check_installed([backbone])
     if file_sha256(backbone.path) != backbone.sha256:
         name = backbone.name
         raise BundleError(f"The backbone {name} is damaged. Run `scopenode models install {name}`.")
-    return _create(backbone.name, size, pretrained=True, pretrained_cfg_overlay={"file": str(backbone.path)})
+    return backbone.path
 
 
 @cache
-def _shared(backbone: Backbone, size: Shape) -> Any:
-    return _public(backbone, size).eval().requires_grad_(False).to(DEVICE)
+def _shared(backbone: Backbone, precision: torch.dtype) -> tuple[Reader, Sequence[int]]:
+    """A frozen backbone, and the width of each of its blocks."""
+    if kind := FROZEN_BACKBONES.get(backbone.name):
+        return kind(_intact(backbone), precision), kind.widths
+    reader = TimmReader(public_network(backbone)).eval().to(DEVICE)
+    return streamlined(reader, precision).requires_grad_(False).forward, reader.widths

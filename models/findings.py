@@ -83,12 +83,12 @@ class Region(BaseModel):
         return cls(kind=kind, box=box, scores_png=png.getvalue())
 
     def mask(self, rows: int, columns: int) -> Mask:
+        import cv2  # The receiver reads findings, but never draws them.
+
         left, top, right, bottom = self.box.in_pixels(rows, columns)
-        scores = Image.open(BytesIO(self.scores_png))
+        scores = cv2.resize(np.asarray(Image.open(BytesIO(self.scores_png))), (right - left, bottom - top))
         mask = np.zeros((rows, columns), bool)
-        mask[top:bottom, left:right] = (
-            np.asarray(scores.resize((right - left, bottom - top), Image.Resampling.BILINEAR)) >= 128
-        )
+        np.greater_equal(scores, 128, out=mask[top:bottom, left:right])
         return mask
 
 

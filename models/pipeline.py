@@ -1,7 +1,7 @@
 """What every pipeline does, and how one is loaded from its bundle."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import ClassVar
@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from models.card import WEIGHTS_FILE, Architecture, Bundle, BundleError, Figure, PipelineName
-from models.encoder import DEVICE, Encoder, as_tensors, fuse, tissue_mean
+from models.encoder import Encoder, fuse, pictures_of, tissue_mean, tissue_of
 from models.findings import (
     NOTHING_ASSESSED,
     WORKING_SIZE,
@@ -23,7 +23,9 @@ from models.findings import (
     Pixels,
     Summary,
 )
+from models.runtime import DEVICE, fastest_precision, fastest_runtime
 from models.screen import Screen
+from models.streamlining import Streamlinable
 from models.view import View, cut
 
 
@@ -44,7 +46,7 @@ class Batch:
     def __init__(self, subjects: Sequence[Subject]) -> None:
         self.subjects = subjects
         self._views: dict[object, list[View]] = {}
-        self._grids: dict[object, list[Tensor]] = {}
+        self._grids: dict[object, tuple[list[Tensor], Tensor]] = {}
 
     def views(self, encoder: Encoder) -> list[View]:
         spec = encoder.architecture
@@ -55,14 +57,15 @@ class Batch:
     def encode(self, encoder: Encoder, rows: Sequence[int]) -> tuple[list[View], list[Tensor], Tensor]:
         """Views, feature grids and tissue masks of some of the subjects."""
         views = [self.views(encoder)[row] for row in rows]
-        pictures, tissue = as_tensors(views)
         spec = encoder.architecture
         if not spec.frozen:
-            return views, encoder(pictures), tissue
+            return views, encoder(pictures_of(views)), tissue_of(views)
         key = spec.encoder, spec.blocks, spec.input_size, spec.keep_aspect
         if key not in self._grids:
-            self._grids[key] = encoder(as_tensors(self.views(encoder))[0])
-        return views, [grid[list(rows)] for grid in self._grids[key]], tissue
+            self._grids[key] = encoder(pictures_of(self.views(encoder))), tissue_of(self.views(encoder))
+        grids, tissue = self._grids[key]
+        chosen = slice(None) if list(rows) == list(range(len(self.subjects))) else list(rows)
+        return views, [grid[chosen] for grid in grids], tissue[chosen]
 
 
 class Pipeline(ABC):
@@ -110,9 +113,13 @@ class Pipeline(ABC):
             return NotAssessed(reason="the model learnt only from generated images, and this one is real")
         return self.find(picture)
 
+    def assess(self, pictures: Iterable[Picture | NotAssessed]) -> list[Outcome]:
+        """Given a generator, it holds only a few pictures at once, and works while the next are made."""
+        return list(fastest_runtime().map(self.assess_batch, pictures))
+
     @torch.inference_mode()
-    def assess(self, pictures: Sequence[Picture]) -> list[Outcome]:
-        found = list(map(self.admit, pictures))
+    def assess_batch(self, pictures: Sequence[Picture | NotAssessed]) -> list[Outcome]:
+        found = [self.admit(each) if isinstance(each, Picture) else each for each in pictures]
         subjects = [each for each in found if isinstance(each, Subject)]
         outcomes = iter(self._assess(Batch(subjects)) if subjects else [])
         return [next(outcomes) if isinstance(each, Subject) else each for each in found]
@@ -120,7 +127,7 @@ class Pipeline(ABC):
     def _assess(self, batch: Batch) -> list[Outcome]:
         views, grids, tissue = batch.encode(self.screen.encoder, range(len(batch.subjects)))
         objections = [
-            self.screen.objection(view.sharpness(), features, self.subject)
+            self.screen.objection(view.sharpness, features, self.subject)
             for view, features in zip(views, tissue_mean(fuse(grids), tissue), strict=True)
         ]
         passed = [row for row, objection in enumerate(objections) if not objection]
@@ -133,7 +140,16 @@ def pipeline_type(name: PipelineName) -> type[Pipeline]:
     return kind
 
 
-def load(bundle: Bundle) -> Pipeline:
+def load(bundle: Bundle, precision: torch.dtype | None = None) -> Pipeline:
+    """Ready to serve, by default in the precision that is fastest here."""
+    pipeline = as_trained(bundle)
+    for module in list(pipeline.weights.modules()):
+        if isinstance(module, Streamlinable):
+            module.streamline(precision or fastest_precision())
+    return pipeline
+
+
+def as_trained(bundle: Bundle) -> Pipeline:
     card, kind = bundle.card, pipeline_type(bundle.card.pipeline)
     try:
         networks = {

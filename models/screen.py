@@ -30,6 +30,7 @@ class Screen(nn.Module):
     def objection(self, sharpness: float, features: Tensor, subject: str) -> str | None:
         if sharpness < self.min_sharpness:
             return "the image is too blurred"
-        if self.distance(features) > self.max_distance or self.other_anatomy(features) > 0:
+        # Worded so that features that are not numbers fail.
+        if not (self.distance(features) <= self.max_distance and self.other_anatomy(features) <= 0):
             return f"the image is unlike the {subject} that the model learnt from"
         return None

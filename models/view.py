@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -43,6 +45,7 @@ class View:
             float(np.interp(y, [rows.start, rows.stop], [box.top, box.bottom])),
         )
 
+    @cached_property
     def sharpness(self) -> float:
         """Fine detail as a share of coarse detail, which exposure and contrast do not change."""
         green = self.pixels[..., 1].astype(np.float32)
@@ -53,12 +56,18 @@ class View:
         return float(np.sqrt(fine / (coarse + inside.sum() + 1)))
 
 
-def find_field(pixels: Pixels, is_tissue: Callable[[Pixels], Mask]) -> Pixels | NotAssessed:
+class Field(NamedTuple):
+    area: Pixels
+    thumbnail: Pixels
+    """The picture at the size of that mask."""
+
+
+def find_field(pixels: Pixels, is_tissue: Callable[[Pixels], Mask]) -> Field | NotAssessed:
     """A coarse mask of the largest stretch of tissue, with what it encloses: lumen, glare, instruments."""
     if min(pixels.shape[:2]) < MIN_SIDE:
         return NotAssessed(reason=f"the image is under {MIN_SIDE} pixels on a side")
     small = resize(pixels, SEARCH_SHAPE)
-    if small.std(axis=(0, 1)).max() < 2:
+    if cv2.meanStdDev(small)[1].max() < 2:
         return NotAssessed(reason="the image is blank")
     solid = cv2.morphologyEx(is_tissue(small).astype(np.uint8), cv2.MORPH_OPEN, np.ones((5, 5), np.uint8))
     outlines, _ = cv2.findContours(solid, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
@@ -67,7 +76,7 @@ def find_field(pixels: Pixels, is_tissue: Callable[[Pixels], Mask]) -> Pixels | 
         cv2.drawContours(field, [max(outlines, key=cv2.contourArea)], 0, 255, cv2.FILLED)
     if np.mean(field > 0) < MIN_TISSUE_SHARE:
         return NotAssessed(reason="the image shows too little tissue in white light")
-    return field
+    return Field(field, small)
 
 
 def reddish(pixels: Pixels) -> Mask:

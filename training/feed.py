@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from models.encoder import DEVICE, Encoder, coarsen, fuse, tissue_mean
+from models.encoder import Encoder, coarsen, fuse, tissue_mean
 from models.findings import Pixels
+from models.runtime import DEVICE
 from models.view import View
 from training.augment import augment
 from training.manifest import Sample
@@ -43,7 +44,7 @@ class Feed:
                 self._layers[row] = np.dstack(
                     [view.pixels, view.tissue, 0 * view.tissue if lesions is None else lesions]
                 )
-                self.sharpness[row] = view.sharpness()
+                self.sharpness[row] = view.sharpness
 
     def usable(self, rows: Iterable[int]) -> list[int]:
         return [row for row in rows if row in self.sharpness]

@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 from tqdm import trange
 
 from dicom_node.errors import UserError
-from models.encoder import DEVICE
+from models.runtime import DEVICE
 from training import plots
 from training.recipe import NetworkRecipe
 

@@ -14,7 +14,8 @@ from torch import nn
 
 from models.calibration import Calibration
 from models.card import Figure, PipelineName
-from models.encoder import DEVICE, Encoder
+from models.encoder import Encoder
+from models.runtime import DEVICE
 from training.manifest import Sample
 from training.recipe import NetworkRecipe
 from training.splits import Split

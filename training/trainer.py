@@ -21,7 +21,7 @@ from models.card import (
 )
 from models.pipeline import Pipeline, pipeline_type
 from training.generated import write_plain_cases
-from training.manifest import Sample
+from training.manifest import Sample, pseudonyms_of
 from training.prediction import examine, share_assessed
 from training.recipe import About, Recipe
 from training.run_folder import claim, hashes_of
@@ -179,6 +179,7 @@ class Trainer:
                 generated_images=len(self.samples) - real,
                 patients=len({each.patient for each in self.given}),
                 sources=about.sources,
+                pseudonyms=pseudonyms_of(self.given),
                 fingerprints=tuple(sorted(self.hashes[row] for row in seen)),
             ),
         )

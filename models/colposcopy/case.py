@@ -8,8 +8,8 @@ from models.colposcopy.classifier import STAINS, CaseClassifier, clinical_code
 from models.colposcopy.detector import MAX_SITES
 from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, LSIL
 from models.colposcopy.stain import COLOUR, ORDER
-from models.encoder import DEVICE
 from models.findings import NO_MODEL, Clinical, Finding, Outcome, Site, Stain, Summary, percent
+from models.runtime import DEVICE
 
 Findings = dict[int, Finding]
 """By place in the study, from 0."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from models.colposcopy.stain import stain_of
 from models.findings import Mask, NotAssessed, Picture, Pixels, Stain
 from models.pipeline import Subject
-from models.view import SEARCH_SHAPE, find_field, resize
+from models.view import SEARCH_SHAPE, find_field
 
 # Candidate rims, in half heights of the field: offset across, offset down, radius and stretch.
 ELLIPSES = np.array(
@@ -31,6 +31,7 @@ CLEAR_RIM = 0.25
 """A fall in log brightness beyond which an edge counts no more, so that a speculum's does not win."""
 OS_SPREAD = 0.28
 MAX_GLARE = 0.2
+DARK = 16
 
 
 @dataclass(frozen=True)
@@ -99,13 +100,12 @@ class Colpophotograph(Subject):
 
 
 def find_colpophotograph(picture: Picture) -> Colpophotograph | NotAssessed:
-    field = find_field(picture.pixels, lambda pixels: np.asarray(pixels.max(axis=-1) > 16))
+    field = find_field(picture.pixels, lambda pixels: cv2.inRange(pixels, (0, 0, 0), (DARK,) * 3) == 0)
     if isinstance(field, NotAssessed):
         return field
     stain, basis = stain_of(picture)
     if stain not in ("acetic", "iodine"):
         return NotAssessed(reason=f"no model reads {stain} images (told by {basis})")
-    thumbnail = resize(picture.pixels, SEARCH_SHAPE)
-    if np.mean(thumbnail[30:-30, 30:-30].min(axis=-1) > 240) > MAX_GLARE:
+    if np.mean(field.thumbnail[30:-30, 30:-30].min(axis=-1) > 240) > MAX_GLARE:
         return NotAssessed(reason="glare hides too much of the image")
-    return Colpophotograph(picture.pixels, field, stain, basis, thumbnail)
+    return Colpophotograph(picture.pixels, field.area, stain, basis, field.thumbnail)

@@ -2,15 +2,14 @@
 
 from collections import OrderedDict
 
+import torch
 from torch import Tensor, nn
-from torchvision.models.detection import MaskRCNN
-from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
-from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
-from torchvision.ops import FeaturePyramidNetwork
 
 from models.card import Architecture
+from models.colposcopy.box_sampler import BoxSampler
 from models.encoder import Encoder
+from models.runtime import DEVICE
+from models.streamlining import Streamlinable, streamlined
 
 MAX_SITES = 3
 CLASSES = 2
@@ -18,28 +17,34 @@ CLASSES = 2
 
 
 class Pyramid(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, encoder: Encoder, pyramid: nn.Module) -> None:
         super().__init__()
-        self.encoder, self.out_channels = Encoder(architecture), architecture.width
-        self.pyramid = FeaturePyramidNetwork(self.encoder.widths, architecture.width)
+        self.encoder, self.pyramid, self.out_channels = encoder, pyramid, encoder.architecture.width
 
     def forward(self, pictures: Tensor) -> dict[str, Tensor]:
         levels = OrderedDict((str(level), grid) for level, grid in enumerate(self.encoder(pictures)))
         return OrderedDict(self.pyramid(levels))
 
 
-class Detector(nn.Module):
+class Detector(Streamlinable):
     """At width 256 its heads and numbers of proposals are torchvision's usual ones; they shrink with it."""
 
     def __init__(self, architecture: Architecture) -> None:
+        # Importing torchvision takes seconds, and most bundles have no detector.
+        from torchvision.models.detection.anchor_utils import AnchorGenerator
+        from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+        from torchvision.models.detection.mask_rcnn import MaskRCNN, MaskRCNNHeads, MaskRCNNPredictor
+        from torchvision.ops import FeaturePyramidNetwork
+
         super().__init__()
+        encoder = Encoder(architecture)
         width, side, levels = architecture.width, min(architecture.input_size), len(architecture.blocks)
         # The coarsest level's anchors span about half of the picture.
         sizes = tuple(
             (side / 2 ** (levels - level), side / 2 ** (levels - level - 0.5)) for level in range(levels)
         )
         self.network = MaskRCNN(
-            Pyramid(architecture),
+            Pyramid(encoder, FeaturePyramidNetwork(encoder.widths, width)),
             min_size=side,
             max_size=max(architecture.input_size),
             image_mean=[0, 0, 0],  # The encoder normalises.
@@ -57,6 +62,15 @@ class Detector(nn.Module):
             mask_head=MaskRCNNHeads(width, [width] * 4, dilation=1),
             mask_predictor=MaskRCNNPredictor(width, width, CLASSES),
         )
+
+    def streamline(self, precision: torch.dtype) -> None:
+        for name in "backbone.pyramid", "rpn.head", "roi_heads.box_head", "roi_heads.mask_head":
+            self.network.set_submodule(name, streamlined(self.network.get_submodule(name), precision))
+        if DEVICE.type == "cpu":
+            heads = self.network.roi_heads
+            heads.box_roi_pool, heads.mask_roi_pool = map(
+                BoxSampler, (heads.box_roi_pool, heads.mask_roi_pool)
+            )
 
     @property
     def encoder(self) -> Encoder:

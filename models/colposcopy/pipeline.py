@@ -12,7 +12,7 @@ from models.colposcopy.detector import Detector
 from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, PPV, REGION_KINDS
 from models.colposcopy.segmenter import Segmenter
 from models.colposcopy.sites import acetowhite_sites, detected_sites
-from models.encoder import as_tensors
+from models.encoder import pictures_of
 from models.findings import (
     NO_MODEL,
     Clinical,
@@ -66,7 +66,7 @@ class ColposcopyPipeline(Pipeline):
                 positive=None,
                 field_of_view=views[row].box,
                 traits={"stain": photographs[row].stain, "stain_basis": photographs[row].stain_basis},
-                notes={"sharpness": [views[row].sharpness()]},
+                notes={"sharpness": [views[row].sharpness]},
             )
             for row in rows
         }
@@ -113,7 +113,7 @@ class ColposcopyPipeline(Pipeline):
             return
         for row in rows:  # One at a time: at full size, a batch gains nothing and takes gigabytes.
             view = batch.views(detector.encoder)[row]
-            [detections] = detector.network(list(as_tensors([view])[0]))
+            [detections] = detector.network(list(pictures_of([view])))
             sites = detected_sites(cast(Colpophotograph, batch.subjects[row]), view, detections)
             findings[row] = findings[row].but(sites=self._with_ppv(sites, HSIL_SITES[stain]))
 

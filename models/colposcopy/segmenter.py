@@ -8,18 +8,23 @@ from torch.nn import functional
 
 from models.card import Architecture
 from models.encoder import Encoder, fuse
+from models.streamlining import Streamlinable, streamlined
 
 
-class Segmenter(nn.Module):
+class Segmenter(Streamlinable):
     """Yuan et al.'s U-Net or, on a frozen encoder, a head small enough for a hundred cases."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.encoder = Encoder(architecture)
-        self.decoder = (PatchDecoder if architecture.frozen else UNetDecoder)(
+        self.decoder: nn.Module = (PatchDecoder if architecture.frozen else UNetDecoder)(
             self.encoder.widths, architecture.width
         )
         self.threshold = nn.Buffer(torch.tensor(0.5))
+
+    def streamline(self, precision: torch.dtype) -> None:
+        if isinstance(self.decoder, UNetDecoder):
+            self.decoder.stages = nn.ModuleList(streamlined(each, precision) for each in self.decoder.stages)
 
     def forward(self, grids: Sequence[Tensor]) -> Tensor:
         """Logits, on the finest grid that the decoder has."""

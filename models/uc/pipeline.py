@@ -59,7 +59,7 @@ class UcPipeline(Pipeline):
     @staticmethod
     def find(picture: Picture) -> Mucosa | NotAssessed:
         field = find_field(picture.pixels, reddish)
-        return field if isinstance(field, NotAssessed) else Mucosa(picture.pixels, field)
+        return field if isinstance(field, NotAssessed) else Mucosa(picture.pixels, field.area)
 
     def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
         network = self.network

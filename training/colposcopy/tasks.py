@@ -16,8 +16,9 @@ from models.colposcopy.classifier import STAINS, CaseClassifier, clinical_code
 from models.colposcopy.detector import Detector
 from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, LSIL
 from models.colposcopy.segmenter import Segmenter
-from models.encoder import DEVICE, coarsen
+from models.encoder import coarsen
 from models.findings import Clinical, NotAssessed, Stain
+from models.runtime import DEVICE
 from training import metrics
 from training.feed import Feed, Prepared
 from training.loop import optimise

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dicom_node.errors import UserError
-from models.encoder import DEVICE
 from models.findings import NotAssessed
+from models.runtime import DEVICE
 from models.uc.network import LOCATIONS, UcNetwork
 from models.uc.pipeline import LOCATION, MAYO, UC, UcPipeline
 from models.uc.smoothing import smooth

@@ -1,0 +1,91 @@
+"""How this machine runs networks: on what, in which precision, and how many pictures at once."""
+
+import ctypes
+import platform
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+MAX_LANES = 4
+"""Each takes memory of its own: half a gigabyte with the largest networks."""
+GPU_BATCH_SIZE = 8
+
+
+def fastest_precision() -> torch.dtype:
+    """Without instructions for bf16, a CPU emulates it, several times slower than fp32."""
+    if DEVICE.type == "cuda":
+        return torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor's pages back at once. Fetching them anew takes a tenth of a pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # From malloc.h.
+        for option, megabytes in (trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32):
+            ctypes.CDLL(None).mallopt(option, megabytes << 20)
+
+
+def to_device(array: NDArray[Any]) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(DEVICE, non_blocking=True) if DEVICE.type == "cuda" else tensor
+
+
+@dataclass
+class Runtime:
+    """Lanes are threads. Each takes a batch from pixels to findings, so that no core waits for another."""
+
+    lanes: int
+    cores_per_lane: int
+    batch_size: int
+
+    def map(
+        self, work: Callable[[Sequence[Item]], Sequence[Answer]], items: Iterable[Item]
+    ) -> Iterator[Answer]:
+        """In order. `items` are drawn while the lanes work, but only a few batches ahead."""
+        remaining, running = iter(items), deque[Future[Sequence[Answer]]]()
+        while batch := list(islice(remaining, self.batch_size)):
+            running.append(self._pool.submit(self._within_memory, work, batch))
+            if len(running) > 2 * self.lanes:
+                yield from running.popleft().result()
+        while running:
+            yield from running.popleft().result()
+
+    def _within_memory(
+        self, work: Callable[[Sequence[Item]], Sequence[Answer]], batch: Sequence[Item]
+    ) -> Sequence[Answer]:
+        try:
+            return work(batch)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+        # Outside the handler, whose traceback holds on to the failed batch's tensors.
+        half = len(batch) // 2
+        self.batch_size = min(self.batch_size, half)
+        return [*self._within_memory(work, batch[:half]), *self._within_memory(work, batch[half:])]
+
+    @cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(self.lanes, "lane", torch.set_num_threads, (self.cores_per_lane,))
+
+
+@cache
+def fastest_runtime() -> Runtime:
+    """A CPU takes pictures singly: that is as fast as a batch, and no answer can depend on its neighbours."""
+    keep_freed_memory()
+    cores = torch.get_num_threads()
+    lanes = max(count for count in range(1, MAX_LANES + 1) if cores % count == 0)
+    return Runtime(lanes, cores // lanes, GPU_BATCH_SIZE if DEVICE.type == "cuda" else 1)
