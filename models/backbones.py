@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from math import isqrt
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from safetensors import safe_open
@@ -25,7 +25,7 @@ class FrozenBackbone(ABC):
 
     def __init__(self, path: Path, precision: torch.dtype) -> None:
         self.precision = precision
-        self._file = safe_open(path, "pt")
+        self._file: Any = safe_open(path, "pt")
         self._weights: dict[str, Tensor] = {}
 
     @abstractmethod
@@ -46,9 +46,10 @@ class FrozenBackbone(ABC):
     def norm(self, name: str, features: Tensor) -> Tensor:
         return functional.layer_norm(features, features.shape[-1:], *self.layer(name), EPSILON)
 
-    def convolve(self, name: str, grid: Tensor, **options: int) -> Tensor:
+    def convolve(self, name: str, grid: Tensor, stride: int = 1, padding: int = 0, groups: int = 1) -> Tensor:
         """Channels come last in both grids."""
-        return functional.conv2d(grid.movedim(-1, 1), *self.layer(name), **options).movedim(1, -1)
+        weight, bias = self.layer(name)
+        return functional.conv2d(grid.movedim(-1, 1), weight, bias, stride, padding, 1, groups).movedim(1, -1)
 
     def perceptron(self, name: str, features: Tensor) -> Tensor:
         return self.linear(f"{name}.fc2", torch.ops.aten.gelu_(self.linear(f"{name}.fc1", features)))

@@ -115,7 +115,7 @@ def streamlined(network: nn.Module, precision: torch.dtype) -> nn.Module:
                 if type(layer) is nn.Conv2d and type(next_layer) is nn.BatchNorm2d:
                     parent.set_submodule(name, fuse_conv_bn_eval(layer, next_layer))
                     parent.set_submodule(next_name, nn.Identity())
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.to(memory_format=torch.channels_last)
     if precision != torch.float32:
         return HalfPrecision(network, precision)
     for name, layer in list(network.named_modules()):

@@ -1,9 +1,9 @@
 """From a study's files to its assessment: the one path that tasks and `analyze` share."""
 
 import hashlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,13 +24,17 @@ from models.findings import (
     NotAssessed,
     Outcome,
     Picture,
+    Pixels,
     Summary,
 )
 
 if TYPE_CHECKING:
     from models.pipeline import Pipeline
 
-BATCH_SIZE = 8
+BATCH_SIZE = 16
+"""Images between two writes to the ledger."""
+PICTURES_KEPT = 64
+"""For overlays, which then need not decode them again."""
 
 
 class AssessedImage(NamedTuple):
@@ -49,6 +53,7 @@ class Analyst:
         self.bundle: Bundle | None = None
         self.model: Pipeline | None = None
         self.fault: str | None = None
+        self._recent = deque[tuple[tuple[Path, int], Pixels]](maxlen=PICTURES_KEPT)
         try:
             bundle = Bundle.open(bundle_folder, pipeline)
             self.bundle, self.model = bundle, load(bundle)
@@ -60,25 +65,28 @@ class Analyst:
         return self.bundle.checksum if self.bundle else NO_MODEL
 
     def assess(self, paths: Sequence[Path]) -> list[list[FrameAssessment]]:
-        """Every frame of each file, in batches that span files, with one batch in memory at a time."""
-        assessed: list[list[FrameAssessment]] = [[] for _ in paths]
+        """Every frame of each file. The next are decoded while the model works, and few are held at once."""
         size = self.model.working_size if self.model else WORKING_SIZE
-        frames = (
-            (index, *frame)
-            for index, path in enumerate(paths)
-            for frame in pictures(path, size, self.video_sample_rate)
-        )
-        while batch := list(islice(frames, BATCH_SIZE)):
-            outcomes = iter(self._outcomes([each for *_, each in batch if isinstance(each, Picture)]))
-            for index, frame, picture in batch:
-                outcome = next(outcomes) if isinstance(picture, Picture) else picture
-                assessed[index].append(
-                    FrameAssessment(frame=frame, decoded=isinstance(picture, Picture), outcome=outcome)
-                )
+        places: list[tuple[int, int, bool]] = []
+
+        def decoded() -> Iterator[Picture | NotAssessed]:
+            for index, path in enumerate(paths):
+                for frame, picture in pictures(path, size, self.video_sample_rate):
+                    places.append((index, frame, isinstance(picture, Picture)))
+                    if isinstance(picture, Picture) and size == WORKING_SIZE:  # As overlays would decode it.
+                        self._recent.append(((path, frame), picture.pixels))
+                    yield picture
+
+        outcomes = self._outcomes(decoded())
+        assessed: list[list[FrameAssessment]] = [[] for _ in paths]
+        for (index, frame, was_decoded), outcome in zip(places, outcomes, strict=True):
+            assessed[index].append(FrameAssessment(frame=frame, decoded=was_decoded, outcome=outcome))
         return assessed
 
-    def _outcomes(self, batch: list[Picture]) -> Sequence[Outcome]:
-        return self.model.assess(batch) if self.model else [NotAssessed(reason=NO_MODEL)] * len(batch)
+    def _outcomes(self, frames: Iterator[Picture | NotAssessed]) -> list[Outcome]:
+        if self.model:
+            return self.model.assess(frames)
+        return [NotAssessed(reason=NO_MODEL) if isinstance(each, Picture) else each for each in frames]
 
     def conclude(self, images: Sequence[AssessedImage], exported: Clinical) -> StudyAssessment:
         """`exported` values, from a laboratory, override those in the headers."""
@@ -86,8 +94,10 @@ class Analyst:
         outcomes = [still.outcome for still in stills]
         known = clinical.combined(clinical.from_headers(still.header for still in stills), exported)
         summary = self.model.summarise(outcomes, known) if self.model else Summary(NOTHING_ASSESSED, outcomes)
+        kept = dict(self._recent)
         stills = [
-            replace(still, outcome=outcome) for still, outcome in zip(stills, summary.outcomes, strict=True)
+            replace(still, outcome=outcome, pixels=kept.get((still.path, still.frame)))
+            for still, outcome in zip(stills, summary.outcomes, strict=True)
         ]
         inputs = [
             self.pipeline,

@@ -46,10 +46,10 @@ class BoxSampler(nn.Module):
             mode="sum",
             per_sample_weights=weights.flatten(3).flatten(0, 2),
         )
-        return pooled.unflatten(0, cells.shape[:3]).movedim(-1, 1)
+        return pooled.view(*cells.shape[:3], pooled.shape[1]).movedim(-1, 1)
 
     def _neighbours(self, start: Tensor, end: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
-        """Along one axis, for each box and bin: the cells on either side of each sample, and their weights."""
+        """Along one axis, by box and bin: the cells on either side of each sample, and their weights."""
         count, last = self.bins * self.samples, size[:, None] - 1
         points = start[:, None] + (end - start).clamp(min=1)[:, None] * (torch.arange(count) + 0.5) / count
         share = (points <= last + 1) / self.samples
