@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+from dicom_node.ledger import jobs
+from dicom_node.ledger.database import Ledger
 from dicom_node.service import PausedError
 from dicom_node.settings import Settings
 
@@ -12,7 +14,8 @@ DRAIN_SECONDS = 10
 
 
 class EmbeddedWorker:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        self.ledger = ledger
         shared = settings.model_dump(
             mode="json", include={"data_dir", "spool_dir", "database_url", "bundles", "video_sample_rate"}
         )
@@ -30,6 +33,8 @@ class EmbeddedWorker:
 
     def keep_running(self) -> None:
         if self.process is None:
+            with self.ledger.write() as session:
+                jobs.end_leases(session)
             # In its own session, so that Ctrl-C reaches only the node. It exits when its input closes.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "workers.embedded"],

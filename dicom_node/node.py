@@ -4,24 +4,29 @@ import errno
 import logging
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import uvicorn
 from sqlalchemy.exc import SQLAlchemyError
 
-from dicom_node import __version__, service, sweeper
+from dicom_node import __version__, sweeper
 from dicom_node.console.app import create_app
 from dicom_node.embedded_worker import EmbeddedWorker
 from dicom_node.errors import UserError
-from dicom_node.ledger import audit, outbox
+from dicom_node.ledger import audit, bundle_store, outbox, purge
+from dicom_node.ledger.bundles import InstalledBundle
+from dicom_node.ledger.checkpoints import Checkpoints
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.spool import Spool
+from dicom_node.network.arrival import Reception
 from dicom_node.network.courier import Courier
 from dicom_node.network.receiver import Receiver
+from dicom_node.network.syslog import Forwarder
+from dicom_node.service import Duty
 from dicom_node.settings import Settings
-from models.card import PIPELINES, Bundle, BundleError, check_installed
+from models.card import BundleError, check_installed, copy_backbones
 
 log = logging.getLogger(__name__)
 
@@ -32,35 +37,30 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
         # Both ports first: if another node has them, its files must be left alone.
         _listen(settings.host, settings.port, "--port").close()
         http_socket = stack.enter_context(_listen(settings.http_host, settings.http_port, "--http-port"))
-        bundles = (
-            [] if settings.broker_url else [Bundle.open(settings.bundle_folder(p), p) for p in PIPELINES]
+
+        ledger, spool, checkpoints = (
+            Ledger(settings, create=True),
+            Spool(settings.spool),
+            Checkpoints(settings),
         )
-
-        settings.data_dir.mkdir(parents=True, exist_ok=True)
-        ledger, spool = Ledger(settings, create=True), Spool(settings.spool)
+        checkpoints.create_key()
         with ledger.write() as session:
-            audit.record(session, "node.started", version=__version__)
+            audit.record(session, "node.started", version=__version__, audit_key=checkpoints.public_key)
             outbox.redirect_orphans(session, settings.destinations)
-        stack.callback(_record_stop, ledger, settings)
+            bundles = {bundle: bundle.status for bundle in bundle_store.start_node(session, settings)}
+        checkpoints.write(ledger)
+        stack.callback(_record_stop, ledger, checkpoints)
 
-        receiver = Receiver(settings, ledger, spool)
+        receiver = Receiver(Reception(settings, ledger, spool))
         receiver.start()
 
-        duties: dict[str, Callable[[], None]] = {
-            "Closing studies": partial(sweeper.advance_studies, ledger, settings),
-            "Waking workers": sweeper.Waker(ledger, settings),
-        }
-        for destination in settings.destinations:
-            if destination.allow_research:
-                duties[f"Delivery to {destination.ae_title}"] = Courier(
-                    settings, ledger, destination, stopping
-                )
+        duties = _duties(settings, ledger, spool, checkpoints, stopping)
         if not settings.broker_url:
-            worker = EmbeddedWorker(settings)
-            duties["Analysis"] = worker.keep_running
+            worker = EmbeddedWorker(settings, ledger)
+            duties.append(Duty("Analysis", worker.keep_running))
             stack.callback(worker.stop)
-        for name, duty in duties.items():
-            stack.callback(service.repeat(name, duty, stopping).join, 5)
+        for duty in duties:
+            stack.callback(duty.start(stopping).join, 5)
         stack.callback(stopping.set)
         stack.callback(receiver.stop)
 
@@ -77,6 +77,24 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
     log.info("Stopped")
 
 
+def _duties(
+    settings: Settings, ledger: Ledger, spool: Spool, checkpoints: Checkpoints, stopping: threading.Event
+) -> list[Duty]:
+    duties = [
+        Duty("Closing studies", partial(sweeper.advance_studies, ledger, settings)),
+        Duty("Waking workers", sweeper.Waker(ledger, settings)),
+        Duty("Signing the audit log", partial(checkpoints.write, ledger), every=10),
+        Duty("The purge", partial(purge.purge, ledger, spool, settings.purge_after_days), every=5),
+        Duty("Tidying the spool", partial(purge.tidy, ledger, spool), every=600),
+    ]
+    for destination in settings.destinations:
+        courier = Courier(settings, ledger, checkpoints, destination, stopping)
+        duties.append(Duty(f"Delivery to {destination.ae_title}", courier))
+    if settings.syslog:
+        duties.append(Duty("Forwarding the audit log", Forwarder(settings, settings.syslog, ledger), every=1))
+    return duties
+
+
 def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -90,11 +108,15 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         raise UserError(f"Cannot listen on {host}:{port}: {problem}.") from error
 
 
-def _announce(settings: Settings, bundles: list[Bundle]) -> None:
-    for bundle in bundles:
-        log.info("The %s pipeline uses %s, for research use", bundle.card.pipeline, bundle.card.title)
+def _announce(settings: Settings, bundles: dict[InstalledBundle, str]) -> None:
+    for bundle, status in bundles.items():
+        log.info("The %s pipeline uses %s, %s", bundle.pipeline, bundle.title, status)
         try:
-            check_installed(bundle.card.backbones)
+            if settings.broker_url:
+                bundle_store.share_backbones(settings.spool, bundle)
+            else:
+                copy_backbones(bundle.card.backbones, source=bundle_store.backbones(settings.spool))
+                check_installed(bundle.card.backbones)
         except BundleError as error:
             log.warning("%s Until then, its images are reported as not assessed.", error.message)
     if not settings.senders and not settings.destinations:
@@ -102,9 +124,9 @@ def _announce(settings: Settings, bundles: list[Bundle]) -> None:
     for destination in settings.destinations:
         if destination.allow_research:
             log.info("Results go to %s", destination)
-        else:
+        elif destination.results:
             log.warning(
-                "Results are for research use and stay on the node: %s has not opted in. "
+                "Results for research use stay on the node: %s has not opted in. "
                 "To send them, add --allow-research, or allow_research = true in the settings.",
                 destination,
             )
@@ -117,10 +139,9 @@ def _announce(settings: Settings, bundles: list[Bundle]) -> None:
     )
 
 
-def _record_stop(ledger: Ledger, settings: Settings) -> None:
+def _record_stop(ledger: Ledger, checkpoints: Checkpoints) -> None:
     with suppress(SQLAlchemyError, OSError):  # The node must be able to stop while its database is down.
         with ledger.write() as session:
             audit.record(session, "node.stopped")
-        with ledger.read() as session:
-            audit.checkpoint(session, settings.data_dir)
+        checkpoints.write(ledger)
     ledger.engine.dispose()

@@ -1,7 +1,6 @@
 """`scopenode serve`."""
 
 import logging
-import re
 import signal
 import threading
 from pathlib import Path
@@ -10,7 +9,13 @@ from typing import Any
 import click
 
 from dicom_node.errors import UserError
-from dicom_node.settings import Settings, config_option, data_dir_option
+from dicom_node.settings import (
+    Settings,
+    config_option,
+    data_dir_option,
+    destination_option,
+    destinations_from,
+)
 
 
 @click.command()
@@ -19,23 +24,16 @@ from dicom_node.settings import Settings, config_option, data_dir_option
 @click.option("--host", help="The address to listen on for DICOM [127.0.0.1].")
 @click.option("--port", type=int, help="The DICOM port [11112].")
 @click.option("--http-port", type=int, help="The port of /healthz and /metrics [8080].")
-@click.option("--destination", metavar="AE@HOST:PORT", help="The PACS that sends studies and gets results.")
+@destination_option
 @click.option("--allow-research", is_flag=True, help="Send that PACS the results of unvalidated bundles.")
 @click.option("--quiet-period", type=float, metavar="SECONDS", help="The silence that closes a study [30].")
 def serve(config: Path | None, destination: str | None, allow_research: bool, **flags: Any) -> None:
     """Receive studies, analyse them and deliver the results, until interrupted."""
-    if destination:
-        parts = re.fullmatch(r"(?P<ae_title>.+)@\[?(?P<host>[^@\]]+)\]?:(?P<port>\d+)", destination)
-        if not parts:
-            raise UserError(
-                f"--destination {destination} is not AE@HOST:PORT. Write it like PACS@10.0.0.5:104."
-            )
-        flags["destinations"] = [parts.groupdict() | {"allow_research": allow_research}]
-    elif allow_research:
+    if allow_research and not destination:
         raise UserError(
             "--allow-research needs --destination. In a file, set allow_research on a destination."
         )
-    settings = Settings.load(config, **flags)
+    settings = Settings.load(config, destinations=destinations_from(destination, allow_research), **flags)
     start_logging()
     stopping = threading.Event()
     for interruption in signal.SIGINT, signal.SIGTERM:

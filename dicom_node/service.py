@@ -3,7 +3,9 @@
 import logging
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 
+from dicom_node.errors import UserError
 from dicom_node.ledger.database import cause
 
 INTERVAL_SECONDS = 0.05
@@ -16,22 +18,30 @@ class PausedError(Exception):
     """A duty cannot go on for now. The message names the cause and the remedy."""
 
 
-def repeat(name: str, duty: Callable[[], None], stopping: threading.Event) -> threading.Thread:
-    def loop() -> None:
-        pause, complaint = INTERVAL_SECONDS, None
+@dataclass(frozen=True)
+class Duty:
+    name: str
+    perform: Callable[[], None]
+    every: float = INTERVAL_SECONDS
+
+    def start(self, stopping: threading.Event) -> threading.Thread:
+        thread = threading.Thread(target=self._repeat, args=[stopping], name=self.name, daemon=True)
+        thread.start()
+        return thread
+
+    def _repeat(self, stopping: threading.Event) -> None:
+        pause, complaint = 0.0, None
         while not stopping.wait(pause):
             try:
-                duty()
+                self.perform()
             except Exception as error:
-                message = str(error) if isinstance(error, PausedError) else f"{cause(error)}."
+                message = str(error) if isinstance(error, PausedError | UserError) else f"{cause(error)}."
                 if message != complaint:
-                    log.warning("%s is paused. %s Nothing is lost, and it resumes by itself.", name, message)
-                pause, complaint = min(max(1, 1.5 * pause), MAX_PAUSE_SECONDS), message
+                    log.warning(
+                        "%s is paused. %s Nothing is lost, and it resumes by itself.", self.name, message
+                    )
+                pause, complaint = min(1.5 * pause, MAX_PAUSE_SECONDS) if complaint else 1, message
             else:
                 if complaint:
-                    log.info("%s has resumed", name)
-                pause, complaint = INTERVAL_SECONDS, None
-
-    thread = threading.Thread(target=loop, name=name, daemon=True)
-    thread.start()
-    return thread
+                    log.info("%s has resumed", self.name)
+                pause, complaint = self.every, None

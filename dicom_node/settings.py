@@ -6,47 +6,19 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import click
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from dicom_node.errors import UserError
+from dicom_node.peers import AeTitle, Destination, Host, Port, Sender, Syslog, Table, Tls
 from dicom_node.toml_file import explaining_faults, read_toml
 from models.card import PipelineName, reference_folder
 
-
-def _ae_title(title: str) -> str:
-    if not re.fullmatch(r"[ -\[\]-~]{1,16}", title.strip()):
-        raise ValueError("an AE title has 1 to 16 ASCII characters, and no backslash")
-    return title.strip()
-
-
-AeTitle = Annotated[str, AfterValidator(_ae_title)]
-Host = Annotated[str, Field(pattern=r"^[\w.:-]+$")]
-Port = Annotated[int, Field(ge=1, le=65535)]
 Words = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 
 
-class Sender(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    ae_title: AeTitle
-    host: Host
-
-
-class Destination(Sender):
-    """Receives results, and may send studies."""
-
-    port: Port
-    allow_research: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.ae_title}@{self.host}:{self.port}"
-
-
-class Rule(BaseModel):
+class Rule(Table):
     """Applies to an image if each attribute in `when` contains one of its words."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     when: dict[str, Words] = Field(min_length=1)
     pipeline: Literal[PipelineName, "hold"]
@@ -76,10 +48,15 @@ class Settings(BaseSettings):
     video_sample_rate: float = Field(1, gt=0, le=60)
     senders: tuple[Sender, ...] = ()
     destinations: tuple[Destination, ...] = ()
+    tls: Tls = Tls()
     rules: tuple[Rule, ...] = ()
     bundles: dict[PipelineName, Path] = {}
     data_dir: Path = Path("scopenode-data")
     spool_dir: Path | None = None
+    purge_after_days: float = Field(30, ge=0, le=36500)
+    audit_checkpoints: Path | None = None
+    audit_key: Path | None = None
+    syslog: Syslog | None = None
     database_url: str | None = Field(None, pattern=r"^postgresql(\+psycopg)?://", repr=False)
     broker_url: str | None = Field(None, pattern=r"^rediss?://", repr=False)
 
@@ -89,6 +66,12 @@ class Settings(BaseSettings):
         if len({destination.ae_title for destination in destinations}) < len(destinations):
             raise ValueError("two destinations share an AE title")
         return destinations
+
+    @model_validator(mode="after")
+    def _can_use_tls(self) -> Self:
+        if not self.tls.certificate and any(peer.tls for peer in (*self.senders, *self.destinations)):
+            raise ValueError("a peer has tls = true, so [tls] needs a certificate, key and authority")
+        return self
 
     @classmethod
     def load(cls, config: Path | None = None, **flags: Any) -> Self:
@@ -115,13 +98,10 @@ class Settings(BaseSettings):
         def anchor(name: str, path: Path) -> Path:
             return (folders.get(name, Path()) / path.expanduser()).absolute()
 
-        return self.model_copy(
-            update={
-                "data_dir": anchor("data_dir", self.data_dir),
-                "spool_dir": self.spool_dir and anchor("spool_dir", self.spool_dir),
-                "bundles": {pipeline: anchor("bundles", path) for pipeline, path in self.bundles.items()},
-            }
-        )
+        paths = {name: anchor(name, value) for name, value in self if isinstance(value, Path)}
+        tls = self.tls.model_copy(update={name: anchor("tls", path) for name, path in self.tls if path})
+        bundles = {pipeline: anchor("bundles", path) for pipeline, path in self.bundles.items()}
+        return self.model_copy(update=paths | {"tls": tls, "bundles": bundles})
 
     @property
     def spool(self) -> Path:
@@ -137,3 +117,14 @@ config_option = click.option(
 data_dir_option = click.option(
     "--data-dir", type=click.Path(file_okay=False, path_type=Path), help="The node's folder [scopenode-data]."
 )
+destination_option = click.option(
+    "--destination", metavar="AE@HOST:PORT", help="The PACS that has the studies and gets results."
+)
+
+
+def destinations_from(flag: str | None, allow_research: bool = False) -> list[dict[str, Any]] | None:
+    if not flag:
+        return None
+    if not (parts := re.fullmatch(r"(?P<ae_title>.+)@\[?(?P<host>[^@\]]+)\]?:(?P<port>\d+)", flag)):
+        raise UserError(f"--destination {flag} is not AE@HOST:PORT. Write it like PACS@10.0.0.5:104.")
+    return [parts.groupdict() | {"allow_research": allow_research}]

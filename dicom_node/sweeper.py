@@ -6,7 +6,7 @@ from datetime import datetime
 from celery import Celery
 from kombu.exceptions import KombuError
 
-from dicom_node.ledger import broker, jobs, outbox, studies
+from dicom_node.ledger import broker, jobs, outbox, shadow, studies
 from dicom_node.ledger.database import Ledger
 from dicom_node.service import PausedError
 from dicom_node.settings import Settings
@@ -39,7 +39,7 @@ class Waker:
     def __call__(self) -> None:
         for pipeline in PIPELINES:
             with self.ledger.read() as session:
-                due = set(jobs.due(session, pipeline, MAX_WAKE_UPS))
+                due = set(jobs.due(session, pipeline, MAX_WAKE_UPS) or shadow.due(session, pipeline, limit=1))
             remind = bool(due) and time.monotonic() - self.woken_at[pipeline] > REMINDER_SECONDS
             for _ in range(len(due - self.announced[pipeline]) or remind):
                 try:

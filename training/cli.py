@@ -134,12 +134,12 @@ def export(
     if out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty. Choose another folder, or remove it.")
 
-    from dicom_node.ledger.cli import _user
+    from dicom_node.ledger.cli import user
     from dicom_node.ledger.database import Ledger
     from training.export import Export, describe
 
     exported = Export(Ledger(settings), settings.spool, pipeline, out, outlines_from).run(
-        labelled_only, set_aside, keep, _user()
+        labelled_only, set_aside, keep, user()
     )
     for purpose, name, samples in (
         ("training", "manifest.csv", exported.training),

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 from dicom_node.errors import UserError
 from dicom_node.ledger import bundle_store, bundles, shadow
 from dicom_node.ledger.bundles import InstalledBundle, ShadowSummary, Validation
-from dicom_node.ledger.cli import _user
+from dicom_node.ledger.cli import user
 from dicom_node.ledger.database import Ledger
 from dicom_node.settings import Settings
 from models.card import PIPELINES, Bundle, PipelineName, copy_backbones
@@ -17,7 +17,7 @@ from training.bundle_files import patients_of, write_patients
 
 class Site:
     def __init__(self, settings: Settings, create: bool = False) -> None:
-        self.ledger, self.spool, self.actor = Ledger(settings, create=create), settings.spool, _user()
+        self.ledger, self.spool, self.actor = Ledger(settings, create=create), settings.spool, user()
         if not create and not self.spool.is_dir():
             raise UserError(f"The spool {self.spool} does not exist. Use the node's own settings.")
         with self.ledger.write() as session:

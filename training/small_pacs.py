@@ -11,7 +11,9 @@ from pynetdicom.events import Event
 
 from dicom_node.errors import UserError
 from dicom_node.network import dimse
-from dicom_node.settings import Destination, Settings
+from dicom_node.network.arrival import SUCCESS
+from dicom_node.peers import Destination
+from dicom_node.settings import Settings
 
 
 class SmallPacs:
@@ -21,7 +23,7 @@ class SmallPacs:
         self.entity = dimse.application_entity("DEMOPACS")
         for sop_class in ComprehensiveSRStorage, SegmentationStorage, SecondaryCaptureImageStorage:
             self.entity.add_supported_context(sop_class, [*DEFAULT_TRANSFER_SYNTAXES, RLELossless])
-        handlers: list[Any] = [dimse.NO_DELAY, (evt.EVT_C_STORE, self._on_store)]
+        handlers: list[Any] = [dimse.TUNING, (evt.EVT_C_STORE, self._on_store)]
         server: Any = self.entity.start_server(("127.0.0.1", 0), block=False, evt_handlers=handlers)
         self.destination = Destination(
             ae_title="DEMOPACS", host="127.0.0.1", port=server.server_address[1], allow_research=True
@@ -31,14 +33,11 @@ class SmallPacs:
         kinds = {(image.SOPClassUID, image.file_meta.TransferSyntaxUID) for image in images}
         contexts = [build_context(*kind) for kind in kinds]
         association = self.entity.associate(
-            node.host, node.port, contexts, node.ae_title, evt_handlers=[dimse.NO_DELAY]
+            node.host, node.port, contexts, node.ae_title, evt_handlers=[dimse.TUNING]
         )
         try:
             for image in images:
-                if (
-                    not association.is_established
-                    or association.send_c_store(image).get("Status") != dimse.SUCCESS
-                ):
+                if not association.is_established or association.send_c_store(image).get("Status") != SUCCESS:
                     raise UserError("The node did not take an image. Its log says why.")
         finally:
             association.release()
@@ -63,4 +62,4 @@ class SmallPacs:
         with self._arrival:
             self.received.append(result)
             self._arrival.notify_all()
-        return dimse.SUCCESS
+        return SUCCESS

@@ -62,7 +62,9 @@ class Worker:
                 waiting = session.scalars(_unassessed(study, analyst).limit(BATCH_SIZE)).all()
                 if not waiting and study.state != State.ANALYSING:
                     session.delete(job)
-                    return
+                    return None
+                if job.bulk and jobs.live_work_waits(session, pipeline):
+                    return jobs.put_back(job)
                 complete = [] if waiting else session.scalars(_images(study)).all()
             if waiting:
                 self._assess(lease, analyst, waiting)
@@ -110,14 +112,14 @@ class Worker:
                 or clinical.on_file(session, study) != exported
                 or roster.standing(session, analyst.pipeline) != standing
             )
-            if study.state == State.ANALYSING and not late:
-                if revised:
-                    _record_report(session, study, revised, results)
-                    follow_report(session, analyst.pipeline, study.id, analyst.checksum)
+            current = study.state == State.ANALYSING and not late  # Or late input has outdated it.
+            if current and revised:
+                _record_report(session, study, revised, results)
+                follow_report(session, analyst.pipeline, study.id, analyst.checksum)
+            if current:
                 study.enter(State.REPORTED)
-                return
-        for result in results:  # Late input has outdated them.
-            self.spool.discard(result.path)
+        for result in results:
+            (self.spool.entered if current else self.spool.discard)(result.path)
 
     def _store_results(self, study_id: int, assessment: StudyAssessment) -> list[Result]:
         return [

@@ -23,6 +23,20 @@ MAX_BYTES = 32 * 10**9
 MAX_HEADER_BYTES = 16 * 10**6
 MAX_DEFLATED_BYTES = 10**9
 
+TRANSFER_SYNTAXES = [
+    *uid.UncompressedTransferSyntaxes,
+    uid.RLELossless,
+    *uid.JPEGTransferSyntaxes,
+    *uid.JPEGLSTransferSyntaxes,
+    uid.JPEG2000Lossless,
+    uid.JPEG2000,
+    uid.HTJ2KLossless,
+    uid.HTJ2KLosslessRPCL,
+    uid.HTJ2K,
+    *uid.MPEGTransferSyntaxes,
+]
+"""Those whose pixels are decoded."""
+
 CHUNK = 1 << 20
 PIXEL_DATA = 0x7FE00010
 ITEM = b"\xfe\xff\x00\xe0"

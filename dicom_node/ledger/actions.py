@@ -6,6 +6,7 @@ from sqlalchemy.orm import Session
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit, studies
 from dicom_node.ledger.tables import Delivery, Image, State, Study
+from models.card import PIPELINES
 
 
 def route(session: Session, study: Study, pipeline: str, actor: str, without_conflicts: bool = False) -> None:
@@ -19,13 +20,15 @@ def route(session: Session, study: Study, pipeline: str, actor: str, without_con
             f"In study {study.id}, {next(filter(None, conflicts))}. Check it in the PACS. "
             "If what arrived first is right, add --without-conflicts."
         )
+    _need_images(session, study)
     studies.set_route(session, study, pipeline, "by an administrator", actor)
     studies.reopen(session, study)
 
 
 def retry(session: Session, study: Study, actor: str) -> None:
-    if study.state == State.HELD:
-        raise UserError(f"Study {study.id} is held: {study.reason}. Release it with `scopenode route`.")
+    _need_images(session, study)
+    if study.route not in PIPELINES:
+        raise UserError(f"Study {study.id} is held: {study.route_reason}. Release it with `scopenode route`.")
     audit.record(session, "study.retried", study.study_uid, actor)
     studies.reopen(session, study)
 
@@ -34,7 +37,14 @@ def resend(session: Session, study: Study, actor: str) -> None:
     """Send the newest report again, also where it has arrived. Its UIDs stay the same."""
     if study.state not in (State.DELIVERING, State.DELIVERED, State.INCOMPLETE, State.KEPT):
         raise UserError(f"Study {study.id} is {study.state}, and has no current report to send.")
+    if any(result.purged for result in study.reports[-1].results):
+        raise UserError(f"The results of study {study.id} were purged, so they cannot be sent again.")
     results = [result.id for result in study.reports[-1].results]
     session.execute(delete(Delivery).where(Delivery.result_id.in_(results)))
     audit.record(session, "study.resent", study.study_uid, actor)
     study.enter(State.REPORTED)
+
+
+def _need_images(session: Session, study: Study) -> None:
+    if studies.is_purged(session, study):
+        raise UserError(f"The images of study {study.id} were purged. Send the study again, or pull it.")

@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-import os
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from sqlalchemy import insert, select
@@ -14,9 +12,10 @@ from dicom_node.errors import UserError
 from dicom_node.ledger.tables import AuditEvent
 
 GENESIS = "0" * 64
-CHECKPOINTS = "audit-checkpoints.txt"
 
 _HEAD = select(AuditEvent.id, AuditEvent.hash).order_by(AuditEvent.id.desc()).limit(1)
+_as_json = json.JSONEncoder(default=repr).encode
+_APPEND = insert(AuditEvent)
 _HASHED = [
     AuditEvent.__table__.c[name]
     for name in ("id", "at", "action", "actor", "study_uid", "detail", "previous_hash")
@@ -27,41 +26,43 @@ def record(
     session: Session, action: str, study_uid: str | None = None, actor: str = "node", **detail: Any
 ) -> int:
     """Append a row in the writing transaction whose change it describes. Returns its id."""
-    last_id, last_hash = session.connection().execute(_HEAD).first() or (0, GENESIS)
+    last_id, last_hash = head(session)
     at = datetime.now(UTC).isoformat(timespec="microseconds")
     values = [last_id + 1, at, action, actor, study_uid, json.dumps(detail), last_hash]
     row = {column.name: value for column, value in zip(_HASHED, values, strict=True)}
-    session.connection().execute(insert(AuditEvent), row | {"hash": _digest(values)})
+    session.connection().execute(_APPEND, row | {"hash": _digest(values)})
     return last_id + 1
 
 
-def checkpoint(session: Session, data_dir: Path) -> None:
-    """Note the chain's end outside the database: a chain alone cannot show that its tail was cut off."""
-    last_id, last_hash = session.execute(_HEAD).one()
-    with (data_dir / CHECKPOINTS).open("a") as file:
-        file.write(f"\n{last_id} {last_hash}")  # The break comes first, to fence off a torn line.
-        file.flush()
-        os.fsync(file.fileno())
+def head(session: Session) -> tuple[int, str]:
+    """The newest row's id and hash."""
+    last_id, last_hash = session.connection().execute(_HEAD).first() or (0, GENESIS)
+    return last_id, last_hash
 
 
-def verify(session: Session, data_dir: Path) -> int:
+def verify(session: Session, checkpoints: dict[int, set[str]]) -> int:
     """Returns the number of rows, or raises an error that names the first damaged place."""
-    checkpoints = _read_checkpoints(data_dir / CHECKPOINTS)
+    unchecked, has_run = not checkpoints, False
     last_id, last_hash = 0, GENESIS
     rows = select(*_HASHED, AuditEvent.hash).order_by(AuditEvent.id).execution_options(yield_per=5000)
     for *values, row_hash in session.connection().execute(rows):
         last_id += 1
         if values[0] != last_id:
-            raise _damaged(f"row {last_id} is missing or out of place")
+            raise damaged(f"row {last_id} is missing or out of place")
         if row_hash != _digest(values):
-            raise _damaged(f"row {last_id} was changed")
+            raise damaged(f"row {last_id} was changed")
         if values[-1] != last_hash:
-            raise _damaged(f"row {last_id} does not follow from the row before it")
+            raise damaged(f"row {last_id} does not follow from the row before it")
         if checkpoints.pop(last_id, {row_hash}) != {row_hash}:
-            raise _damaged(f"row {last_id} differs from its checkpoint, so rows up to it were rewritten")
-        last_hash = row_hash
+            raise damaged(f"row {last_id} differs from its checkpoint, so rows up to it were rewritten")
+        last_hash, has_run = row_hash, has_run or values[2] == "node.started"
     if checkpoints:
-        raise _damaged(f"it ends at row {last_id}, but once reached row {max(checkpoints)}")
+        raise damaged(f"it ends at row {last_id}, but once reached row {max(checkpoints)}")
+    if unchecked and has_run:
+        raise UserError(
+            "The audit log's checkpoints are missing, so its end may have been cut off. "
+            "Run this where the node runs, with its settings, or restore them from a backup."
+        )
     return last_id
 
 
@@ -73,18 +74,9 @@ def trail(session: Session, study_uid: str) -> list[AuditEvent]:
     return sorted(events, key=lambda event: event.id)
 
 
-def _read_checkpoints(path: Path) -> dict[int, set[str]]:
-    checkpoints: dict[int, set[str]] = {}
-    for line in path.read_text(errors="replace").splitlines() if path.exists() else []:
-        row, _, row_hash = line.partition(" ")
-        if row.isdecimal() and len(row_hash) == len(GENESIS):
-            checkpoints.setdefault(int(row), set()).add(row_hash)
-    return checkpoints
-
-
 def _digest(values: list[Any]) -> str:
-    return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()
+    return hashlib.sha256(_as_json(values).encode()).hexdigest()
 
 
-def _damaged(place: str) -> UserError:
+def damaged(place: str) -> UserError:
     return UserError(f"The audit log is damaged: {place}. Compare the database with a backup.")

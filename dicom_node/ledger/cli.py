@@ -1,7 +1,6 @@
-"""`scopenode status`, `route`, `retry`, `clinical` and `audit`."""
+"""`scopenode status`, `route`, `retry`, `retract` and `clinical`."""
 
 import getpass
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -14,9 +13,8 @@ from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
 from dicom_node.ledger import actions
-from dicom_node.ledger import audit as audit_log
 from dicom_node.ledger.database import Ledger, cause
-from dicom_node.ledger.tables import AuditEvent, Delivery, Image, State, Study
+from dicom_node.ledger.tables import Delivery, Image, State, Study
 from dicom_node.settings import Settings, config_option, data_dir_option
 from models.card import PIPELINES, file_sha256
 
@@ -41,9 +39,9 @@ def status(
     STUDY is a number from the list, an accession number or a Study Instance UID.
     """
     settings = Settings.load(config, data_dir=data_dir)
-    with _session(settings) as session:
+    with opened(settings) as session:
         if study:
-            found = _find(session, study)
+            found = find(session, study)
             _print_studies(session, [found])
             _print_results(session, found, settings.spool)
             return
@@ -65,9 +63,9 @@ def route(
     study: str, pipeline: str, without_conflicts: bool, config: Path | None, data_dir: Path | None
 ) -> None:
     """Release a held STUDY to a pipeline."""
-    with _session(Settings.load(config, data_dir=data_dir), write=True) as session:
-        found = _find(session, study)
-        actions.route(session, found, pipeline, _user(), without_conflicts)
+    with opened(Settings.load(config, data_dir=data_dir), write=True) as session:
+        found = find(session, study)
+        actions.route(session, found, pipeline, user(), without_conflicts)
     click.echo(f"Study {found.id} goes to the {pipeline} pipeline.")
 
 
@@ -77,9 +75,9 @@ def route(
 @data_dir_option
 def retry(study: str, config: Path | None, data_dir: Path | None) -> None:
     """Analyse STUDY again if it failed or its bundle changed, and send what is still undelivered."""
-    with _session(Settings.load(config, data_dir=data_dir), write=True) as session:
-        found = _find(session, study)
-        actions.retry(session, found, _user())
+    with opened(Settings.load(config, data_dir=data_dir), write=True) as session:
+        found = find(session, study)
+        actions.retry(session, found, user())
     click.echo(f"Study {found.id} will be tried again.")
 
 
@@ -98,53 +96,15 @@ def clinical(export: Path, config: Path | None, data_dir: Path | None) -> None:
     from dicom_node.ledger.clinical import enter
 
     records = read_export(export)
-    with _session(Settings.load(config, data_dir=data_dir), write=True) as session:
-        changed, affected = enter(session, records, file_sha256(export), _user())
+    with opened(Settings.load(config, data_dir=data_dir), write=True) as session:
+        changed, affected = enter(session, records, file_sha256(export), user())
     click.echo(
         f"Records read: {len(records)}. New or changed: {changed}. Studies to be reported anew: {affected}."
     )
 
 
-@click.group()
-def audit() -> None:
-    """Read and verify the audit log."""
-
-
-@audit.command()
-@click.argument("study", required=False)
-@limit_option
-@config_option
-@data_dir_option
-def show(study: str | None, limit: int, config: Path | None, data_dir: Path | None) -> None:
-    """Follow one STUDY from its arrival on, or show the newest rows."""
-    with _session(Settings.load(config, data_dir=data_dir)) as session:
-        if study:
-            events = audit_log.trail(session, study) or audit_log.trail(
-                session, _find(session, study).study_uid
-            )
-        else:
-            events = list(session.scalars(select(AuditEvent).order_by(AuditEvent.id.desc()).limit(limit)))[
-                ::-1
-            ]
-        rows = [
-            [event.id, _local(datetime.fromisoformat(event.at)), event.action, event.actor, _detail(event)]
-            for event in events
-        ]
-    _print_table(["ROW", "TIME", "ACTION", "BY", "DETAIL"], rows)
-
-
-@audit.command()
-@config_option
-@data_dir_option
-def verify(config: Path | None, data_dir: Path | None) -> None:
-    """Check the hash chain. Exits 0 only for an intact log."""
-    settings = Settings.load(config, data_dir=data_dir)
-    with _session(settings) as session:
-        click.echo(f"The audit log is intact: {audit_log.verify(session, settings.data_dir)} rows.")
-
-
 @contextmanager
-def _session(settings: Settings, write: bool = False) -> Iterator[Session]:
+def opened(settings: Settings, write: bool = False) -> Iterator[Session]:
     ledger = Ledger(settings)
     try:
         with ledger.write() if write else ledger.read() as session:
@@ -153,7 +113,7 @@ def _session(settings: Settings, write: bool = False) -> Iterator[Session]:
         raise UserError(f"The database fails: {cause(error)}. Check it, or restore a backup.") from error
 
 
-def _find(session: Session, name: str) -> Study:
+def find(session: Session, name: str) -> Study:
     matches = (Study.study_uid == name) | (Study.accession_number == name)
     if name.isdecimal() and len(name) < 10:
         matches |= Study.id == int(name)
@@ -171,7 +131,7 @@ def _print_studies(session: Session, listed: Sequence[Study]) -> None:
     rows = [
         [
             study.id,
-            _local(study.received_at.replace(tzinfo=UTC)),
+            local_time(study.received_at.replace(tzinfo=UTC)),
             study.accession_number or "-",
             study.route if study.route in PIPELINES else "-",
             session.scalar(select(func.count()).where(Image.study_id == study.id)),
@@ -181,7 +141,7 @@ def _print_studies(session: Session, listed: Sequence[Study]) -> None:
         ]
         for study in listed
     ]
-    _print_table(
+    print_table(
         ["STUDY", "RECEIVED", "ACCESSION", "PIPELINE", "IMAGES", "STATE", "STUDY UID", "REASON"], rows
     )
 
@@ -194,22 +154,18 @@ def _print_results(session: Session, study: Study, spool: Path) -> None:
             deliveries = session.scalars(select(Delivery).where(Delivery.result_id == result.id))
             fate = ", ".join(f"{delivery.destination} {delivery.state}" for delivery in deliveries)
             rows.append([result.kind, fate or "not sent", spool / result.path])
-        _print_table(["RESULT", "DELIVERY", "FILE"], rows)
+        print_table(["RESULT", "DELIVERY", "FILE"], rows)
 
 
-def _print_table(headings: list[str], rows: Sequence[Sequence[object]]) -> None:
+def print_table(headings: list[str], rows: Sequence[Sequence[object]]) -> None:
     cells = [headings, *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 
 
-def _detail(event: AuditEvent) -> str:
-    return " ".join(f"{name}={json.dumps(value)}" for name, value in json.loads(event.detail).items())
-
-
-def _local(moment: datetime) -> str:
+def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
-def _user() -> str:
+def user() -> str:
     return f"user {getpass.getuser()}"

@@ -1,28 +1,36 @@
 """Opens the ledger: SQLite in the data folder, or PostgreSQL."""
 
+import fcntl
 import threading
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
-from sqlalchemy import URL, create_engine, event, make_url, text
+from sqlalchemy import URL, create_engine, event, func, make_url, select, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
 from dicom_node.settings import Settings
 
+MIGRATIONS = Path(__file__).parent / "migrations"
 WRITE_LOCK = {"sqlite": text("BEGIN IMMEDIATE"), "postgresql": text("SELECT pg_advisory_xact_lock(11112)")}
+# A machine that vanishes must neither hang this process, nor keep its locks for long.
+POSTGRESQL = {
+    "connect_timeout": 5,
+    "tcp_user_timeout": 30_000,
+    "keepalives_idle": 10,
+    "options": "-c tcp_keepalives_idle=10 -c tcp_keepalives_interval=5 -c tcp_keepalives_count=3",
+}
 
 
 class Ledger:
     """One writer at a time on either database: the audit chain needs that, and it rules out races."""
 
     def __init__(self, settings: Settings, *, create: bool = False) -> None:
+        self.data_dir = settings.data_dir
         # Statement parameters are patient data, and must not reach an error message.
         if settings.database_url:
             try:
@@ -32,12 +40,12 @@ class Ledger:
                     "Bad database_url. Write postgresql://USER:PASSWORD@HOST:PORT/NAME."
                 ) from error
             self.engine = create_engine(
-                url, hide_parameters=True, pool_pre_ping=True, connect_args={"connect_timeout": 5}
+                url, hide_parameters=True, pool_pre_ping=True, connect_args=POSTGRESQL
             )
         else:
             file = settings.data_dir / "scopenode.db"
             if create:
-                settings.data_dir.mkdir(parents=True, exist_ok=True)
+                settings.data_dir.mkdir(0o700, parents=True, exist_ok=True)
             elif not file.is_file():
                 raise UserError(f"{file} does not exist. Name the node's folder with --data-dir.")
             url = URL.create("sqlite", database=str(file))
@@ -51,8 +59,6 @@ class Ledger:
             raise UserError(
                 f"Cannot open the database {url}: {cause(error)}. Check that it is available and undamaged."
             ) from error
-        except CommandError as error:
-            raise UserError(f"A newer ScopeNode wrote the database {url}. Upgrade this one.") from error
 
     def read(self) -> Session:
         return Session(self.engine)
@@ -60,16 +66,41 @@ class Ledger:
     @contextmanager
     def write(self) -> Iterator[Session]:
         with self._writing, Session(self.engine, expire_on_commit=False) as session, session.begin():
-            session.execute(WRITE_LOCK[self.engine.dialect.name])
+            session.connection().execute(WRITE_LOCK[self.engine.dialect.name])
             yield session
 
+    @contextmanager
+    def exclusive(self, duty: str) -> Iterator[bool]:
+        """Whether this process alone has the duty meanwhile. It loses it when it dies."""
+        key = zlib.crc32(duty.encode())
+        if self.engine.dialect.name == "postgresql":
+            with self.engine.connect() as connection:
+                yield bool(connection.scalar(select(func.pg_try_advisory_xact_lock(11112, key >> 1))))
+            return
+        with (self.data_dir / f".{key}.lock").open("a") as file:
+            alone = False
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                alone = True
+            yield alone
+
     def _migrate(self) -> None:
+        # Revisions are numbered in a row, so Alembic, which is slow to load, is seldom needed.
+        newest = len(list(MIGRATIONS.glob("versions/*.py")))
+        with suppress(DBAPIError), self.read() as session:
+            if session.scalar(text("SELECT version_num FROM alembic_version")) == f"{newest:04}":
+                return
+        from alembic import command, config, util
+
         with self.write() as session:
-            config = Config(attributes={"connection": session.connection()})
-            config.set_main_option(
-                "script_location", str(Path(__file__).parent / "migrations").replace("%", "%%")
-            )
-            command.upgrade(config, "head")
+            alembic = config.Config(attributes={"connection": session.connection()})
+            alembic.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+            try:
+                command.upgrade(alembic, "head")
+            except util.CommandError as error:
+                raise UserError(
+                    f"A newer ScopeNode wrote the database {self.engine.url}. Upgrade this one."
+                ) from error
 
 
 def cause(error: Exception) -> str:

@@ -1,72 +1,93 @@
 """Enters received images in the ledger."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, cast
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, insert, select
 from sqlalchemy.orm import Session
 
 from dicom_node.imaging.header import Header
 from dicom_node.imaging.routing import Route, Verdict
 from dicom_node.ledger import audit, studies
-from dicom_node.ledger.spool import Spool, Stored
+from dicom_node.ledger.spool import Stored
 from dicom_node.ledger.tables import Image, State, Study, now
+
+PURGED = "its earlier images were purged. Send the whole study again"
+
+# Built once, since they run for every image.
+_STUDY = select(Study).where(Study.study_uid == bindparam("uid"))
+_TWINS = select(Image).where(Image.sop_instance_uid == bindparam("uid"))
+_ADD_IMAGE = insert(Image)
+
+
+@dataclass(frozen=True)
+class Origin:
+    actor: str
+    called_ae_title: str = ""
+    bulk: bool = False
+    detail: dict[str, Any] = field(default_factory=dict)
+    """For the audit log."""
 
 
 def admit(
-    session: Session,
-    spool: Spool,
-    header: Header,
-    route: Route,
-    file: Stored,
-    quiet_period: float,
-    **origin: Any,
-) -> None:
-    """File an image under its study, and reopen that. `origin` tells the audit log where it came from."""
-    origin |= {"sop_instance_uid": header.sop_instance_uid, "sha256": file.sha256}
+    session: Session, header: Header, route: Route, file: Stored, quiet_period: float, origin: Origin
+) -> bool:
+    """File an image under its study, and reopen that. Returns whether the file is needed."""
+    detail = origin.detail | {"sop_instance_uid": header.sop_instance_uid, "sha256": file.sha256}
     closes_at = now() + timedelta(seconds=quiet_period)
-    known = session.scalar(select(Study).where(Study.study_uid == header.study_uid))
-    study = known or _new_study(session, header, route)
+    known = session.scalar(_STUDY, {"uid": header.study_uid})
+    study = known or _new_study(session, header, route, origin.bulk)
 
-    twins = session.scalars(select(Image).where(Image.sop_instance_uid == header.sop_instance_uid)).all()
+    twins = session.scalars(_TWINS, {"uid": header.sop_instance_uid}).all()
     known_pixels = {twin.pixel_sha256 for twin in twins if not twin.conflict}
     conflict = header.conflict(study.patient_id, study.patient_name, known_pixels)
-    for twin in twins:
-        if twin.sha256 == file.sha256 or (twin.study_id == study.id and not conflict and not twin.conflict):
-            audit.record(session, "image.duplicate", study.study_uid, **origin)
-            if file.path not in {each.path for each in twins}:
-                spool.discard(file.path)
-            if study.state == State.RECEIVING:  # A sender that starts over has not finished yet.
-                study.closes_at = closes_at
-            return
+    if twin := _same_image(twins, study, file, conflict):
+        action = "image.restored" if twin.purged else "image.duplicate"
+        audit.record(session, action, study.study_uid, origin.actor, **detail)
+        if study.state == State.RECEIVING:  # A sender that starts over has not finished yet.
+            study.closes_at = closes_at
+        if not twin.purged:
+            return False
+        twin.path, twin.purged = file.path, False
+        if study.reason == PURGED:
+            study.closes_at = closes_at
+            studies.reopen(session, study)
+        elif study.state in studies.SETTLED:
+            study.delivered_at = now()
+        return True
 
-    session.add(
-        Image(
-            study_id=study.id,
-            sop_instance_uid=header.sop_instance_uid,
-            sha256=file.sha256,
-            pixel_sha256=header.pixel_sha256,
-            path=file.path,
-            conflict=conflict,
-        )
+    image = {"sop_instance_uid": header.sop_instance_uid, "pixel_sha256": header.pixel_sha256}
+    session.connection().execute(
+        _ADD_IMAGE, image | file._asdict() | {"study_id": study.id, "conflict": conflict}
     )
-    audit.record(session, "image.stored", study.study_uid, **origin)
+    audit.record(session, "image.stored", study.study_uid, origin.actor, **detail)
     before = Route(cast(Verdict, study.route), study.route_reason)
     after = Route("hold", conflict) if conflict else before.joined_by(route)
-    if not known or after != before:
+    if not known or after != before or study.state == State.RETRACTED:
         studies.set_route(session, study, *after)
-    study.closes_at = closes_at
-    if after.pipeline:
-        studies.reopen(session, study)
+    study.closes_at, study.bulk = closes_at, study.bulk and origin.bulk
+    if after.pipeline and not studies.reopen(session, study) and study.reason != PURGED:
+        studies.hold(session, study, PURGED)
+    return True
 
 
-def _new_study(session: Session, header: Header, route: Route) -> Study:
+def _same_image(twins: Sequence[Image], study: Study, file: Stored, conflict: str | None) -> Image | None:
+    for twin in twins:
+        if twin.sha256 == file.sha256 or (twin.study_id == study.id and not conflict and not twin.conflict):
+            return twin
+    return None
+
+
+def _new_study(session: Session, header: Header, route: Route, bulk: bool) -> Study:
     study = Study(
         study_uid=header.study_uid,
         patient_id=header.patient_id,
         patient_name=header.patient_name,
         accession_number=header.accession_number,
         device=header.device,
+        bulk=bulk,
         route=route.verdict,
         route_reason=route.reason,
         state=State.RECEIVING,

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select, update
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
@@ -16,8 +16,15 @@ from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import Job, State, Study, now
 
-LEASE = timedelta(seconds=15)
+LEASE = timedelta(seconds=10)
 MAX_ATTEMPTS = 5
+
+_DUE = (
+    select(Job.study_id, Job.due_at)
+    .where(Job.pipeline == bindparam("pipeline"), Job.due_at <= bindparam("now"))
+    .order_by(Job.bulk, Job.due_at)
+    .limit(bindparam("limit"))
+)
 
 log = logging.getLogger(__name__)
 
@@ -65,14 +72,27 @@ class Lease:
 
 
 def due(session: Session, pipeline: str, limit: int) -> list[tuple[int, datetime]]:
-    waiting = select(Job.study_id, Job.due_at).where(Job.pipeline == pipeline, Job.due_at <= now())
-    return [
-        (study_id, due_at) for study_id, due_at in session.execute(waiting.order_by(Job.due_at).limit(limit))
-    ]
+    """Live studies first, then those that have waited longest."""
+    waiting = session.connection().execute(_DUE, {"pipeline": pipeline, "now": now(), "limit": limit})
+    return [(study_id, due_at) for study_id, due_at in waiting]
+
+
+def live_work_waits(session: Session, pipeline: str) -> bool:
+    return any(not session.get_one(Job, study_id).bulk for study_id, _ in due(session, pipeline, limit=1))
+
+
+def put_back(job: Job) -> None:
+    """Let go of a study before it is done, as no fault of the study."""
+    job.lease, job.due_at, job.attempts = None, now() - LEASE, 0
+
+
+def end_leases(session: Session) -> None:
+    """Where the only worker is known to have died, its studies need not wait."""
+    session.execute(update(Job).where(Job.lease.is_not(None)).values(due_at=now() - LEASE))
 
 
 def claim(ledger: Ledger, pipeline: str) -> Lease | None:
-    """Lease the study that has waited longest. Attempts count here, as a killed worker reports nothing."""
+    """Lease the next study. Attempts count here, as a killed worker reports nothing."""
     with ledger.write() as session:
         while waiting := due(session, pipeline, limit=1):
             job, study = session.get_one(Job, waiting[0][0]), session.get_one(Study, waiting[0][0])

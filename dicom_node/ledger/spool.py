@@ -1,14 +1,16 @@
-"""Files on disk. A file is either whole and synced, or absent."""
+"""Files on disk. The ledger names a file only once it is whole and synced."""
 
+import errno
 import hashlib
 import os
-import tempfile
+import shutil
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-ABANDONED_AFTER_SECONDS = 3600
+RESERVE_BYTES, RESERVE_SHARE = 10**9, 0.05
 
 
 class Stored(NamedTuple):
@@ -17,38 +19,89 @@ class Stored(NamedTuple):
 
 
 class Spool:
-    """Files are named by their content, so nothing is overwritten and no UID becomes a path."""
+    """Each file has a new random name, so nothing is overwritten and no UID becomes a path.
+
+    Until the ledger has it, a file has a marker in `incoming`, by which it is found after a crash.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        root.mkdir(0o700, parents=True, exist_ok=True)
         for folder in "incoming", "images", "results":
-            (root / folder).mkdir(parents=True, exist_ok=True)
+            (root / folder).mkdir(0o700, exist_ok=True)
         for folder_made in root, root.parent:
             _sync(folder_made)
-        for partial in (root / "incoming").iterdir():
-            with suppress(FileNotFoundError):  # Another process may be finishing it.
-                if time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS:
-                    partial.unlink()
 
     def store(self, prefix: str, content: bytes) -> Stored:
-        sha256 = hashlib.sha256(content).hexdigest()
-        stored = Stored(f"{prefix}{sha256}.dcm", sha256)
-        descriptor, name = tempfile.mkstemp(dir=self.root / "incoming")
-        partial, whole = Path(name), self.root / stored.path
+        draft = Draft(self, prefix)
         try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(descriptor)
-            partial.replace(whole)
+            draft.write(content)
+            return draft.finish()
         except OSError:
-            partial.unlink(missing_ok=True)
+            draft.abandon()
             raise
-        _sync(whole.parent)
-        return stored
+
+    def mark(self, path: str) -> None:
+        self._marker(path).touch(0o600)
+
+    def entered(self, path: str) -> None:
+        """Call it once the transaction that names the file is committed."""
+        self._marker(path).unlink(missing_ok=True)
 
     def discard(self, path: str) -> None:
         (self.root / path).unlink(missing_ok=True)
+        self.entered(path)
+
+    def unclaimed(self, seconds: float) -> list[str]:
+        """Files that have been left alone for so long, and that the ledger may never have heard of."""
+        paths = []
+        for marker in (self.root / "incoming").iterdir():
+            path = marker.name.replace("+", "/", 1)
+            with suppress(FileNotFoundError):  # Another process may be finishing it.
+                written = self.root / path if (self.root / path).exists() else marker
+                if time.time() - written.stat().st_mtime >= seconds:
+                    paths.append(path)
+        return paths
+
+    def check_room(self) -> None:
+        """Images leave room for results and the ledger. Without it, nothing could be delivered or purged."""
+        disk = shutil.disk_usage(self.root)
+        if disk.free < min(RESERVE_BYTES, RESERVE_SHARE * disk.total):
+            raise OSError(errno.ENOSPC, "the spool's disk is nearly full")
+
+    def _marker(self, path: str) -> Path:
+        return self.root / "incoming" / path.replace("/", "+", 1)
+
+
+class Draft:
+    """A file that is being written."""
+
+    def __init__(self, spool: Spool, prefix: str) -> None:
+        self.spool, self.path, self.size = spool, f"{prefix}{uuid.uuid4().hex}.dcm", 0
+        self.digest = hashlib.sha256()
+        spool.mark(self.path)
+        try:
+            self.file = (spool.root / self.path).open("xb")
+        except OSError:
+            spool.discard(self.path)
+            raise
+
+    def write(self, content: bytes | memoryview) -> None:
+        self.file.write(content)
+        self.digest.update(content)
+        self.size += len(content)
+
+    def finish(self) -> Stored:
+        with self.file:
+            self.file.flush()
+            os.fsync(self.file.fileno())
+        _sync((self.spool.root / self.path).parent)
+        return Stored(self.path, self.digest.hexdigest())
+
+    def abandon(self) -> None:
+        with suppress(OSError):  # Closing writes what is buffered, for which there may be no room.
+            self.file.close()
+        self.spool.discard(self.path)
 
 
 def _sync(folder: Path) -> None:

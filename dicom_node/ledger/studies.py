@@ -2,12 +2,18 @@
 
 import logging
 
-from sqlalchemy import delete, select
+from sqlalchemy import bindparam, delete, insert, select, update
 from sqlalchemy.orm import Session
 
 from dicom_node.ledger import audit
-from dicom_node.ledger.tables import Job, State, Study, now
+from dicom_node.ledger.tables import Image, Job, State, Study, now
 from models.card import PIPELINES
+
+SETTLED = (State.DELIVERED, State.RETRACTED)
+"""The node owes nothing more for such a study."""
+
+_QUIET = select(Study).where(Study.state == State.RECEIVING, Study.closes_at <= bindparam("now")).limit(100)
+_KEEP_JOB = update(Job).where(Job.study_id == bindparam("study")).values(bulk=bindparam("in_bulk"))
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +25,27 @@ def set_route(session: Session, study: Study, verdict: str, reason: str, actor: 
         audit.record(session, "study.routed", study.study_uid, actor, pipeline=verdict, reason=reason)
         log.info("Study %d goes to the %s pipeline (%s)", study.id, verdict, reason)
     else:
-        study.enter(State.HELD, reason)
-        audit.record(session, "study.held", study.study_uid, actor, reason=reason)
-        log.warning("Study %d is held: %s. Release it with `scopenode route`.", study.id, reason)
+        hold(session, study, reason, actor)
 
 
-def reopen(session: Session, study: Study) -> None:
+def hold(session: Session, study: Study, reason: str, actor: str = "node") -> None:
+    study.enter(State.HELD, reason)
+    audit.record(session, "study.held", study.study_uid, actor, reason=reason)
+    log.warning("Study %d is held: %s. `scopenode status %d` says more.", study.id, reason, study.id)
+
+
+def reopen(session: Session, study: Study) -> bool:
+    """Returns whether it could be: a new report needs a pipeline, and every image."""
+    if study.state != State.RECEIVING and (study.route not in PIPELINES or is_purged(session, study)):
+        return False
     study.enter(State.RECEIVING)
     _need_worker(session, study)
+    return True
+
+
+def is_purged(session: Session, study: Study) -> bool:
+    missing = select(Image.id).filter_by(study_id=study.id, purged=True, conflict=None)
+    return session.scalar(missing.limit(1)) is not None
 
 
 def close(session: Session, study: Study) -> None:
@@ -37,11 +56,10 @@ def close(session: Session, study: Study) -> None:
 
 def quiet(session: Session) -> list[Study]:
     """Open studies whose quiet period has passed."""
-    due = select(Study).where(Study.state == State.RECEIVING, Study.closes_at <= now())
-    return list(session.scalars(due.limit(100)))
+    return list(session.scalars(_QUIET, {"now": now()}))
 
 
 def _need_worker(session: Session, study: Study) -> None:
     # A worker that holds the job looks for new work before it lets go.
-    if session.get(Job, study.id) is None:
-        session.add(Job(study_id=study.id, pipeline=study.route))
+    if not session.connection().execute(_KEEP_JOB, {"study": study.id, "in_bulk": study.bulk}).rowcount:
+        session.execute(insert(Job), {"study_id": study.id, "pipeline": study.route, "bulk": study.bulk})

@@ -73,7 +73,7 @@ class Study(Base):
     reports: Mapped[list["Report"]] = relationship(back_populates="study", order_by="Report.version")
 
     def enter(self, state: State, reason: str | None = None) -> None:
-        self.state, self.reason = state, reason
+        self.state, self.reason, self.delivered_at = state, reason, None
 
 
 class Image(Base):
@@ -150,6 +150,11 @@ class Report(Base):
     study: Mapped[Study] = relationship(back_populates="reports")
     results: Mapped[list["Result"]] = relationship(back_populates="report", order_by="Result.id")
 
+    @property
+    def is_withdrawal(self) -> bool:
+        """It answers no input, and only says that the reports before it no longer hold."""
+        return not self.input_sha256
+
 
 class Result(Base):
     __tablename__ = "result"
@@ -162,6 +167,7 @@ class Result(Base):
     sop_instance_uid: Mapped[str] = mapped_column(unique=True)
     sha256: Mapped[str]
     path: Mapped[str]
+    purged: Mapped[bool] = mapped_column(server_default=false())
 
     report: Mapped[Report] = relationship(back_populates="results")
 

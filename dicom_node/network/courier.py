@@ -1,107 +1,85 @@
-"""The storage SCU, which empties the outbox of one destination."""
+"""Empties the outbox of one destination."""
 
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pydicom import dcmread
 from pydicom.errors import InvalidDicomError
-from pydicom.uid import UID, ExplicitVRLittleEndian, ImplicitVRLittleEndian, RLELossless, SegmentationStorage
-from pynetdicom import build_context
-from pynetdicom.association import Association
-from pynetdicom.status import code_to_category
 
 from dicom_node.ledger import audit, outbox
+from dicom_node.ledger.checkpoints import Checkpoints
 from dicom_node.ledger.database import Ledger, cause
 from dicom_node.ledger.outbox import Refusal
-from dicom_node.ledger.tables import Delivery, Result
-from dicom_node.network import dimse
+from dicom_node.ledger.tables import Result
+from dicom_node.network import commitment
+from dicom_node.network.link import UnavailableError, link_to
+from dicom_node.peers import Destination
 from dicom_node.service import PausedError
-from dicom_node.settings import Destination, Settings
-
-
-class UnavailableError(Exception):
-    """The destination takes nothing for now, whichever result is offered."""
+from dicom_node.settings import Settings
 
 
 @dataclass(frozen=True)
 class Courier:
     settings: Settings
     ledger: Ledger
+    checkpoints: Checkpoints
     destination: Destination
     stopping: threading.Event
 
     def __call__(self) -> None:
         with self.ledger.read() as session:
-            deliveries = outbox.due(session, self.destination)
-        if not deliveries:
-            return
-        try:
-            self._deliver(deliveries)
-        except UnavailableError as error:
-            with self.ledger.write() as session:
-                outbox.postpone(session, self.destination, str(error))
-            raise PausedError(f"{self.destination} is unavailable: {error}.") from error
-
-    def _deliver(self, deliveries: Sequence[Delivery]) -> None:
-        association = self._associate({delivery.result.sop_class_uid for delivery in deliveries})
-        try:
-            with self.ledger.write() as session:
-                audit.record(session, "association.opened", destination=str(self.destination))
-            with self.ledger.read() as session:
-                audit.checkpoint(session, self.settings.data_dir)
-            for delivery in deliveries:
-                if self.stopping.is_set():
-                    break
-                refusal = self._store(association, delivery.result)
+            if not outbox.any_due(session, self.destination):
+                return
+        with self.ledger.exclusive(f"courier {self.destination.ae_title}") as alone:
+            try:
+                while alone and not self.stopping.is_set() and (self._deliver() | self._seek_commitment()):
+                    pass
+            except UnavailableError as error:
                 with self.ledger.write() as session:
-                    outbox.settle(session, delivery.result_id, self.destination, refusal)
-        finally:
-            association.release()
+                    outbox.postpone(session, self.destination, str(error))
+                raise PausedError(f"{self.destination} is unavailable: {error}.") from error
 
-    def _associate(self, sop_classes: set[str]) -> Association:
-        contexts = [
-            build_context(each, [ExplicitVRLittleEndian, ImplicitVRLittleEndian]) for each in sop_classes
-        ]
-        if SegmentationStorage in sop_classes:
-            contexts.append(build_context(SegmentationStorage, RLELossless))
-        peer = self.destination
-        try:
-            association = dimse.application_entity(self.settings.ae_title).associate(
-                peer.host, peer.port, contexts, peer.ae_title, evt_handlers=[dimse.NO_DELAY]
-            )
-        except OSError as error:
-            raise UnavailableError(f"its host cannot be found ({cause(error)}); check the name") from error
-        if association.is_rejected:
-            raise UnavailableError(
-                f"it rejects the association; check its AE title, and that it knows {self.settings.ae_title}"
-            )
-        if not association.is_established and not association.rejected_contexts:
-            raise UnavailableError("it does not answer; check its host and port, and that it is running")
-        return association
-
-    def _store(self, association: Association, result: Result) -> Refusal | None:
-        accepted = [
-            each for each in association.accepted_contexts if each.abstract_syntax == result.sop_class_uid
-        ]
-        if not accepted:
-            return Refusal(f"it does not accept {UID(result.sop_class_uid).name}", final=True)
-        try:
-            dataset = dcmread(self.settings.spool / result.path)
-        except (OSError, InvalidDicomError) as error:
-            return Refusal(f"the result cannot be read from the spool ({cause(error)})")
-        syntax = dataset.file_meta.TransferSyntaxUID
-        if syntax.is_compressed and all(syntax not in context.transfer_syntax for context in accepted):
-            dataset.decompress(generate_instance_uid=False)
-        if not association.is_established:
-            raise UnavailableError("it broke off the association; check its log")
-        status = association.send_c_store(dataset).get("Status")
-        if status is None:
+    def _deliver(self) -> bool:
+        """Returns whether anything was due."""
+        with self.ledger.read() as session:
+            due = [delivery.result for delivery in outbox.due(session, self.destination)]
+        wanted = [result for result in due if outbox.is_for(self.destination, result)]
+        if len(wanted) < len(due):
             with self.ledger.write() as session:
-                outbox.send_last(session, result.id, self.destination)
-            raise UnavailableError("it did not answer a C-STORE; check its log")
-        if status & 0xFF00 == dimse.OUT_OF_RESOURCES:
-            raise UnavailableError("it is out of resources; check its free space")
-        return (
-            None if code_to_category(status) in ("Success", "Warning") else Refusal(f"status 0x{status:04X}")
-        )
+                outbox.drop(session, self.destination, (each.id for each in due if each not in wanted))
+        if wanted:
+            self._send(wanted)
+        return bool(due)
+
+    def _send(self, results: Sequence[Result]) -> None:
+        answers: dict[int, Refusal | None] = {}
+        sending = None
+        try:
+            with link_to(self.settings, self.destination).storing(results) as store:
+                with self.ledger.write() as session:
+                    audit.record(session, "association.opened", destination=str(self.destination))
+                self.checkpoints.write(self.ledger)
+                for result in results:
+                    if self.stopping.is_set():
+                        break
+                    sending = result.id
+                    try:
+                        answers[result.id] = store(result)
+                    except (OSError, InvalidDicomError) as error:
+                        answers[result.id] = Refusal(f"it cannot be read from the spool ({cause(error)})")
+        finally:  # If this is lost, the results go again under the same UIDs.
+            if sending:
+                with self.ledger.write() as session:
+                    outbox.settle(session, self.destination, answers)
+                    if sending not in answers:
+                        outbox.send_last(session, self.destination, sending)
+
+    def _seek_commitment(self) -> bool:
+        with self.ledger.read() as session:
+            stored = [delivery.result for delivery in outbox.due(session, self.destination, "stored")]
+        if stored and self.destination.commitment:
+            commitment.request(self.settings, self.ledger, self.destination, [each.id for each in stored])
+        elif stored:  # The setting was switched off meanwhile.
+            with self.ledger.write() as session:
+                outbox.settle(session, self.destination, {result.id: None for result in stored})
+        return bool(stored)

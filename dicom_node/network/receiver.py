@@ -1,77 +1,121 @@
-"""The storage SCP. It answers Success only once an image's file and row are on disk."""
+"""The SCP: lets configured peers in, to store images and to report on storage commitment."""
 
-import hashlib
 import logging
 import socket
+import ssl
+import threading
+import time
 from contextlib import suppress
-from dataclasses import dataclass
-from io import BytesIO
+from socketserver import BaseServer
 from typing import Any, cast
-from weakref import WeakKeyDictionary
 
-from pydicom import Dataset, dcmread
 from pynetdicom import _config, evt
 from pynetdicom.association import Association
 from pynetdicom.events import Event
 from pynetdicom.pdu_primitives import A_ASSOCIATE
-from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
+from pynetdicom.transport import ThreadedAssociationServer
 from sqlalchemy.exc import SQLAlchemyError
 
-from dicom_node.imaging.header import Header, HeaderError, reason_to_ignore, text
-from dicom_node.imaging.routing import route
-from dicom_node.ledger import audit, intake
-from dicom_node.ledger.database import Ledger, cause
-from dicom_node.ledger.spool import Spool
-from dicom_node.network import dimse
-from dicom_node.settings import Settings
+from dicom_node.ledger.database import cause
+from dicom_node.ledger.intake import Origin
+from dicom_node.network import commitment, dimse, tls
+from dicom_node.network.arrival import Reception
+from dicom_node.network.dimse_link import VERIFICATION
+from dicom_node.network.storage import Storage
+from dicom_node.peers import Destination, Sender
 
 MAX_ASSOCIATIONS = 100
+MAX_SILENT_CONNECTIONS = 200
+SILENCE_SECONDS = 10
+DRAIN_SECONDS = 10
+TLS_HANDSHAKE = b"\x16"
 
 # Result, source and reason of an A-ASSOCIATE-RJ: PS3.8 table 9-21.
+Rejection = tuple[int, int, int]
 CALLING_AE_UNKNOWN = (1, 1, 3)
 CALLED_AE_UNKNOWN = (1, 1, 7)
 TEMPORARY_CONGESTION = (2, 3, 1)
+LOCAL_LIMIT_EXCEEDED = (2, 3, 2)
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Caller:
-    name: str
-    called_ae_title: str
-    audit_id: int
+class Server(ThreadedAssociationServer):
+    """A connection becomes an association only once it speaks, and shakes hands in a thread of its own."""
+
+    daemon_threads = True
+    request_queue_size = 2 * MAX_SILENT_CONNECTIONS
+    tls: ssl.SSLContext | None = None
+    silent: dict[Any, socket.socket]
+    """By address, the oldest first. Each counts as silent until it has asked for an association."""
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self.silent[client_address[:2]] = request
+        for address in list(self.silent)[:-MAX_SILENT_CONNECTIONS]:
+            with suppress(OSError, KeyError):
+                socket.socket.shutdown(self.silent.pop(address), socket.SHUT_RDWR)
+        super().process_request(request, client_address)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            request.settimeout(SILENCE_SECONDS)
+            if not (first := request.recv(1, socket.MSG_PEEK)):
+                raise ConnectionResetError
+            if first == TLS_HANDSHAKE and self.tls:
+                request = self.tls.wrap_socket(request, server_side=True, do_handshake_on_connect=False)
+                self.silent[client_address[:2]] = request
+                request.do_handshake()
+        except OSError as error:
+            if isinstance(error, ssl.SSLError):
+                log.warning("Refused %s: its TLS handshake fails (%s).", client_address[0], error.reason)
+            self.silent.pop(client_address[:2], None)
+            request.close()
+        else:
+            super().finish_request(request, client_address)
+
+    def service_actions(self) -> None:
+        """pynetdicom would collect all garbage here, which stalls intake."""
 
 
 class Receiver:
-    def __init__(self, settings: Settings, ledger: Ledger, spool: Spool) -> None:
-        self.settings, self.ledger, self.spool = settings, ledger, spool
-        self.callers: WeakKeyDictionary[Association, Caller] = WeakKeyDictionary()
+    def __init__(self, reception: Reception) -> None:
+        self.reception, self.settings = reception, reception.settings
         # A forwarded study may hold objects of any class, and refusing one can fail the whole transfer.
         _config.UNRESTRICTED_STORAGE_SERVICE = True
-        self.entity = dimse.application_entity(settings.ae_title)
-        self.entity.maximum_associations = MAX_ASSOCIATIONS
-        self.entity.add_supported_context(Verification)
+        self.entity = dimse.application_entity(self.settings.ae_title)
+        self.entity.maximum_associations = 10**6  # It counts silent ones too, so the limit is kept here.
+        self.entity.add_supported_context(VERIFICATION)
+        self.entity.add_supported_context(commitment.PUSH_MODEL, scu_role=False, scp_role=True)
+        secured = tls.context(self.settings.tls, server=True) if self.settings.tls.certificate else None
+        handlers: list[Any] = [dimse.TUNING, (evt.EVT_REQUESTED, self._on_request)]
+        address = self.settings.host, self.settings.port
+        self.server = cast(
+            Server, self.entity.make_server(address, evt_handlers=handlers, server_class=Server)
+        )
+        self.server.tls, self.server.silent = secured, {}
 
     def start(self) -> None:
-        handlers: list[Any] = [
-            dimse.NO_DELAY,
-            (evt.EVT_REQUESTED, self._on_request),
-            (evt.EVT_C_STORE, self._on_store),
-            (evt.EVT_ABORTED, self._on_trouble, ["association.aborted"]),
-            (evt.EVT_REJECTED, self._on_trouble, ["association.refused"]),
-        ]
-        server = self.entity.start_server(
-            (self.settings.host, self.settings.port), False, evt_handlers=handlers
-        )
-        if server and server.socket:
-            server.socket.listen(MAX_ASSOCIATIONS)  # The default queue of five makes a burst of callers wait.
+        threading.Thread(target=self.server.serve_forever, args=[0.1], daemon=True).start()
 
     def stop(self) -> None:
-        self.entity.shutdown()
+        """Takes no new callers, and gives those that are sending some time to finish."""
+        BaseServer.shutdown(self.server)
+        self.server.server_close()
+        deadline = time.monotonic() + DRAIN_SECONDS
+        for association in self._established():
+            association.join(max(deadline - time.monotonic(), 0))
+        for association in self.server.active_associations:
+            if (connection := association.dul.socket) and connection.socket:
+                with suppress(OSError):  # Which also frees a thread that waits within a PDU.
+                    socket.socket.shutdown(connection.socket, socket.SHUT_RDWR)
+
+    def _established(self) -> list[Association]:
+        return [each for each in self.server.active_associations if each.is_established]
 
     def _on_request(self, event: Event) -> None:
         association = event.assoc
-        rejection: tuple[int, int, int] | None = TEMPORARY_CONGESTION
+        self.server.silent.pop((association.requestor.address, association.requestor.port), None)
+        rejection: Rejection | None = TEMPORARY_CONGESTION
         try:
             rejection = self._vet(association)
         except SQLAlchemyError as error:
@@ -81,79 +125,53 @@ class Receiver:
                 association.acse.send_reject(*rejection)
                 association.kill()
 
-    def _vet(self, association: Association) -> tuple[int, int, int] | None:
+    def _vet(self, association: Association) -> Rejection | None:
         request, address = cast(A_ASSOCIATE, association.requestor.primitive), association.requestor.address
         calling, called = request.calling_ae_title, request.called_ae_title
-        name = f"{calling}@{address}"
-        peers = (*self.settings.senders, *self.settings.destinations)
-        own_titles = [self.settings.ae_title, *self.settings.pipeline_ae_titles]
-        if not any(peer.ae_title == calling and address in _addresses(peer.host) for peer in peers):
+        name, own_titles = f"{calling}@{address}", [self.settings.ae_title, *self.settings.pipeline_ae_titles]
+        peers: list[Sender | Destination] = [*self.settings.destinations, *self.settings.senders]
+        peer = next(
+            (each for each in peers if each.ae_title == calling and address in _addresses(each.host)), None
+        )
+        encrypted = association.dul.socket and isinstance(association.dul.socket.socket, ssl.SSLSocket)
+        if not peer:
             rejection, reason = (
                 CALLING_AE_UNKNOWN,
                 "it is not a configured peer. Add it to senders in the settings",
             )
+        elif peer.tls and not encrypted:
+            rejection, reason = CALLING_AE_UNKNOWN, "it must use TLS, and did not"
         elif called not in own_titles:
             rejection, reason = (
                 CALLED_AE_UNKNOWN,
                 f"it called {called}. It must call {' or '.join(own_titles)}",
             )
+        elif len(self._established()) >= MAX_ASSOCIATIONS:
+            rejection, reason = LOCAL_LIMIT_EXCEEDED, f"{MAX_ASSOCIATIONS} associations are open already"
         else:
-            audit_id = self._record("association.accepted", actor=name, called=called)
-            self.callers[association] = Caller(name, called, audit_id)
+            row = self.reception.record(
+                "association.accepted", actor=name, called=called, tls=bool(encrypted)
+            )
+            self._serve(association, peer, Origin(name, called, peer.bulk, {"association": row}))
             return None
         log.warning("Refused %s: %s.", name, reason)
-        self._record("association.refused", actor=name, called=called, reason=reason)
+        self.reception.record("association.refused", actor=name, called=called, reason=reason)
         return rejection
 
-    def _on_trouble(self, event: Event, action: str) -> None:
-        if caller := self.callers.get(event.assoc):
-            self._record(action, actor=caller.name, association=caller.audit_id)
+    def _serve(self, association: Association, peer: Sender | Destination, origin: Origin) -> None:
+        def aborted(_: Event) -> None:
+            self.reception.record("association.aborted", actor=origin.actor, **origin.detail)
 
-    def _on_store(self, event: Event) -> int | Dataset:
-        caller = self.callers[event.assoc]
-        origin: dict[str, Any] = {"actor": caller.name, "association": caller.audit_id}
-        study_uid = None
-        try:
-            content = event.encoded_dataset()
-            dataset = dcmread(BytesIO(content))
-            study_uid = text(dataset, "StudyInstanceUID")[:64] or None
-            if reason := reason_to_ignore(dataset):
-                instance = text(dataset, "SOPInstanceUID")
-                self._record("object.ignored", study_uid, **origin, sop_instance_uid=instance, reason=reason)
-            else:
-                self._store(dataset, content, caller, origin)
-            return dimse.SUCCESS
-        except HeaderError as error:
-            code, reason = dimse.CANNOT_UNDERSTAND, str(error)
-        except (SQLAlchemyError, OSError) as error:
-            code, reason = dimse.OUT_OF_RESOURCES, f"cannot store it: {cause(error)}"
-        except Exception as error:  # pydicom has no one error for a malformed data set.
-            code, reason = dimse.CANNOT_UNDERSTAND, f"the data set is malformed ({cause(error)})"
-        log.error(
-            "Refused an image from %s: %s. The sender keeps it, and may send it again.", caller.name, reason
-        )
-        with suppress(SQLAlchemyError):  # A full disk has no room for this row either.
-            self._record("image.refused", study_uid, **origin, reason=reason)
-        status = Dataset()
-        status.Status, status.ErrorComment = code, reason[:64]
-        return status
-
-    def _store(self, dataset: Dataset, content: bytes, caller: Caller, origin: dict[str, Any]) -> None:
-        header = Header.of(dataset, hashlib.sha256(dataset.get("PixelData") or b"").hexdigest())
-        called = self.settings.pipeline_ae_titles.get(caller.called_ae_title)
-        image_route = route(dataset, self.settings.rules, called)
-        file = self.spool.store("images/", content)
-        with self.ledger.write() as session:
-            intake.admit(session, self.spool, header, image_route, file, self.settings.quiet_period, **origin)
-
-    def _record(self, action: str, study_uid: str | None = None, **detail: Any) -> int:
-        with self.ledger.write() as session:
-            return audit.record(session, action, study_uid, **detail)
+        association.bind(evt.EVT_ABORTED, aborted)
+        for event, handler in Storage(self.reception, origin).handlers:
+            association.bind(event, handler)
+        if isinstance(peer, Destination):
+            association.bind(evt.EVT_N_EVENT_REPORT, commitment.on_report, [self.reception.ledger, peer])
 
 
-def _addresses(host: str) -> set[str]:
+def _addresses(host: str | None) -> set[str]:
     try:
-        found = {str(info[4][0]) for info in socket.getaddrinfo(host, None)}
+        found = {str(info[4][0]) for info in socket.getaddrinfo(host, None)} if host else set()
     except socket.gaierror:
         log.warning("Cannot look up the peer %s. Check its name in the settings.", host)
         return set()

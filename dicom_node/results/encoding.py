@@ -25,6 +25,11 @@ def encode(**attributes: Any) -> bytes:
 
 
 def dicom_file(attributes: Mapping[str, Any], transfer_syntax: str = ExplicitVRLittleEndian) -> bytes:
+    return file_start(attributes, transfer_syntax) + encode(**attributes)
+
+
+def file_start(attributes: Mapping[str, Any], transfer_syntax: str) -> bytes:
+    """The preamble and the file meta information (PS3.10 7.1)."""
     meta = encode(
         FileMetaInformationVersion=b"\0\1",
         MediaStorageSOPClassUID=attributes["SOPClassUID"],
@@ -33,9 +38,7 @@ def dicom_file(attributes: Mapping[str, Any], transfer_syntax: str = ExplicitVRL
         ImplementationClassUID=IMPLEMENTATION_UID,
         ImplementationVersionName=f"ScopeNode {__version__}"[:16],
     )
-    return (
-        bytes(128) + b"DICM" + encode(FileMetaInformationGroupLength=len(meta)) + meta + encode(**attributes)
-    )
+    return bytes(128) + b"DICM" + encode(FileMetaInformationGroupLength=len(meta)) + meta
 
 
 def _element(keyword: str, value: Any) -> bytes:

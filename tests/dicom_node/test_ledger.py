@@ -10,6 +10,7 @@ from sqlalchemy import select
 
 import dicom_node.ledger
 from dicom_node.ledger import audit
+from dicom_node.ledger.checkpoints import Checkpoints
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import AuditEvent, Base
 from dicom_node.settings import Settings
@@ -32,12 +33,20 @@ def ledger(tmp_path):
     with ledger.write() as session:
         for number in range(5):
             audit.record(session, "image.stored", "1.2.3", number=number)
-        audit.checkpoint(session, tmp_path)
+    checkpoint(ledger, tmp_path)
     return ledger
+
+
+def checkpoint(ledger, folder):
+    checkpoints = Checkpoints(Settings(data_dir=folder))
+    checkpoints.create_key()
+    checkpoints.write(ledger)
 
 
 def tamper(folder, script):
     with closing(sqlite3.connect(folder / "scopenode.db")) as database:
+        for change in "insert", "update", "delete":
+            database.execute(f"DROP TRIGGER audit_event_{change}")
         database.executescript(script)
 
 
@@ -68,7 +77,7 @@ def test_a_tail_that_was_cut_off_and_has_grown_again_is_found(ledger, scopenode,
     tamper(tmp_path, "DELETE FROM audit_event WHERE id = 5")
     with ledger.write() as session:
         audit.record(session, "node.started")
-        audit.checkpoint(session, tmp_path)
+    checkpoint(ledger, tmp_path)
     assert "row 5 differs from its checkpoint" in scopenode("audit", "verify", "--data-dir", tmp_path).stderr
 
 

@@ -34,7 +34,7 @@ def test_every_setting_is_documented():
         ("port = ", "is not valid TOML"),
         ("quiet_period = nan", "quiet_period"),
         ('ae_title = "SEVENTEEN_LETTERS"', "1 to 16 ASCII characters"),
-        ('[[destinations]]\nae_title = "PACS"\nhost = "pacs"', "destinations #1 port: Field required"),
+        ('[[destinations]]\nae_title = "PACS"\nhost = "pacs"', "destinations #1: give its host and port"),
         ('[[rules]]\nwhen = {Indication = "colitis"}\npipeline = "uc"', "Indication is not a DICOM keyword"),
         ('database_url = "mysql://me:hunter2@db/x"', "database_url"),
         ('database_url = "postgresql://me:hunter2@127.0.0.1:1/x"', "Cannot open the database"),

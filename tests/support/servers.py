@@ -47,7 +47,7 @@ class Orthanc:
 
 
 @contextmanager
-def orthanc(folder):
+def orthanc(folder, **more):
     server = Orthanc(free_port(), free_port())
     settings = {
         "DicomAet": "ORTHANC",
@@ -61,7 +61,7 @@ def orthanc(folder):
         "DicomAlwaysAllowEcho": False,
         "DicomAlwaysAllowStore": False,
     }
-    (folder / "orthanc.json").write_text(json.dumps(settings))
+    (folder / "orthanc.json").write_text(json.dumps(settings | more))
     with background(program("Orthanc"), folder / "orthanc.json", log=folder / "orthanc.log"):
         wait_for_port(server.http_port)
         yield server

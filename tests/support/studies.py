@@ -55,7 +55,7 @@ def associate(port, images, calling="PACS", called="SCOPENODE", **options):
         build_context(*kind) for kind in {(i.SOPClassUID, i.file_meta.TransferSyntaxUID) for i in images}
     ]
     entity = dimse.application_entity(calling)
-    return entity.associate("127.0.0.1", port, contexts, called, evt_handlers=[dimse.NO_DELAY], **options)
+    return entity.associate("127.0.0.1", port, contexts, called, evt_handlers=[dimse.TUNING], **options)
 
 
 def send(port, images, **options):

@@ -17,7 +17,7 @@ def worker(tmp_path):
     return Worker(Settings(data_dir=tmp_path))
 
 
-def receive(worker, images, close=True):
+def receive(worker, images, close=True, bulk=False):
     with worker.ledger.write() as session:
         for image in images:
             file = worker.spool.store("images/", encoded(image))

@@ -1,0 +1,60 @@
+"""Storage commitment (PS3.4 annex J): a destination confirms that it will keep our results."""
+
+import threading
+from collections.abc import Sequence
+
+from pydicom.uid import UID, generate_uid
+from pynetdicom import build_context, evt
+from pynetdicom.dimse_messages import N_EVENT_REPORT_RSP
+from pynetdicom.events import Event
+
+from dicom_node.imaging.header import items, number, text
+from dicom_node.ledger import outbox
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.outbox import Refusal
+from dicom_node.network.dimse import associated
+from dicom_node.network.link import UnavailableError
+from dicom_node.peers import Destination
+from dicom_node.results.content import dataset
+from dicom_node.settings import Settings
+
+PUSH_MODEL, WELL_KNOWN_INSTANCE = UID("1.2.840.10008.1.20.1"), UID("1.2.840.10008.1.20.1.1")
+REQUEST_COMMITMENT = 1
+LINGER_SECONDS = 0.5
+"""The answer may come on the same association while that is open, or later on a new one."""
+
+
+def request(settings: Settings, ledger: Ledger, peer: Destination, result_ids: Sequence[int]) -> None:
+    answered = threading.Event()
+
+    def on_sent(event: Event) -> None:
+        if isinstance(event.message, N_EVENT_REPORT_RSP):
+            answered.set()
+
+    handlers = [(evt.EVT_N_EVENT_REPORT, on_report, [ledger, peer]), (evt.EVT_DIMSE_SENT, on_sent)]
+    with associated(settings, peer, [build_context(PUSH_MODEL)], handlers) as association:
+        if not association.is_established:
+            raise UnavailableError("it refuses storage commitment; enable that, or set commitment = false")
+        with ledger.write() as session:
+            cited = [
+                dataset(
+                    ReferencedSOPClassUID=each.sop_class_uid, ReferencedSOPInstanceUID=each.sop_instance_uid
+                )
+                for each in outbox.await_commitment(session, peer, result_ids)
+            ]
+        if cited:
+            asked = dataset(TransactionUID=generate_uid(None), ReferencedSOPSequence=cited)
+            association.send_n_action(asked, REQUEST_COMMITMENT, PUSH_MODEL, WELL_KNOWN_INSTANCE)
+            answered.wait(LINGER_SECONDS)
+
+
+def on_report(event: Event, ledger: Ledger, peer: Destination) -> tuple[int, None]:
+    answers: dict[str, Refusal | None] = {}
+    for item in items(event.event_information, "ReferencedSOPSequence"):
+        answers[text(item, "ReferencedSOPInstanceUID")] = None
+    for item in items(event.event_information, "FailedSOPSequence"):
+        reason = f"it does not commit to keeping it (reason 0x{number(item, 'FailureReason'):04X})"
+        answers[text(item, "ReferencedSOPInstanceUID")] = Refusal(reason)
+    with ledger.write() as session:
+        outbox.commit(session, peer, answers)
+    return 0, None

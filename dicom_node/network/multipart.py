@@ -1,0 +1,83 @@
+"""Streams the DICOM objects of a multipart/related body into the spool."""
+
+from email.message import Message
+from types import TracebackType
+from typing import Self
+
+from python_multipart import MultipartParser
+from python_multipart.exceptions import MultipartParseError
+
+from dicom_node.ledger.intake import Origin
+from dicom_node.network.arrival import Arrival, Receipt, Reception
+
+MAX_PARTS = 10_000
+MAX_PREAMBLE_BYTES = 1 << 16
+
+
+class BodyError(ValueError):
+    """The message names what is wrong with the body."""
+
+
+class Parts:
+    def __init__(
+        self, reception: Reception, origin: Origin, content_type: str, study_uid: str | None
+    ) -> None:
+        self.reception, self.origin, self.study_uid = reception, origin, study_uid
+        header = Message()
+        header["Content-Type"] = content_type
+        boundary, holds = header.get_boundary(), header.get_param("type", "application/dicom")
+        if (
+            header.get_content_type() != "multipart/related"
+            or not boundary
+            or str(holds).lower() != "application/dicom"
+        ):
+            raise BodyError('its type is not multipart/related; type="application/dicom", with a boundary')
+        self.receipts: list[Receipt] = []
+        self.arrival: Arrival | None = None
+        self.preamble: bytes | None = b""
+        self.delimiter, self.complete = f"--{boundary}".encode(), False
+        self.parser = MultipartParser(
+            boundary,
+            {
+                "on_part_begin": self._begin,
+                "on_part_data": self._write,
+                "on_part_end": self._end,
+                "on_end": lambda: setattr(self, "complete", True),
+            },
+        )
+
+    def write(self, chunk: bytes) -> None:
+        if self.preamble is not None:  # RFC 2046 allows one, and the parser does not.
+            self.preamble += chunk
+            if (start := self.preamble.find(self.delimiter)) < 0:
+                if len(self.preamble) > MAX_PREAMBLE_BYTES:
+                    raise BodyError("its boundary is missing")
+                return
+            chunk, self.preamble = self.preamble[start:], None
+        try:
+            self.parser.write(chunk)
+        except MultipartParseError as error:
+            raise BodyError("its parts are malformed") from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: BaseException | TracebackType | None) -> None:
+        if self.arrival:
+            self.arrival.abandon()
+        if kind is None and not self.complete:
+            raise BodyError("it ends before its last boundary")
+
+    def _begin(self) -> None:
+        if len(self.receipts) >= MAX_PARTS:
+            raise BodyError(f"it has more than {MAX_PARTS:,} parts")
+        self.arrival = Arrival(self.reception)
+
+    def _write(self, data: bytes, start: int, end: int) -> None:
+        if self.arrival:
+            self.arrival.write(memoryview(data)[start:end])
+
+    def _end(self) -> None:
+        if self.arrival:
+            self.receipts.append(self.arrival.finish(self.origin, self.study_uid))
+        self.arrival = None

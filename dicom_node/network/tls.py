@@ -1,0 +1,22 @@
+"""TLS 1.2 or later, as BCP 195 asks. Both sides show a certificate."""
+
+import ssl
+
+from dicom_node.errors import UserError
+from dicom_node.peers import Tls
+
+
+def context(tls: Tls, *, server: bool = False) -> ssl.SSLContext:
+    purpose = ssl.Purpose.CLIENT_AUTH if server else ssl.Purpose.SERVER_AUTH
+    try:
+        made = ssl.create_default_context(purpose, cafile=tls.authority)
+        if tls.certificate:
+            made.load_cert_chain(tls.certificate, tls.key, password="")
+    except OSError as error:
+        files = ", ".join(str(path) for _, path in tls if path)
+        raise UserError(
+            f"Cannot use {files} for TLS: {error.strerror}. They must be PEM files, and the key must "
+            "belong to the certificate and have no passphrase."
+        ) from error
+    made.verify_mode = ssl.CERT_REQUIRED
+    return made
