@@ -16,7 +16,6 @@ from dicom_node.console.app import create_app
 from dicom_node.embedded_worker import EmbeddedWorker
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit, bundle_store, outbox, purge
-from dicom_node.ledger.bundles import InstalledBundle
 from dicom_node.ledger.checkpoints import Checkpoints
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.spool import Spool
@@ -26,7 +25,7 @@ from dicom_node.network.receiver import Receiver
 from dicom_node.network.syslog import Forwarder
 from dicom_node.service import Duty
 from dicom_node.settings import Settings
-from models.card import BundleError, check_installed, copy_backbones
+from models.card import BundleError, Card, check_installed, copy_backbones
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
         with ledger.write() as session:
             audit.record(session, "node.started", version=__version__, audit_key=checkpoints.public_key)
             outbox.redirect_orphans(session, settings.destinations)
-            bundles = {bundle: bundle.status for bundle in bundle_store.start_node(session, settings)}
+            bundles = [(each.card, each.status) for each in bundle_store.start_node(session, settings)]
         checkpoints.write(ledger)
         stack.callback(_record_stop, ledger, checkpoints)
 
@@ -108,15 +107,15 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         raise UserError(f"Cannot listen on {host}:{port}: {problem}.") from error
 
 
-def _announce(settings: Settings, bundles: dict[InstalledBundle, str]) -> None:
-    for bundle, status in bundles.items():
-        log.info("The %s pipeline uses %s, %s", bundle.pipeline, bundle.title, status)
+def _announce(settings: Settings, bundles: list[tuple[Card, str]]) -> None:
+    for card, status in bundles:
+        log.info("The %s pipeline uses %s, %s", card.pipeline, card.title, status)
         try:
             if settings.broker_url:
-                bundle_store.share_backbones(settings.spool, bundle)
+                copy_backbones(card.backbones, target=bundle_store.backbones(settings.spool))
             else:
-                copy_backbones(bundle.card.backbones, source=bundle_store.backbones(settings.spool))
-                check_installed(bundle.card.backbones)
+                copy_backbones(card.backbones, source=bundle_store.backbones(settings.spool))
+                check_installed(card.backbones)
         except BundleError as error:
             log.warning("%s Until then, its images are reported as not assessed.", error.message)
     if not settings.senders and not settings.destinations:
