@@ -56,13 +56,15 @@ def uid(name: Code, value: str) -> bytes:
     return _item(CONTEXT, "UIDREF", name, UID=value)
 
 
-def number(name: Code, value: str, unit: Code = codes.NO_UNITS) -> bytes:
+def number(name: Code, value: str, unit: Code) -> bytes:
     measured = encode(NumericValue=value, MeasurementUnitsCodeSequence=[concept(unit)])
     return _item(CONTAINS, "NUM", name, MeasuredValueSequence=[measured])
 
 
 def percentage(name: Code, share: float) -> bytes:
-    return number(name, f"{100 * share:.1f}", codes.PERCENT)
+    """Rounding must not turn a small chance into none, or a large one into certainty."""
+    hundredths = min(max(100 * share, 0.01), 99.99) if 0 < share < 1 else 100 * share
+    return number(name, f"{hundredths:.2f}", codes.PERCENT)
 
 
 def image(source: Dataset, relationship: str, frame: int | None = None) -> bytes:
@@ -71,8 +73,17 @@ def image(source: Dataset, relationship: str, frame: int | None = None) -> bytes
 
 def rectangle(box: Box, still: Still) -> bytes:
     left, top, right, bottom = box.in_pixels(still.header.Rows, still.header.Columns)
-    return _region(
-        "POLYLINE", [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)], still
+    return _polygon(
+        [((left + right) / 2, top), (right, top), (right, bottom), (left, bottom), (left, top)], still
+    )
+
+
+def corner(box: Box, still: Still) -> bytes:
+    """A bracket in the box's top left corner."""
+    left, top, right, bottom = box.in_pixels(still.header.Rows, still.header.Columns)
+    x, y = left + (right - left) / 40, top + (bottom - top) / 10
+    return _polygon(
+        [(left, top), (x, top), (x, top + 1), (left + 1, top + 1), (left + 1, y), (left, y)], still
     )
 
 
@@ -80,6 +91,11 @@ def circle(site: Site, still: Still) -> bytes:
     """Its centre, and a point on its rim that lies within the image."""
     x, y, radius = site.x * still.header.Columns, site.y * still.header.Rows, site.radius * still.header.Rows
     return _region("CIRCLE", [(x, y), (x + radius if site.x < 0.5 else x - radius, y)], still)
+
+
+def _polygon(points: list[tuple[float, float]], still: Still) -> bytes:
+    """Give five points or more. Otherwise OHIF offers to "track" the report, which hides all its findings."""
+    return _region("POLYLINE", [*points, points[0]], still)
 
 
 def _region(graphic_type: str, points: Sequence[tuple[float, float]], still: Still) -> bytes:

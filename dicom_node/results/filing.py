@@ -61,7 +61,8 @@ class Filing:
         """`still` is the first that the result shows, unless it is about the whole study."""
         modality, sop_class, syntax = FORMATS[kind]
         name = f"{kind.lower()}-image-{still.position}" if still else kind.lower()
-        series_uid, instance_uid = self.uid("series", series), self.uid("instance", name)
+        # OHIF lists a report's series in the order of their UIDs.
+        series_uid, instance_uid = f"{self.uid('series')}.{attributes['SeriesNumber']}", self.uid("instance", name)
         use = "" if self.study.validated else f" ({RESEARCH_USE})"
         filed = {
             "Modality": modality,

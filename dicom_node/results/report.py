@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 
 from pydicom import Dataset
-from pydicom.sr.coding import Code
 
 from dicom_node.imaging.header import MANUFACTURER
 from dicom_node.results import codes, content
-from dicom_node.results.assessment import StudyAssessment
+from dicom_node.results.assessment import Still, StudyAssessment
 from dicom_node.results.content import CONTAINS, CONTEXT, MODIFIER, dataset
 from dicom_node.results.encoding import encode
 from dicom_node.results.filing import Filing, ResultFile, derived_uid
-from models.findings import Finding
+from models.findings import Finding, Measure, Site
 
 SERIES_NUMBER = 9000
 
@@ -69,42 +68,49 @@ def _algorithm(study: StudyAssessment) -> Iterator[bytes]:
 def _groups(filing: Filing) -> Iterator[bytes]:
     """One for each assessed image, biopsy circle and box. OHIF fails on a group without a region."""
 
-    def group(name: str, region: bytes, *items: bytes, finding: Code | None = None) -> bytes:
+    def group(still: Still, name: str, *items: bytes) -> bytes:
         tracking = [
             content.text(codes.TRACKING_IDENTIFIER, name, CONTEXT),
-            content.uid(codes.TRACKING_UID, filing.uid("group", name)),
+            content.uid(codes.TRACKING_UID, filing.uid("group", still.position, name)),
         ]
-        kind = [content.code(codes.FINDING, finding, CONTAINS)] if finding else []
-        site = content.code(codes.FINDING_SITE, codes.EXAMINATIONS[filing.study.pipeline].site, MODIFIER)
-        return content.container(
-            codes.MEASUREMENT_GROUP, [*tracking, *kind, region, site, *items], template="1410"
-        )
+        return content.container(codes.MEASUREMENT_GROUP, [*tracking, *items], template="1410")
 
+    organ = content.code(codes.FINDING_SITE, codes.EXAMINATIONS[filing.study.pipeline].site, MODIFIER)
     # They join the first image's, for want of a region of their own.
     of_study = filing.study.summary.measurements
     for still, found in filing.study.findings:
+        # OHIF writes a group's numbers to the right of its region: for the whole field, off the screen.
         yield group(
-            still.name,
-            content.rectangle(found.field_of_view, still),
-            *(
-                content.percentage(codes.MEASURES[name], value)
-                for name, value in (found.measurements | of_study).items()
-            ),
-            content.text(codes.FINDING, found.statement),
-            *(content.text(codes.TRAITS[name], value) for name, value in found.traits.items()),
+            still, still.name, content.corner(found.field_of_view, still), organ, *_answers(found, of_study)
         )
         of_study = {}
         for site in found.sites:
-            name, kind = f"{codes.SITES[site.kind].meaning} {site.rank}", codes.SITES[site.kind]
-            numbers = [
-                content.number(codes.RANK, str(site.rank)),
-                content.percentage(codes.CERTAINTY, site.confidence),
-                content.number(codes.CLOCK_POSITION, str(site.clock)),
-                *([] if site.ppv is None else [content.percentage(codes.MEASURED_PPV, site.ppv)]),
-            ]
-            yield group(f"{name}, biopsy circle", content.circle(site, still), *numbers, finding=kind)
+            name = f"{codes.SITES[site.kind].meaning} {site.rank}"
+            kind = content.code(codes.FINDING, codes.SITES[site.kind], CONTAINS)
+            yield group(
+                still, f"{name}, biopsy circle", kind, content.circle(site, still), *_site_numbers(site)
+            )
             if site.kind == "hsil":
-                yield group(f"{name}, box", content.rectangle(site.box, still), *numbers[:2], finding=kind)
+                yield group(still, f"{name}, box", kind, content.rectangle(site.box, still))
+
+
+def _answers(finding: Finding, of_study: dict[Measure, float]) -> Iterator[bytes]:
+    for measure, value in (finding.measurements | of_study).items():
+        yield content.percentage(codes.MEASURES[measure], value)
+    # As a number too, since OHIF shows nothing else. It shows 0 as a blank.
+    if (mayo := finding.traits.get("mayo", "0")) != "0":
+        yield content.number(codes.TRAITS["mayo"], mayo, codes.RANGE_0_TO_3)
+    yield content.text(codes.FINDING, finding.statement)
+    for trait, words in finding.traits.items():
+        yield content.text(codes.TRAITS[trait], words)
+
+
+def _site_numbers(site: Site) -> Iterator[bytes]:
+    yield content.number(codes.SITES[site.kind], str(site.rank), codes.RANK)
+    yield content.percentage(codes.CERTAINTY, site.confidence)
+    yield content.number(codes.CLOCK_POSITION, str(site.clock), codes.O_CLOCK)
+    if site.ppv is not None:
+        yield content.percentage(codes.MEASURED_PPV, site.ppv)
 
 
 def _evaluations(study: StudyAssessment) -> Iterator[bytes]:

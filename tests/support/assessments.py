@@ -12,7 +12,7 @@ from tests.support.programs import validation_errors
 from tests.support.studies import save
 
 WHOLE = Box(0, 0, 1, 1)
-LESION = Box(0.55, 0.2, 0.85, 0.5)
+LESION = Box(0.2, 0.4, 0.5, 0.8)
 CLEAR = Finding(statement="Nothing outlined", positive=False, field_of_view=WHOLE)
 OUTLINED = Finding(
     statement="Acetowhite area outlined",
@@ -22,7 +22,7 @@ OUTLINED = Finding(
     region=Region.from_scores("acetowhite", LESION, np.ones((8, 8), np.float32)),
     sites=(
         Site(
-            kind="hsil", box=LESION, x=0.7, y=0.35, radius=0.1, confidence=0.8, os=(0.5, 0.5), clock=2, rank=1
+            kind="hsil", box=LESION, x=0.35, y=0.6, radius=0.1, confidence=0.8, os=(0.5, 0.5), clock=8, rank=1
         ),
     ),
 )

@@ -1,0 +1,9 @@
+# OHIF for the trial, from the release that the tests use.
+FROM node:22-slim AS release
+WORKDIR /ohif
+RUN npm pack @ohif/app@3.13.2 && tar -xzf ./*.tgz --exclude '*.map'
+
+FROM nginxinc/nginx-unprivileged:1.28-alpine
+COPY --from=release /ohif/package/dist /usr/share/nginx/html
+COPY app-config.js /usr/share/nginx/html/
+COPY nginx.conf /etc/nginx/conf.d/default.conf
