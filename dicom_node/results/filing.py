@@ -62,7 +62,10 @@ class Filing:
         modality, sop_class, syntax = FORMATS[kind]
         name = f"{kind.lower()}-image-{still.position}" if still else kind.lower()
         # OHIF lists a report's series in the order of their UIDs.
-        series_uid, instance_uid = f"{self.uid('series')}.{attributes['SeriesNumber']}", self.uid("instance", name)
+        series_uid, instance_uid = (
+            f"{self.uid('series')}.{attributes['SeriesNumber']}",
+            self.uid("instance", name),
+        )
         use = "" if self.study.validated else f" ({RESEARCH_USE})"
         filed = {
             "Modality": modality,

@@ -77,7 +77,9 @@ class Viewer:
 
     def screenshot(self):
         """The canvas, with whatever is drawn over it."""
-        return np.asarray(Image.open(BytesIO(self.page.screenshot(clip=self.canvas))).convert("RGB")).astype(int)
+        return np.asarray(Image.open(BytesIO(self.page.screenshot(clip=self.canvas))).convert("RGB")).astype(
+            int
+        )
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from pydicom import dcmread
+from pydicom.encaps import encapsulate
 
 from models.card import reference_folder
 from tests.support.clips import as_clip
@@ -34,7 +35,7 @@ def analyze(scopenode, tmp_path):
 def test_every_image_is_listed_and_cited_whatever_is_wrong_with_it(analyze):
     images = study(positives=[True, False, True, True])
     uncompressed(images[2], BLANK)
-    images[3].Rows = 7
+    images[3].PixelData = encapsulate([b"no picture"])
 
     outcome, [found], results = analyze(images[::-1])
 
