@@ -6,14 +6,16 @@ import numpy as np
 from models.findings import Mask, Pixels
 
 BLACK = 24
-"""Above the noise that JPEG leaves around white letters."""
+NOISE = 5
+"""What an analogue capture leaves in an even area, after smoothing."""
+LETTER_CONTRAST = 90
 THICKEST_STROKE = 0.03
 """As a share of the picture's shorter side."""
 COLOUR_STEP = 16
-NOISE = 5
 MIN_PANEL = 0.01
 MIN_FIELD = 0.08
 MIN_COLOURED = 0.25
+SOME = np.s_[::2, ::2]
 
 
 def redacted(pixels: Pixels) -> Pixels | None:
@@ -25,41 +27,56 @@ def redacted(pixels: Pixels) -> Pixels | None:
 def field_of_view(pixels: Pixels) -> Pixels | None:
     """The largest solid area that is no backdrop, and what it encloses.
 
-    Letters are thin, and so never solid. That shows only at full size: shrunk, they blur into a block.
+    Letters are thin and hard-edged, so never solid. That shows only at full size: shrunk, they blur together.
     """
     red, green, blue = cv2.split(pixels)
     brightest, darkest = cv2.max(cv2.max(red, green), blue), cv2.min(cv2.min(red, green), blue)
     lit = (brightest > BLACK) & ~_panel_coloured(pixels)
-    brush = np.ones((max(int(THICKEST_STROKE * min(lit.shape)), 4) | 1,) * 2, np.uint8)
-    solid = cv2.morphologyEx(
-        lit.view(np.uint8), cv2.MORPH_OPEN, brush, borderType=cv2.BORDER_CONSTANT, borderValue=[0]
-    )
-    outlines, _ = cv2.findContours(solid, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    field = np.zeros(lit.shape, np.uint8)
-    if outlines:
-        cv2.drawContours(field, [max(outlines, key=cv2.contourArea)], 0, [1], cv2.FILLED)
-    some = np.s_[::4, ::4]
-    inside = field[some] > 0
-    coloured = (darkest[some] < 0.85 * brightest[some]) & (blue[some] < brightest[some])
+    field = _largest_solid(lit & _even(pixels, 3, LETTER_CONTRAST))
+    if not field.any():
+        return None
+    # Glints and the rim are hard-edged too. A field of view is convex, which gives them back.
+    cv2.fillConvexPoly(field, cv2.convexHull(cv2.findNonZero(field)), [1])
+    field = _largest_solid(lit & (cv2.dilate(field, _square(3)) > 0))
+    inside = field[SOME] > 0
+    coloured = (darkest[SOME] < 0.85 * brightest[SOME]) & (blue[SOME] < brightest[SOME])
     return field if inside.mean() >= MIN_FIELD and coloured[inside].mean() >= MIN_COLOURED else None
 
 
+def _largest_solid(mask: Mask) -> Pixels:
+    brush = _square(max(int(THICKEST_STROKE * min(mask.shape)), 4) | 1)
+    solid = cv2.morphologyEx(
+        mask.view(np.uint8), cv2.MORPH_OPEN, brush, borderType=cv2.BORDER_CONSTANT, borderValue=[0]
+    )
+    outlines, _ = cv2.findContours(solid, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    filled = np.zeros(mask.shape, np.uint8)
+    if outlines:
+        cv2.drawContours(filled, [max(outlines, key=cv2.contourArea)], 0, [1], cv2.FILLED)
+    return filled
+
+
 def _panel_coloured(pixels: Pixels) -> Mask:
-    """Pixels of any colour that is somewhere perfectly even, as drawn areas are and tissue is not."""
+    """Pixels with the colour of a drawn panel: one exact colour over a wide area, or an even grey or blue."""
+    enough = MIN_PANEL * pixels[SOME].size / 3
+    exact = pixels[SOME] @ np.array([1 << 16, 1 << 8, 1], np.int32)
+    values, counts = np.unique(exact[_even(pixels, 5, 0)[SOME]], return_counts=True)
+    smooth = np.asarray(cv2.blur(pixels, (5, 5)), np.uint8)
+    red, green, blue = smooth[SOME].astype(np.int16).transpose(2, 0, 1)
+    cold = _even(smooth, 9, NOISE)[SOME] & (red <= blue + NOISE) & (green <= blue + 3 * NOISE)
+    cold &= blue > BLACK
+    drawn = np.isin(exact, values[counts > enough]) | (cold & (cold.sum() > enough))
+
     levels = 256 // COLOUR_STEP
-    red, green, blue = cv2.split(pixels // COLOUR_STEP)
+    red, green, blue = (pixels // COLOUR_STEP).transpose(2, 0, 1)
     colours = (red.astype(np.uint16) * levels + green) * levels + blue
-    some, soft = np.s_[::2, ::2], np.asarray(cv2.blur(pixels, (5, 5)), np.uint8)
-    warmth = cv2.subtract(cv2.max(soft[some][..., 0], soft[some][..., 1]), soft[some][..., 2])
-    # An analogue capture adds noise, but tissue is never grey or blue.
-    even = _even(pixels, 1)[some] | (_even(soft, NOISE)[some] & (warmth <= NOISE))
-    counts = np.bincount(colours[some][even], minlength=levels**3)
-    counts[0] = 0  # Black is known without this.
-    if counts.sum() < MIN_PANEL * colours[some].size:
-        return np.zeros(colours.shape, bool)
-    return np.asarray((counts > counts.sum() / 50)[colours])
+    return np.asarray((np.bincount(colours[SOME][drawn], minlength=levels**3) > enough / 10)[colours])
 
 
-def _even(pixels: Pixels, tolerance: int) -> Mask:
-    spread = cv2.morphologyEx(pixels, cv2.MORPH_GRADIENT, np.ones((9, 9), np.uint8))
+def _even(pixels: Pixels, size: int, tolerance: int) -> Mask:
+    """Where no channel varies by more than `tolerance` within a square."""
+    spread = cv2.morphologyEx(pixels, cv2.MORPH_GRADIENT, _square(size))
     return np.asarray(cv2.inRange(spread, np.zeros(3), np.full(3, float(tolerance))) > 0)
+
+
+def _square(side: int) -> Pixels:
+    return np.ones((side, side), np.uint8)
