@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-import uvicorn
 from sqlalchemy.exc import SQLAlchemyError
 
 from dicom_node import __version__, sweeper
-from dicom_node.console.app import create_app
 from dicom_node.embedded_worker import EmbeddedWorker
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit, bundle_store, outbox, purge
@@ -63,14 +61,10 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
         stack.callback(stopping.set)
         stack.callback(receiver.stop)
 
-        http = uvicorn.Server(
-            uvicorn.Config(create_app(ledger), log_config=None, access_log=False, ws="none")
-        )
-        http_thread = threading.Thread(target=http.run, args=([http_socket],), daemon=True)
-        http_thread.start()
-        stack.callback(http_thread.join, 5)
-        stack.callback(setattr, http, "should_exit", True)
+        # Only now, so that DICOM does not wait for the web framework to load.
+        from dicom_node.console.server import serving
 
+        stack.enter_context(serving(settings, ledger, spool, http_socket))
         _announce(settings, bundles)
         yield
     log.info("Stopped")

@@ -23,7 +23,8 @@ from dicom_node.settings import (
 @data_dir_option
 @click.option("--host", help="The address to listen on for DICOM [127.0.0.1].")
 @click.option("--port", type=int, help="The DICOM port [11112].")
-@click.option("--http-port", type=int, help="The port of /healthz and /metrics [8080].")
+@click.option("--http-host", help="The console's address; beyond loopback it uses HTTPS [127.0.0.1].")
+@click.option("--http-port", type=int, help="The port of the console, /healthz and /metrics [8080].")
 @destination_option
 @click.option("--allow-research", is_flag=True, help="Send that PACS the results of unvalidated bundles.")
 @click.option("--quiet-period", type=float, metavar="SECONDS", help="The silence that closes a study [30].")

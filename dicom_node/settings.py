@@ -44,6 +44,13 @@ class Settings(BaseSettings):
     port: Port = 11112
     http_host: Host = "127.0.0.1"
     http_port: Port = 8080
+    http_certificate: Path | None = None
+    http_private_key: Path | None = None
+    console_url: str | None = Field(None, pattern=r"^https?://[^/\s]+/?$")
+    viewer_url: str | None = Field(
+        None, pattern=r"^\w+://([^{}\s]|\{(study_uid|accession_number|patient_id)\})+$"
+    )
+    session_minutes: float = Field(30, gt=0, le=720)
     quiet_period: float = Field(30, gt=0, le=86400)
     video_sample_rate: float = Field(1, gt=0, le=60)
     senders: tuple[Sender, ...] = ()

@@ -101,6 +101,10 @@ def read_export(path: Path) -> dict[Key, Record]:
             f"{path} has no values under HPV, Cytology, Transformation zone or Histology. "
             "Name its columns so."
         )
+    return read_rows(path, rows, "line")
+
+
+def read_rows(path: Path, rows: list[tuple[int, dict[str, str]]], unit: str) -> dict[Key, Record]:
     records: dict[Key, Record] = {}
     dash, faults = _meaning_of_dash(path, [row for _, row in rows]), []
     for line, row in rows:
@@ -110,16 +114,20 @@ def read_export(path: Path) -> dict[Key, Record]:
                 raise ValueError("the accession number or the patient ID is missing")
             if row.get("hpv") in DASHES:
                 row["hpv"] = dash
-            record = Record(**{name: parse(row.get(name, "")) for name, parse in PARSERS.items()})
+            record = parse_record(row)
             earlier = records.get(study, record)
             if combined(earlier, record) != combined(record, earlier):
                 raise ValueError("it contradicts an earlier row for the same study")
             records[study] = combined(earlier, record)
         except ValueError as fault:
-            faults.append(f"line {line}: {fault}")
+            faults.append(f"{unit} {line}: {fault}")
     if faults:
         raise refuse(path, faults)
     return records
+
+
+def parse_record(written: dict[str, str]) -> Record:
+    return Record(**{name: parse(written.get(name, "")) for name, parse in PARSERS.items()})
 
 
 def _meaning_of_dash(path: Path, rows: list[dict[str, str]]) -> str:

@@ -29,6 +29,7 @@ RIGHTS: dict[Role, set[Right]] = {
     "sender": {"send images", "send clinical data"},
 }
 LINK_LIFETIME = timedelta(hours=24)
+TOKEN_DAYS = 365
 PASSWORD_LENGTHS = range(12, 201)
 
 # OWASP's first choice for Argon2id. One hash at a time, so that many logins take no more memory than one.
@@ -48,6 +49,17 @@ class Account(Base):
     @property
     def actor(self) -> str:
         return f"account {self.name}"
+
+    @property
+    def access(self) -> str:
+        """How it can log in, in words."""
+        ways = ["password"] if self.password_hash else []
+        for each in self.credentials:
+            if each.kind != "session":
+                ways.append(
+                    f"{each.kind} {'until' if each.expires_at > now() else 'expired'} {each.expires_at:%F}"
+                )
+        return ", ".join(ways) or "no password or token"
 
     def may(self, right: Right) -> bool:
         return right in RIGHTS[self.role]
@@ -87,6 +99,28 @@ def named(session: Session, name: str) -> Account:
     if account := session.get(Account, plain_name(name)):
         return account
     raise UserError(f"There is no account {name}. `scopenode users list` shows them.")
+
+
+def everyone(session: Session) -> list[Account]:
+    return list(session.scalars(select(Account).order_by(Account.name)))
+
+
+def invite(session: Session, account: Account, actor: str) -> str:
+    """The code of a link that logs in once."""
+    if not account.may("view"):
+        raise UserError("A sender is a program, and has no use for a password. Issue it a token instead.")
+    return issue(session, account, "link", LINK_LIFETIME, actor)
+
+
+def new_token(session: Session, name: str, role: Role, lifetime: timedelta, actor: str) -> str:
+    """A program has an account of its own, so that the audit log tells it from a person."""
+    account = session.get(Account, plain_name(name)) or add(session, name, role, actor)
+    if account.password_hash or any(each.kind != "token" for each in account.credentials):
+        raise UserError(f"{name} is a person's account. Give the program a name of its own.")
+    if account.role != role:
+        set_role(session, account, role, actor)
+    revoke(session, account, "token")
+    return issue(session, account, "token", lifetime, actor)
 
 
 def set_role(session: Session, account: Account, role: Role, actor: str) -> None:
@@ -130,7 +164,7 @@ def has_password(account: Account | None, password: str) -> bool:
 
 
 def issue(session: Session, account: Account, kind: Kind, lifetime: timedelta, actor: str) -> str:
-    session.execute(delete(Credential).where(Credential.expires_at < now()))
+    session.execute(delete(Credential).where(Credential.kind == "session", Credential.expires_at < now()))
     secret, expires_at = secrets.token_hex(24), now() + lifetime
     session.add(Credential(sha256=_digest(secret), account=account, kind=kind, expires_at=expires_at))
     if kind != "session":  # The login's own row says more.
@@ -149,7 +183,7 @@ def revoke(session: Session, account: Account, *kinds: Kind) -> None:
 
 
 def _digest(secret: str) -> str:
-    return hashlib.sha256(secret.encode()).hexdigest()
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 @cache

@@ -1,6 +1,6 @@
 """Keeps clinical data that arrive apart from the images, before or after them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from sqlalchemy import select
@@ -9,10 +9,12 @@ from sqlalchemy.orm import Session
 from dicom_node.errors import UserError
 from dicom_node.imaging.clinical import Key, Record, combined, key
 from dicom_node.ledger import audit, studies
-from dicom_node.ledger.tables import ClinicalRecord, Study
+from dicom_node.ledger.tables import ClinicalRecord, State, Study
 from models.findings import Clinical
 
 PIPELINE = "colposcopy"
+
+Change = Literal["inputs", "histology"] | None
 
 
 def record_of(session: Session, study: Study) -> Record:
@@ -27,7 +29,10 @@ def on_file(session: Session, study: Study) -> Clinical:
 
 def enter(session: Session, records: Mapping[Key, Record], file_sha256: str, actor: str) -> tuple[int, int]:
     """Add to what is on file. Returns how many records changed, and how many studies get a new report."""
-    changes = {place: _store(session, place, record, merge=True) for place, record in records.items()}
+    known = {(row.accession_number, row.patient_id): row for row in _rows(session, list(records))}
+    changes = {
+        place: _store(session, known.get(place), place, each, merge=True) for place, each in records.items()
+    }
     changed = {place for place, change in changes.items() if change}
     audit.record(
         session, "clinical.imported", actor=actor, sha256=file_sha256, rows=len(records), changed=len(changed)
@@ -44,11 +49,8 @@ def correct(session: Session, study: Study, record: Record, actor: str) -> bool:
     """Replace what is on file for one study. Returns whether it gets a new report."""
     if study.route != PIPELINE:
         raise UserError(f"Study {study.id} is not a colposcopy, so it takes no clinical data.")
-    change = _store(session, _key(study), record, merge=False)
+    change = _store(session, session.get(ClinicalRecord, _key(study)), _key(study), record, merge=False)
     return bool(change) and _follow(session, study, change, actor, None)
-
-
-Change = Literal["inputs", "histology"] | None
 
 
 def _key(study: Study) -> Key:
@@ -57,9 +59,13 @@ def _key(study: Study) -> Key:
     return place if all(place) else (study.study_uid, "")
 
 
-def _store(session: Session, place: Key, record: Record, merge: bool) -> Change:
-    with session.no_autoflush:
-        row = session.get(ClinicalRecord, place)
+def _rows(session: Session, places: list[Key]) -> Iterator[ClinicalRecord]:
+    for start in range(0, len(places), 1000):
+        numbers = [accession_number for accession_number, _ in places[start : start + 1000]]
+        yield from session.scalars(select(ClinicalRecord).where(ClinicalRecord.accession_number.in_(numbers)))
+
+
+def _store(session: Session, row: ClinicalRecord | None, place: Key, record: Record, merge: bool) -> Change:
     row = row or ClinicalRecord(accession_number=place[0], patient_id=place[1], values="{}")
     before = Record.model_validate_json(row.values)
     after = combined(before, record) if merge else record
@@ -72,6 +78,5 @@ def _store(session: Session, place: Key, record: Record, merge: bool) -> Change:
 
 def _follow(session: Session, study: Study, change: Change, actor: str, sha256: str | None) -> bool:
     audit.record(session, "clinical.changed", study.study_uid, actor, changed=change, sha256=sha256)
-    if change == "inputs":
-        studies.reopen(session, study)
-    return change == "inputs"
+    # A retracted report stays so until a person asks for a new one.
+    return change == "inputs" and study.state != State.RETRACTED and studies.reopen(session, study)

@@ -14,7 +14,7 @@ from dicom_node.ledger.findings import Conclusion, Frame, ReportedFrame
 from dicom_node.ledger.tables import Base, Study, now
 from models.findings import Finding, Location, Stain
 
-QUESTIONS = {"uc": {"uc", "mayo", "location"}, "colposcopy": {"stain"}}
+QUESTIONS = {"uc": {"uc", "mayo", "location", "unclear"}, "colposcopy": {"stain", "unclear"}}
 
 
 class Review(Base):
@@ -29,6 +29,8 @@ class Review(Base):
     mayo: Mapped[int | None]
     location: Mapped[Location | None] = mapped_column(String)
     stain: Mapped[Stain | None] = mapped_column(String)
+    unclear: Mapped[bool] = mapped_column(default=False)
+    """The reviewer could not tell. It is then no label, but leaves the queue."""
     agrees: Mapped[bool | None]
     """With the model as the reviewer saw it: a later one may have been trained on this very label."""
     reviewer: Mapped[str]
@@ -36,7 +38,7 @@ class Review(Base):
 
     @property
     def is_verdict(self) -> bool:
-        return self.uc is not None or self.stain is not None
+        return self.unclear or self.uc is not None or self.stain is not None
 
 
 class Labels(BaseModel):
@@ -48,13 +50,16 @@ class Labels(BaseModel):
     mayo: Literal[0, 1, 2, 3] | None = None
     location: Location | None = None
     stain: Stain | None = None
+    unclear: bool = False
 
     @model_validator(mode="after")
-    def _grade_implies_uc(self) -> Self:
+    def _consistent(self) -> Self:
         if self.mayo is not None:
             if self.uc == (self.mayo == 0):
                 raise ValueError("active UC means Mayo 1 or more")
             self.uc = self.mayo > 0
+        if self.unclear and (self.uc is not None or self.stain):
+            raise ValueError("an image that is unclear has no verdict")
         return self
 
 
@@ -71,17 +76,19 @@ def enter(session: Session, study: Study, frames: Sequence[Frame], given: Labels
         raise UserError(f"Study {study.id} takes no label for {' or '.join(sorted(foreign))}.")
     if any(each.image.purged for each in frames):
         raise UserError(f"The images of study {study.id} were purged. Send it again to review it.")
-    current = labels(session, study)
+    current, judges = labels(session, study), bool(values.keys() & {"uc", "stain", "unclear"})
     for each in frames:
         place = each.image.id, each.frame
         review = current.setdefault(place, Review(image_id=place[0], frame=place[1], study_id=study.id))
+        if judges and review.unclear != given.unclear:
+            review.uc, review.stain, review.unclear = None, None, given.unclear
         for name, value in values.items():
             setattr(review, name, value)
         if review.mayo is not None and review.uc != (review.mayo > 0):
             review.mayo = None
         review.reviewer, review.reviewed_at = reviewer, now()
         session.add(review)
-        if values.keys() & {"uc", "stain"}:
+        if judges:
             review.agrees = _agrees(review, each.finding)
             doubt = findings.doubt(each.outcome) if each.outcome and not review.is_verdict else None
             session.execute(

@@ -3,8 +3,6 @@
 import sqlalchemy as sa
 from alembic import op
 
-from dicom_node.ledger import accounts, reviews  # noqa: F401  Puts their tables in the metadata.
-
 revision = "0003"
 down_revision = "0002"
 
@@ -54,6 +52,7 @@ def upgrade() -> None:
         sa.Column("mayo", sa.Integer()),
         sa.Column("location", sa.String()),
         sa.Column("stain", sa.String()),
+        sa.Column("unclear", sa.Boolean(), nullable=False),
         sa.Column("agrees", sa.Boolean()),
         sa.Column("reviewer", sa.String(), nullable=False),
         sa.Column("reviewed_at", sa.DateTime(), nullable=False),

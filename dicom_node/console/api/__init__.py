@@ -1,0 +1,28 @@
+"""The JSON API. Pages render what these functions return, and their forms post here."""
+
+from datetime import UTC, datetime
+from typing import Annotated
+
+from fastapi import Path
+from pydantic import BaseModel, ConfigDict, PlainSerializer, StringConstraints
+
+MAX_ID = 2**31 - 1
+PRINTABLE = r"^[^\x00-\x1f]*$"
+
+Id = Annotated[int, Path(ge=1, le=MAX_ID)]
+Line = Annotated[
+    str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200, pattern=PRINTABLE)
+]
+Time = Annotated[datetime, PlainSerializer(lambda moment: moment.replace(tzinfo=UTC), datetime)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class Answer(BaseModel):
+    model_config = ConfigDict(from_attributes=True, use_attribute_docstrings=True)
+
+
+class Done(Answer):
+    message: str

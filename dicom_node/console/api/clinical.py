@@ -1,0 +1,113 @@
+"""Takes HPV, cytology, transformation zone and histology from people and from laboratory systems."""
+
+import hashlib
+import tempfile
+import threading
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, UploadFile
+from pydantic import ConfigDict, Field
+
+from dicom_node.console.access import Reviewer, Visitor, allowed
+from dicom_node.console.api import Body, Done, Id, Line
+from dicom_node.console.api.studies import find
+from dicom_node.errors import UserError
+from dicom_node.imaging.clinical import Key, Record, parse_record, read_export, read_rows
+from dicom_node.ledger import clinical
+
+MAX_UNPACKED_BYTES = 30_000_000
+
+Sender = Annotated[Visitor, allowed("send clinical data")]
+
+_reading = threading.Lock()  # A workbook takes tens of megabytes.
+router = APIRouter(tags=["Clinical data"])
+
+
+class Values(Body):
+    """Common spellings are understood, as in an export."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_max_length=200)
+
+    hpv: str | None = Field(None, examples=["positive"])
+    """positive or negative"""
+    cytology: str | None = Field(None, examples=["ASC-US"])
+    """NILM, ASC-US, LSIL, ASC-H, HSIL, SCC, AGC or AIS"""
+    zone: str | None = Field(None, examples=["2"])
+    """The type of transformation zone: 1, 2 or 3"""
+    histology: str | None = Field(None, examples=["CIN2"])
+    """normal, LSIL or HSIL, which includes cancer. It is a label for training, and never a model's input."""
+
+
+class Result(Values):
+    accession_number: Line = Field(examples=["A1234"])
+    patient_id: Line = Field(examples=["000123"])
+
+
+class Imported(Done):
+    records: int
+    changed: int
+
+
+@router.post("/clinical")
+def post_results(results: list[Result], visitor: Sender) -> Imported:
+    """Add to what is on file, before or after the images arrive. All or none are taken. For senders too."""
+    rows = [
+        result.model_dump(exclude={"accession_number", "patient_id"}, exclude_none=True)
+        | {"accession number": result.accession_number, "patient ID": result.patient_id}
+        for result in results
+    ]
+    records = read_rows(Path("The request"), list(enumerate(rows, 1)), "record")
+    return _enter(records, repr(rows).encode(), visitor)
+
+
+@router.post("/clinical/file")
+def upload_an_export(file: UploadFile, visitor: Sender) -> Imported:
+    """A CSV or Excel file of up to 2 MB, as `scopenode clinical` reads it. For senders too."""
+    with _reading, tempfile.TemporaryDirectory(dir=visitor.settings.spool) as folder:
+        path, content = Path(folder) / "upload.csv", file.file.read()
+        if content.startswith(b"PK\x03\x04"):
+            path = path.with_suffix(".xlsx")
+        path.write_bytes(content)
+        try:
+            if path.suffix == ".xlsx" and _unpacked_size(path) > MAX_UNPACKED_BYTES:
+                raise UserError(f"{path} is too large once unpacked. Import it with `scopenode clinical`.")
+            records = read_export(path)
+        except UserError as error:
+            raise UserError(error.message.replace(str(path), file.filename or "The file")) from error
+    return _enter(records, content, visitor)
+
+
+@router.post("/studies/{study_id}/clinical")
+def correct_clinical_data(study_id: Id, values: Values, visitor: Reviewer) -> Done:
+    """Replace what is on file for one study: a value that is left out is removed. For reviewers."""
+    try:
+        record = parse_record(values.model_dump(exclude_none=True))
+    except ValueError as fault:
+        raise UserError(f"{fault}.") from fault
+    with visitor.ledger.write() as session:
+        reported_anew = clinical.correct(session, find(session, study_id), record, visitor.actor)
+    return Done(
+        message="Saved. The study gets a new report." if reported_anew else "Saved. The report stands."
+    )
+
+
+def _unpacked_size(path: Path) -> int:
+    try:
+        with zipfile.ZipFile(path) as workbook:
+            return sum(part.file_size for part in workbook.infolist())
+    except zipfile.BadZipFile:  # Reading it explains that.
+        return 0
+
+
+def _enter(records: Mapping[Key, Record], source: bytes, visitor: Visitor) -> Imported:
+    with visitor.ledger.write() as session:
+        changed, affected = clinical.enter(
+            session, records, hashlib.sha256(source).hexdigest(), visitor.actor
+        )
+    message = f"Records read: {len(records)}. New or changed: {changed}."
+    if visitor.account.may("view"):  # A sender must not learn who has had a colposcopy.
+        message += f" Studies to be reported anew: {affected}."
+    return Imported(message=message, records=len(records), changed=changed)

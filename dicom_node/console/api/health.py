@@ -1,0 +1,128 @@
+"""The state of queues, workers, peers and the disk."""
+
+import shutil
+from datetime import timedelta
+
+from fastapi import APIRouter
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from dicom_node.console.access import Administrator, Viewer
+from dicom_node.console.api import Answer, Body, Done, Line, Time
+from dicom_node.errors import UserError
+from dicom_node.ledger import audit
+from dicom_node.ledger.tables import Delivery, Heartbeat, Job, now
+from dicom_node.network.probe import probe
+from dicom_node.peers import Destination, Sender
+from models.card import PIPELINES
+
+SILENCE = timedelta(seconds=60)
+
+router = APIRouter(tags=["Monitoring"])
+
+
+class WorkerRow(Answer):
+    worker: str
+    bundle: str
+    """Its title, or why there is none."""
+    seen_at: Time
+    alive: bool = False
+
+
+class Queue(Answer):
+    pipeline: str
+    waiting: int
+    running: int
+    pulled: int
+    """Of those waiting: studies from the archive, which come after live ones."""
+    waiting_since: Time | None
+    """Of the live study that has waited longest."""
+    workers: list[WorkerRow]
+
+
+class Peer(Answer):
+    ae_title: str
+    address: str
+    is_destination: bool = False
+    gets_results: bool = False
+    allow_research: bool = False
+    pending: int = 0
+    """Results that it has yet to take, or to commit to."""
+    refused: int = 0
+    fault: str | None = None
+
+
+class Health(Answer):
+    queues: list[Queue]
+    peers: list[Peer]
+    free_bytes: int
+    total_bytes: int
+
+
+class Echo(Body):
+    ae_title: Line
+
+
+@router.get("/health")
+def read_the_health(visitor: Viewer) -> Health:
+    """Queues and their workers, peers and what they are owed, and the room in the spool."""
+    settings, disk = visitor.settings, shutil.disk_usage(visitor.settings.spool)
+    peers: list[Destination | Sender] = [*settings.destinations, *settings.senders]
+    with visitor.ledger.read() as session:
+        return Health(
+            queues=[_queue(session, pipeline) for pipeline in PIPELINES],
+            peers=[_peer(session, peer) for peer in peers],
+            free_bytes=disk.free,
+            total_bytes=disk.total,
+        )
+
+
+@router.post("/health/echo")
+def test_a_connection(echo: Echo, visitor: Administrator) -> Done:
+    """Ask one of the configured destinations whether it is there. For administrators."""
+    destinations = {destination.ae_title: destination for destination in visitor.settings.destinations}
+    if not (destination := destinations.get(echo.ae_title)):
+        raise UserError(f"{echo.ae_title} is not among the destinations in the settings.")
+    fault = probe(visitor.settings, destination)
+    with visitor.ledger.write() as session:
+        audit.record(session, "peer.tested", actor=visitor.actor, destination=str(destination), reason=fault)
+    if fault:
+        raise UserError(f"{destination}: {fault}")
+    return Done(message=f"{destination} answers.")
+
+
+def _queue(session: Session, pipeline: str) -> Queue:
+    idle = Job.lease.is_(None)
+    jobs = select(
+        func.count().filter(idle).label("waiting"),
+        func.count().filter(~idle).label("running"),
+        func.count().filter(idle, Job.bulk).label("pulled"),
+        func.min(Job.due_at).filter(idle, ~Job.bulk).label("waiting_since"),
+    )
+    beats = (
+        select(Heartbeat).where(Heartbeat.pipeline == pipeline).order_by(Heartbeat.seen_at.desc()).limit(50)
+    )
+    workers = [WorkerRow.model_validate(beat) for beat in session.scalars(beats)]
+    for worker in workers:
+        worker.alive = worker.seen_at > now() - SILENCE
+    counts = session.execute(jobs.where(Job.pipeline == pipeline)).one()._asdict()
+    return Queue(
+        pipeline=pipeline, workers=sorted(workers, key=lambda each: (not each.alive, each.worker)), **counts
+    )
+
+
+def _peer(session: Session, peer: Sender | Destination) -> Peer:
+    row = Peer(ae_title=peer.ae_title, address=peer.host or "")
+    if isinstance(peer, Destination):
+        open_states = Delivery.state.in_(["pending", "stored", "refused"])
+        owed = select(Delivery.state, func.count(), func.max(Delivery.reason)).group_by(Delivery.state)
+        for state, count, reason in session.execute(
+            owed.where(Delivery.destination == peer.ae_title, open_states)
+        ):
+            if state == "refused":
+                row.refused = count
+            else:
+                row.pending, row.fault = row.pending + count, row.fault or reason
+        row.address, row.is_destination = str(peer).removeprefix(f"{peer.ae_title}@"), True
+        row.gets_results, row.allow_research = bool(peer.results), peer.allow_research
+    return row

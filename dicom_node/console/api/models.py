@@ -1,0 +1,120 @@
+"""The installed bundles: their cards, and which is active."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path
+from sqlalchemy.orm import Session
+
+from dicom_node.console.access import Administrator, Viewer
+from dicom_node.console.api import Answer, Done, Time
+from dicom_node.console.api.actions import Reason
+from dicom_node.ledger import bundles
+from dicom_node.ledger.bundles import InstalledBundle
+from models.card import Card, PipelineName
+
+Checksum = Annotated[str, Path(pattern=r"^[0-9a-f]{6,64}$")]
+
+router = APIRouter(tags=["Models"])
+
+
+class ValidationRow(Answer):
+    started_at: Time
+    approver: str
+    state: str
+    checks: list[dict[str, Any]]
+
+
+class Difference(Answer):
+    study_id: int
+    active_said: str
+    candidate_said: str
+
+
+class Comparison(Answer):
+    """With the active bundle, on the studies that it met in shadow."""
+
+    studies: int
+    studies_differing: int
+    assessed_by_both: int
+    agreed: int
+    only_active: int
+    only_candidate: int
+    waiting: int
+    faults: dict[str, int]
+    differences: list[Difference]
+
+
+class Model(Answer):
+    checksum: str
+    card: Card
+    installed_at: Time
+    installed_by: str
+    status: str
+    validated: bool = False
+    active: bool = False
+    replaced: str | None = None
+    """The title of the bundle that a roll-back returns to."""
+    shadow: bool
+    comparison: Comparison | None = None
+    validations: list[ValidationRow]
+
+
+@router.get("/models")
+def list_models(visitor: Viewer) -> list[Model]:
+    """Each pipeline's active bundle comes first."""
+    with visitor.ledger.read() as session:
+        models = [_model(session, bundle) for bundle in bundles.installed(session)]
+    return sorted(models, key=lambda model: (model.active, model.installed_at), reverse=True)
+
+
+@router.post("/models/{checksum}/activate")
+def activate_a_model(checksum: Checksum, visitor: Administrator) -> Done:
+    """Workers change over without a restart. Existing reports stay. For administrators."""
+    with visitor.ledger.write() as session:
+        bundle = bundles.find(session, checksum)
+        bundles.activate(session, bundle, visitor.actor)
+        return Done(message=f"{bundle.title} is active, {bundle.status}.")
+
+
+@router.post("/models/{checksum}/shadow")
+def run_a_model_in_shadow(checksum: Checksum, visitor: Administrator) -> Done:
+    """It is compared with the active bundle on new studies, and sends nothing. For administrators."""
+    with visitor.ledger.write() as session:
+        bundle = bundles.find(session, checksum)
+        bundles.start_shadow(session, bundle, visitor.actor)
+    return Done(message=f"{bundle.title} runs in shadow.")
+
+
+@router.post("/models/{checksum}/withdraw")
+def withdraw_a_validation(checksum: Checksum, why: Reason, visitor: Administrator) -> Done:
+    """Its new results are for research use again. For administrators."""
+    with visitor.ledger.write() as session:
+        bundle = bundles.find(session, checksum)
+        bundles.withdraw_validation(session, bundle, why.reason, visitor.actor)
+    return Done(message=f"{bundle.title} is for research use again.")
+
+
+@router.post("/pipelines/{pipeline}/roll-back")
+def roll_back(pipeline: PipelineName, visitor: Administrator) -> Done:
+    """Undo the pipeline's last activation. For administrators."""
+    with visitor.ledger.write() as session:
+        bundle = bundles.roll_back(session, pipeline, visitor.actor)
+        return Done(message=f"{bundle.title} is active again, {bundle.status}.")
+
+
+@router.post("/pipelines/{pipeline}/stop-shadow")
+def stop_the_shadow(pipeline: PipelineName, visitor: Administrator) -> Done:
+    """What has been compared is kept. For administrators."""
+    with visitor.ledger.write() as session:
+        bundle = bundles.stop_shadow(session, pipeline, visitor.actor)
+    return Done(message=f"{bundle.title} no longer runs in shadow.")
+
+
+def _model(session: Session, bundle: InstalledBundle) -> Model:
+    model, line = Model.model_validate(bundle), bundles.succession(session, bundle.pipeline)
+    model.validated, model.active = bundle.validation is not None, line[:1] == [bundle]
+    if model.active and len(line) > 1:
+        model.replaced = line[1].title
+    if summary := bundles.shadow_summary(session, bundle):
+        model.comparison = Comparison.model_validate(summary)
+    return model

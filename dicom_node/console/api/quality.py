@@ -1,0 +1,50 @@
+"""Shows a device on which a model fails."""
+
+from fastapi import APIRouter
+from pydantic import computed_field
+from sqlalchemy import func, select
+
+from dicom_node.console.access import Viewer
+from dicom_node.console.api import Answer
+from dicom_node.ledger.findings import Conclusion
+
+# Where a month is marked for a look. They are prompts, and no clinical limits.
+MOST_NOT_ASSESSED, FEWEST_IMAGES = 0.2, 20
+LEAST_AGREEMENT, FEWEST_COMPARED = 0.8, 10
+
+router = APIRouter(tags=["Monitoring"])
+
+
+class DeviceMonth(Answer):
+    device: str
+    pipeline: str
+    month: str
+    """Of the examination."""
+    studies: int
+    images: int
+    not_assessed: int
+    compared: int
+    """Images on which both the model and a reviewer made a call: UC, or the stain."""
+    agreed: int
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def often_not_assessed(self) -> bool:
+        return self.images >= FEWEST_IMAGES and self.not_assessed > MOST_NOT_ASSESSED * self.images
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def often_corrected(self) -> bool:
+        return self.compared >= FEWEST_COMPARED and self.agreed < LEAST_AGREEMENT * self.compared
+
+
+@router.get("/devices")
+def list_devices_by_month(visitor: Viewer) -> list[DeviceMonth]:
+    """How many images were not assessed, and how often reviewers agreed with the model."""
+    group = Conclusion.device, Conclusion.pipeline, Conclusion.month
+    tallies = Conclusion.images, Conclusion.not_assessed, Conclusion.compared, Conclusion.agreed
+    sums = select(
+        *group, func.count().label("studies"), *(func.sum(each).label(each.key) for each in tallies)
+    )
+    with visitor.ledger.read() as session:
+        return list(map(DeviceMonth.model_validate, session.execute(sums.group_by(*group).order_by(*group))))

@@ -1,0 +1,89 @@
+"""Offers images for review, and takes the labels."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Query
+from pydantic import Field
+from sqlalchemy import select
+
+from dicom_node.console.access import Reviewer
+from dicom_node.console.api import Answer, Body, Done, Id
+from dicom_node.console.api.studies import FrameRow, find, frame_row
+from dicom_node.ledger import findings, reviews
+from dicom_node.ledger.findings import OUTCOME, Frame, ReportedFrame
+from dicom_node.ledger.reviews import Labels
+from dicom_node.ledger.tables import Image, Study
+from models.card import PipelineName
+
+router = APIRouter(tags=["Review"])
+
+
+class Offer(Answer):
+    study_id: int
+    frame: FrameRow
+
+
+class Place(Body):
+    image_id: int
+    frame: int = 1
+
+
+class Verdict(Body):
+    frames: list[Place] = Field(min_length=1, max_length=10_000)
+    labels: Labels
+
+
+class Mark(Body):
+    for_training: bool
+
+
+@router.get("/review")
+def list_images_to_review(
+    visitor: Reviewer,
+    pipeline: PipelineName = "uc",
+    skip: Annotated[int, Query(ge=0, le=100_000)] = 0,
+    limit: Annotated[int, Query(ge=1, le=200)] = 24,
+) -> list[Offer]:
+    """Those without a verdict, the model's most uncertain first. For reviewers."""
+    waiting = (
+        select(ReportedFrame, Image, Study.study_uid)
+        .join(Image, Image.id == ReportedFrame.image_id)
+        .join(Study, Study.id == ReportedFrame.study_id)
+        .where(ReportedFrame.pipeline == pipeline, ReportedFrame.doubt.is_not(None))
+        .order_by(ReportedFrame.doubt.desc())
+    )
+    with visitor.ledger.read() as session:
+        found = session.execute(waiting.offset(skip).limit(limit)).all()
+        offers = [
+            Offer(
+                study_id=row.study_id,
+                frame=frame_row(
+                    Frame(row.position, image, row.frame, OUTCOME.validate_json(row.outcome)), None
+                ),
+            )
+            for row, image, _ in found
+        ]
+    visitor.saw("study.listed", [uid for _, _, uid in found])
+    return offers
+
+
+@router.post("/studies/{study_id}/reviews")
+def label_images(study_id: Id, verdict: Verdict, visitor: Reviewer) -> list[FrameRow]:
+    """Give some of a study's frames the same labels. It changes no report. For reviewers."""
+    places = {(place.image_id, place.frame) for place in verdict.frames}
+    with visitor.ledger.write() as session:
+        study = find(session, study_id)
+        frames = [each for each in findings.frames(session, study) if (each.image.id, each.frame) in places]
+        if len(frames) < len(places):
+            raise HTTPException(404, f"Study {study_id} has no such image or frame.")
+        reviews.enter(session, study, frames, verdict.labels, visitor.actor)
+        reviewed = reviews.labels(session, study)
+        return [frame_row(each, reviewed[each.image.id, each.frame]) for each in frames]
+
+
+@router.post("/studies/{study_id}/training")
+def keep_for_training(study_id: Id, mark: Mark, visitor: Reviewer) -> Done:
+    """The purge spares a study that is marked so. A review marks it too. For reviewers."""
+    with visitor.ledger.write() as session:
+        reviews.keep_for_training(session, find(session, study_id), mark.for_training, visitor.actor)
+    return Done(message=f"Study {study_id} is {'' if mark.for_training else 'no longer '}kept for training.")

@@ -1,0 +1,263 @@
+"""The worklist, and all that is known of one study."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
+
+from fastapi import APIRouter, HTTPException, Query
+from pydantic import BaseModel, ConfigDict, Field
+from sqlalchemy import ColumnElement, func, or_, select
+from sqlalchemy.orm import Session
+
+from dicom_node.console.access import Viewer
+from dicom_node.console.api import MAX_ID, PRINTABLE, Answer, Id, Time
+from dicom_node.imaging.clinical import Record
+from dicom_node.ledger import audit, clinical, findings, reviews
+from dicom_node.ledger.findings import Conclusion, Frame, Particulars
+from dicom_node.ledger.reviews import Review
+from dicom_node.ledger.tables import Delivery, Image, Report, Result, State, Study
+from models.card import PipelineName
+from models.findings import Location, Measure, NotAssessed, RegionKind, Site, Stain, Trait
+
+Group = Literal["attention", "in progress", "done"]
+GROUPS: dict[Group, set[State]] = {
+    "attention": {State.HELD, State.FAILED, State.INCOMPLETE},
+    "in progress": {State.RECEIVING, State.ANALYSING, State.REPORTED, State.DELIVERING},
+    "done": {State.DELIVERED, State.KEPT, State.RETRACTED},
+}
+MAX_WORDS = 6
+
+router = APIRouter(prefix="/studies", tags=["Studies"])
+
+
+class Search(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    q: str = Field("", max_length=200, pattern=PRINTABLE)
+    """Parts of a name, Patient ID or accession number, or a whole Study Instance UID."""
+    state: State | Group | Literal[""] = ""
+    pipeline: PipelineName | Literal[""] = ""
+    device: str | None = Field(None, max_length=1000, pattern=PRINTABLE)
+    before: int = Field(MAX_ID, ge=1, le=MAX_ID)
+    """For the next page: the `next` of this one."""
+    limit: int = Field(50, ge=1, le=200)
+
+
+class StudyRow(Answer):
+    id: int
+    study_uid: str
+    patient_name: str
+    patient_id: str
+    accession_number: str
+    received_at: Time
+    device: str
+    route: str
+    """A pipeline, "hold" or "unknown"."""
+    state: State
+    reason: str | None
+    for_training: bool
+    images: int = 0
+    summary: str | None = None
+    """Of the newest report, unless that is retracted."""
+    validated: bool = False
+    """False means that the summary is for research use."""
+
+
+class Worklist(Answer):
+    studies: list[StudyRow]
+    next: int | None
+    counts: dict[State, int]
+    """Of all studies, whatever the search."""
+
+
+class ReviewRow(Answer):
+    uc: bool | None
+    mayo: int | None
+    location: Location | None
+    stain: Stain | None
+    unclear: bool
+    reviewer: str
+    reviewed_at: Time
+
+
+class FrameRow(Answer):
+    position: int
+    """In capture order, from 1."""
+    image_id: int
+    sop_instance_uid: str
+    frame: int
+    purged: bool
+    review: ReviewRow | None
+    assessed: bool = False
+    statement: str
+    positive: bool | None = None
+    measurements: dict[Measure, float] = Field({})
+    """The last one is what the statement rests on."""
+    traits: dict[Trait, str] = Field({})
+    outline: RegionKind | None = None
+    sites: Sequence[Site] = ()
+
+
+class ReportRow(Answer):
+    version: int
+    created_at: Time
+    summary: str
+    bundle_checksum: str | None
+    validated: bool
+    retracted: str | None
+
+
+class DeliveryRow(Answer):
+    version: int
+    destination: str
+    kind: str
+    state: str
+    reason: str | None
+    results: int
+
+
+class AuditRow(Answer):
+    id: int
+    at: Time
+    action: str
+    actor: str
+    detail: dict[str, Any]
+
+
+class StudyDetail(StudyRow):
+    route_reason: str
+    conflicts: list[str]
+    viewer_url: str | None
+    reports: list[ReportRow]
+    particulars: Particulars | None
+    """Of the newest report."""
+    frames: list[FrameRow]
+    clinical: Record
+    """What was entered or imported. Values from the images' headers are among the particulars."""
+    deliveries: list[DeliveryRow]
+
+
+@router.get("")
+def list_studies(search: Annotated[Search, Query()], visitor: Viewer) -> Worklist:
+    """The newest first."""
+    wanted = select(Study).where(*_conditions(search)).order_by(Study.id.desc()).limit(search.limit + 1)
+    with visitor.ledger.read() as session:
+        found = session.scalars(wanted).all()
+        rows = _rows(session, found[: search.limit])
+        counts = dict(session.execute(select(Study.state, func.count()).group_by(Study.state)).all())
+    visitor.saw("study.listed", [row.study_uid for row in rows])
+    return Worklist(studies=rows, next=rows[-1].id if len(found) > len(rows) else None, counts=counts)
+
+
+@router.get("/{study_id}")
+def read_a_study(study_id: Id, visitor: Viewer) -> StudyDetail:
+    """Its reports, each image's finding and review, its clinical data and its deliveries."""
+    with visitor.ledger.read() as session:
+        study = find(session, study_id)
+        [row] = _rows(session, [study])
+        reviewed = reviews.labels(session, study)
+        conclusion = session.get(Conclusion, study.id) if row.summary else None
+        conflicts = select(Image.conflict).where(Image.study_id == study.id).distinct()
+        detail = StudyDetail(
+            **dict(row),
+            route_reason=study.route_reason,
+            conflicts=[conflict for conflict in session.scalars(conflicts) if conflict],
+            viewer_url=_viewer_url(visitor.settings.viewer_url, study),
+            reports=[
+                ReportRow.model_validate(report) for report in study.reports if not report.is_withdrawal
+            ],
+            particulars=Particulars.model_validate_json(conclusion.particulars) if conclusion else None,
+            frames=[
+                frame_row(each, reviewed.get((each.image.id, each.frame)))
+                for each in findings.frames(session, study)
+            ],
+            clinical=clinical.record_of(session, study),
+            deliveries=_deliveries(session, study),
+        )
+    visitor.saw("study.viewed", [detail.study_uid])
+    return detail
+
+
+@router.get("/{study_id}/audit")
+def read_its_audit_trail(study_id: Id, visitor: Viewer) -> list[AuditRow]:
+    """The oldest row first."""
+    with visitor.ledger.read() as session:
+        uid = find(session, study_id).study_uid
+    visitor.saw("study.viewed", [uid])
+    with visitor.ledger.read() as session:
+        return [
+            AuditRow(
+                id=event.id,
+                at=datetime.fromisoformat(event.at),
+                action=event.action,
+                actor=event.actor,
+                detail=json.loads(event.detail),
+            )
+            for event in audit.trail(session, uid)
+        ]
+
+
+def find(session: Session, study_id: int) -> Study:
+    if study := session.get(Study, study_id):
+        return study
+    raise HTTPException(404, f"There is no study {study_id}.")
+
+
+def frame_row(frame: Frame, review: Review | None) -> FrameRow:
+    said: dict[str, Any] = {"statement": "No current report covers this image"}
+    if finding := frame.finding:
+        said = dict(finding) | {"assessed": True, "outline": finding.region and finding.region.kind}
+    elif isinstance(frame.outcome, NotAssessed):
+        said = {"statement": f"Not assessed: {frame.outcome.reason}"}
+    return FrameRow(
+        position=frame.position,
+        image_id=frame.image.id,
+        sop_instance_uid=frame.image.sop_instance_uid,
+        frame=frame.frame,
+        purged=frame.image.purged,
+        review=ReviewRow.model_validate(review) if review else None,
+        **said,
+    )
+
+
+def _conditions(search: Search) -> list[ColumnElement[bool]]:
+    conditions = [Study.id < search.before]
+    if search.state:
+        conditions.append(Study.state.in_(GROUPS.get(search.state, [search.state])))  # type: ignore[arg-type]
+    if search.pipeline:
+        conditions.append(Study.route == search.pipeline)
+    if search.device is not None:
+        conditions.append(Study.device == search.device)
+    searched = Study.patient_name + " " + Study.patient_id + " " + Study.accession_number
+    for word in search.q.replace("^", " ").replace(",", " ").split()[:MAX_WORDS]:
+        # SQLite knows no case beyond ASCII.
+        spellings = [word] if word.isascii() else {word, word.lower(), word.upper(), word.title()}
+        matches = (searched.icontains(spelling, autoescape=True) for spelling in spellings)
+        conditions.append(or_(Study.study_uid == word, *matches))
+    return conditions
+
+
+def _rows(session: Session, studies: Sequence[Study]) -> list[StudyRow]:
+    rows = {study.id: StudyRow.model_validate(study) for study in studies}
+    images = select(Image.study_id, func.count()).where(Image.study_id.in_(rows)).group_by(Image.study_id)
+    for study_id, count in session.execute(images):
+        rows[study_id].images = count
+    for report in session.scalars(select(Report).where(Report.study_id.in_(rows)).order_by(Report.version)):
+        rows[report.study_id].summary = None if report.retracted or report.is_withdrawal else report.summary
+        rows[report.study_id].validated = report.validated
+    return list(rows.values())
+
+
+def _deliveries(session: Session, study: Study) -> list[DeliveryRow]:
+    alike = Report.version, Delivery.destination, Result.kind, Delivery.state, Delivery.reason
+    counted = select(*alike, func.count().label("results")).select_from(Report).join(Result).join(Delivery)
+    own = counted.where(Report.study_id == study.id).group_by(*alike)
+    return list(map(DeliveryRow.model_validate, session.execute(own.order_by(alike[0].desc(), *alike[1:3]))))
+
+
+def _viewer_url(template: str | None, study: Study) -> str | None:
+    for name in "study_uid", "accession_number", "patient_id":
+        template = template and template.replace(f"{{{name}}}", quote(getattr(study, name), safe=""))
+    return template

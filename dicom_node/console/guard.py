@@ -1,0 +1,46 @@
+"""What holds for every request and response."""
+
+from fastapi import HTTPException
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+MAX_BODY_BYTES = 2_000_000
+UNLIMITED = "/dicomweb"  # It reads a body only after the login, and has limits of its own.
+
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Guard:
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, received = scope.get("path", ""), 0
+
+        async def limited() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_BODY_BYTES:
+                raise HTTPException(
+                    413,
+                    f"The request is larger than {MAX_BODY_BYTES // 10**6} MB. "
+                    "Split it, or import the file with `scopenode clinical`.",
+                )
+            return message
+
+        async def protected(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                caching = "no-cache" if path.startswith("/static/") else "no-store"
+                MutableHeaders(scope=message).update(HEADERS | {"Cache-Control": caching})
+            await send(message)
+
+        await self.app(scope, receive if path.startswith(UNLIMITED) else limited, protected)

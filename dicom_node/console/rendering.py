@@ -1,0 +1,72 @@
+"""Turns templates into pages. Jinja escapes every value, so text from a header stays text."""
+
+import re
+from datetime import UTC, datetime
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from fastapi.responses import HTMLResponse
+from markupsafe import Markup, escape
+
+from dicom_node import __version__
+from dicom_node.console.access import Visitor
+from dicom_node.results import codes
+from models.findings import percent
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+EXAMINATIONS = {"uc": "Colonoscopy", "colposcopy": "Colposcopy"}
+
+
+def render(page: str, visitor: Visitor | None, status: int = 200, /, **values: Any) -> HTMLResponse:
+    template = _environment().get_template(f"{page}.html")
+    return HTMLResponse(template.render(visitor=visitor, page=page, **values), status)
+
+
+def person(name: str) -> str:
+    """DICOM's FAMILY^GIVEN^MIDDLE as "FAMILY, GIVEN MIDDLE", in each script that it is written in."""
+    scripts = (script.strip("^ ").replace("^", ", ", 1).replace("^", " ") for script in name.split("="))
+    return " = ".join(filter(None, scripts)) or "No name"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def _time(moment: datetime, seconds: bool = False) -> Markup:
+    """The page's script rewrites it in the reader's time zone."""
+    utc = moment.replace(tzinfo=UTC)
+    tag = Markup('<time datetime="{}" data-length="{}">{:%Y-%m-%d %H:%M} UTC</time>')
+    return tag.format(utc.isoformat(timespec="seconds"), 19 if seconds else 16, utc)
+
+
+def _with_code(text: str) -> Markup:
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+@cache
+def _environment() -> "Environment":
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters |= {
+        "count_of": lambda count, noun, plural=None: (
+            f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+        ),
+        "grouped": "{:,}".format,
+        "percent": percent,
+        "person": person,
+        "sentence": sentence,
+        "time": _time,
+        "with_code": _with_code,
+    }
+    environment.globals |= {"codes": codes, "examinations": EXAMINATIONS, "version": __version__}
+    return environment

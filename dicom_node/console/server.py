@@ -1,0 +1,74 @@
+"""Runs the console in a thread of the node."""
+
+import logging
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import uvicorn
+from sqlalchemy import select
+
+from dicom_node.console import address
+from dicom_node.console.app import create_app
+from dicom_node.errors import UserError
+from dicom_node.ledger.accounts import Account
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.spool import Spool
+from dicom_node.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def serving(settings: Settings, ledger: Ledger, spool: Spool, listener: socket.socket) -> Iterator[None]:
+    certificate, key = _certificate(settings)
+    config = uvicorn.Config(
+        create_app(settings, ledger, spool),
+        log_config=None,
+        access_log=False,  # A search's address holds a patient's name.
+        server_header=False,
+        ws="none",
+        timeout_graceful_shutdown=3,
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
+        ssl_keyfile_password="",  # Or OpenSSL would ask at the terminal.
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise UserError(
+            f"Cannot use the certificate {certificate} with the key {key or 'in it'}: {error.strerror}. "
+            "Both must be readable PEM files that belong together, and the key must have no password."
+        ) from error
+    server = uvicorn.Server(config)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # Connections inherit it.
+    thread = threading.Thread(target=server.run, args=([listener],), name="Console", daemon=True)
+    thread.start()
+    try:
+        address.note_url(settings)
+        log.info("The console is at %s", address.console_url(settings))
+        with ledger.read() as session:
+            if not session.scalar(select(Account.name).limit(1)):
+                log.info("It has no login yet. Add one: scopenode users add NAME --role administrator")
+        yield
+    finally:
+        server.should_exit = True
+        thread.join(5)
+
+
+def _certificate(settings: Settings) -> tuple[Path | None, Path | None]:
+    if settings.http_certificate or not address.is_encrypted(settings):
+        return settings.http_certificate, settings.http_private_key
+
+    from dicom_node.console.certificate import self_signed
+
+    certificate, key, fingerprint = self_signed(settings)
+    log.warning(
+        "The console uses a certificate of its own making, %s, so browsers will warn. Its SHA-256 is %s. "
+        "To use the hospital's, set http_certificate and http_private_key.",
+        certificate,
+        fingerprint,
+    )
+    return certificate, key
