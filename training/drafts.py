@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from dicom_node.errors import UserError
 from models.findings import Region
 
 FLAG = "checked"
@@ -33,7 +34,10 @@ def write_draft(path: Path, image: Path, region: Region | None, rows: int, colum
 
 
 def carry_over(corrected: Path, path: Path, image: Path) -> None:
-    _write(path, json.loads(corrected.read_bytes()), image)
+    try:
+        _write(path, json.loads(corrected.read_bytes()), image)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{corrected} is not a labelme file ({error}). Correct or remove it.") from error
 
 
 def is_draft(path: Path) -> bool:

@@ -62,14 +62,15 @@ class Export:
             raise UserError(
                 f"{earlier} has no corrected or checked outlines. Name an earlier export's folder."
             )
-        with ledger.read() as session:
-            in_order = select(Study.device).group_by(Study.device).order_by(func.min(Study.id))
-            self.devices = {name: f"device-{n}" for n, name in enumerate(session.scalars(in_order), 1)}
+        self.devices: dict[str, str] = {}
 
     def run(self, reviewed_only: bool, set_aside: float, keep: bool, actor: str) -> Exported:
         studies, kinds, left_out = self._choose(reviewed_only)
         with self.ledger.write() as session:
             names = pseudonyms.assign(session, kinds, set_aside)
+        with self.ledger.read() as session:
+            in_order = select(Study.device).group_by(Study.device).order_by(func.min(Study.id))
+            self.devices = {name: f"device-{n}" for n, name in enumerate(session.scalars(in_order), 1)}
         self._record(studies, names, keep, actor)
 
         parts: dict[bool, list[Sample]] = {False: [], True: []}
@@ -83,6 +84,7 @@ class Export:
                 left_out.update(f"images {each}" for each in outcomes if isinstance(each, str))
         finally:
             pool.shutdown(cancel_futures=True)
+        left_out.update("corrected outlines without their image" for _ in self.corrected)
         if not any(parts.values()):
             raise UserError(f"No image could be exported. Left out: {describe(left_out)}.")
         for name, samples in (VALIDATION_FILE, parts[True]), ("manifest.csv", parts[False]):
@@ -189,7 +191,7 @@ class Export:
         if sample.stain in ("saline", "green filter"):
             return sample
         region = sample.image.with_suffix(".json")
-        if corrected := self.corrected.get(_identity(region)):
+        if corrected := self.corrected.pop(_identity(region), None):
             carry_over(corrected, region, sample.image)
         else:
             write_draft(region, sample.image, found.region if found else None, *picture.pixels.shape[:2])

@@ -13,10 +13,7 @@ from models.pipeline import Pipeline
 from training.manifest import Sample, examinations
 from training.metrics import Scorer
 from training.pictures import picture_of
-from training.task import chunks
 from training.thresholds import SCREEN
-
-BATCH_SIZE = 8
 
 
 @dataclass(frozen=True)
@@ -46,13 +43,11 @@ def examine(
     alter: Callable[[Pixels], Pixels] | None = None,
 ) -> list[Examined]:
     groups = examinations(samples, rows)
-    own: dict[int, Outcome] = {}
-    batches = list(chunks([row for group in groups for row in group], BATCH_SIZE))
-    for batch in tqdm(batches, "Assessing", disable=None, leave=False):
-        pictures = [picture_of(samples[row]) for row in batch]
-        if alter:
-            pictures = [replace(picture, pixels=alter(picture.pixels)) for picture in pictures]
-        own.update(zip(batch, pipeline.assess(pictures), strict=True))
+    ordered = [row for group in groups for row in group]
+    pictures = (picture_of(samples[row]) for row in tqdm(ordered, "Assessing", disable=None, leave=False))
+    if alter:
+        pictures = (replace(picture, pixels=alter(picture.pixels)) for picture in pictures)
+    own = dict(zip(ordered, pipeline.assess(pictures), strict=True))
     examined = []
     for group in groups:
         outcomes = [own[row] for row in group]

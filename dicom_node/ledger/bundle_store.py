@@ -1,5 +1,6 @@
 """Keeps bundles' files in the spool, where workers on any machine find them."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from sqlalchemy.orm import Session
@@ -7,7 +8,7 @@ from sqlalchemy.orm import Session
 from dicom_node.ledger import bundles
 from dicom_node.ledger.bundles import InstalledBundle
 from dicom_node.settings import Settings
-from models.card import PIPELINES, Bundle, PipelineName, copy_backbones
+from models.card import PIPELINES, Bundle, BundleError, PipelineName, copy_backbones
 
 
 def folder(spool: Path, checksum: str) -> Path:
@@ -47,11 +48,15 @@ def active(session: Session, settings: Settings, pipeline: PipelineName, actor: 
 
 def start_node(session: Session, settings: Settings) -> list[InstalledBundle]:
     """The node's settings name the defaults, whatever a worker's say. Returns the active bundles."""
+    in_use = []
     for pipeline in PIPELINES:
-        adopt(session, settings, pipeline, "node")
-    return [active(session, settings, pipeline, "node") for pipeline in PIPELINES]
-
-
-def share_backbones(spool: Path, bundle: InstalledBundle) -> None:
-    """Those that this user has, for workers that run as another user or on another machine."""
-    copy_backbones(bundle.card.backbones, target=backbones(spool))
+        default = adopt(session, settings, pipeline, "node")
+        in_use.append(bundles.active(session, pipeline) or default)
+        with suppress(BundleError):  # A worker that meets it says so, and images must still be received.
+            if settings.broker_url:
+                shared = backbones(settings.spool)
+                absent = (each for each in default.card.backbones if not (shared / each.path.name).is_file())
+                copy_backbones(absent, target=shared)
+            else:
+                ready(settings.spool, in_use[-1].checksum)
+    return in_use
