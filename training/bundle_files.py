@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from zipfile import BadZipFile, ZipFile
@@ -46,7 +46,7 @@ def unpacked(source: Path) -> Iterator[Bundle]:
         yield Bundle.open(Path(folder))
 
 
-def write_patients(folder: Path, names: Sequence[str]) -> None:
+def write_patients(folder: Path, names: Collection[str]) -> None:
     if names:
         (folder / PATIENTS_FILE).write_text("".join(f"{name}\n" for name in sorted(names)), encoding="utf-8")
 

@@ -53,7 +53,7 @@ def train(
     from training.trainer import Trainer
 
     card = Trainer(pipeline, samples, others, chosen, out).train(described)
-    write_patients(out, list({each.patient for each in samples} - set(card.training_data.pseudonyms)))
+    write_patients(out, {each.patient for each in samples} - set(card.training_data.pseudonyms))
     click.echo(
         "\n".join([f"{card.title} is in {out}. {card.method}", *(f"  {each}" for each in card.figures)])
     )

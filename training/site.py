@@ -1,6 +1,7 @@
 """What `scopenode models` does to a node's bundles. Each method returns what to tell the user."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from sqlalchemy.orm import Session
 
@@ -40,7 +41,8 @@ class Site:
                     )
         copy_backbones(card.backbones, target=bundle_store.backbones(self.spool))
         bundle_store.keep(self.spool, bundle)
-        write_patients(bundle_store.folder(self.spool, bundle.checksum), list(patients_of(bundle)))
+        kept = replace(bundle, folder=bundle_store.folder(self.spool, bundle.checksum))
+        write_patients(kept.folder, patients_of(bundle) | patients_of(kept))  # An export lists fewer.
         with self.ledger.write() as session:
             entry = bundles.register(session, bundle, self.actor)
             said = f"{card.title} is installed, {entry.status}."

@@ -105,8 +105,8 @@ def _check(measure: str, figure: Figure | None, limit: float, at_least: bool) ->
     if figure is None or not figure.patients:
         return {"requirement": requirement, "measured": "these cases' labels cannot show it", "met": False}
     # A bootstrap of faultless cases has no spread. No n patients show more than n out of n do, exactly.
-    proven = round(0.025 ** (1 / figure.patients), 3)
-    bound = min(figure.low, proven) if at_least else max(figure.high, round(1 - proven, 3))
+    proven = 0.025 ** (1 / figure.patients)
+    bound = min(figure.low, proven) if at_least else max(figure.high, 1 - proven)
     side = "lower" if at_least else "upper"
     return {
         "requirement": requirement,

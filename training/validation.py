@@ -89,10 +89,10 @@ def _refuse_learnt(session: Session, bundle: Bundle, samples: Sequence[Sample], 
             f"{card.title} was trained with {learnt}. Leave them out: an equal name or image counts as the "
             "same patient. `scopenode dataset export` sets patients aside in validation.csv."
         )
-    if not patients:
+    if len(patients) < card.training_data.patients:
         click.echo(
-            f"The patients that {card.title} was trained with are not listed here, so only images were "
-            "compared. The approver vouches that none of these patients is among them.",
+            f"The patients that {card.title} was trained with are not all listed here. "
+            "The approver vouches that none of these patients is among them.",
             err=True,
         )
 

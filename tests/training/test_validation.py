@@ -152,4 +152,4 @@ def test_faultless_cases_prove_only_what_their_number_allows(ill, well, images):
         scorer = metrics.Scorer("UC", np.repeat(np.arange(ill + well), images))
         scorer.share("sensitivity", truth, truth)
     [check] = Thresholds(patients=2, at_least={"UC": {"sensitivity": 0.9}}).checks(scorer.figures)
-    assert check["met"] == (ill >= 35)  # Clopper and Pearson's bound for 35 of 35 is 0.900.
+    assert check["met"] == (ill >= 36)  # Clopper and Pearson's bound for 36 of 36 is 0.903.
