@@ -185,7 +185,7 @@ def test_the_full_size_networks_take_steps_and_serve(scopenode, data, tmp_path):
     )
 
     served = load(Bundle.open(tmp_path))
-    assert sum(parameter.numel() for parameter in served.weights.parameters()) > 6 * 23_000_000
+    assert sum(parameter.numel() for parameter in pipeline.weights.parameters()) > 6 * 23_000_000
     result = summary(served, [replace(case([])[0], pixels=read_picture(each.image)) for each in samples[:2]])
     assert 0 < result.measurements["lsil_probability"] < 1
     assert result.not_assessed == {}
