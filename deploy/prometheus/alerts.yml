@@ -1,0 +1,49 @@
+groups:
+  - name: scopenode
+    rules:
+      - alert: ScopeNodeDown
+        expr: up{job="scopenode"} == 0 or absent(up{job="scopenode"})
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "The node or its database is down. Run scopenode doctor." }
+
+      - alert: ScopeNodeNoWorker
+        expr: max by (pipeline) (scopenode_workers) == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: "No worker has the {{ $labels.pipeline }} model. Run scopenode doctor." }
+
+      - alert: ScopeNodeBacklog
+        expr: max by (pipeline) (scopenode_backlog_age_seconds{priority="live"}) > 300
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "Live {{ $labels.pipeline }} studies wait over 5 minutes. Check the broker, or add workers." }
+
+      - alert: ScopeNodeDeliveryStalled
+        expr: max by (destination) (scopenode_outbox_age_seconds) > 600
+        labels: { severity: critical }
+        annotations: { summary: "Results have waited 10 minutes for {{ $labels.destination }}. Run scopenode status." }
+
+      - alert: ScopeNodeStudiesNeedAPerson
+        expr: max by (state) (scopenode_studies{state=~"held|failed|incomplete"} - scopenode_studies offset 1h) > 0
+        labels: { severity: warning }
+        annotations: { summary: "More studies are {{ $labels.state }} than an hour ago. See the worklist." }
+
+      - alert: ScopeNodeImagesRefused
+        expr: max(scopenode_recent_events{action="image.refused"}) > 0
+        labels: { severity: warning }
+        annotations: { summary: "The node has refused images. Its log says why." }
+
+      - alert: ScopeNodeDiskFilling
+        expr: >-
+          scopenode_disk_free_bytes < 0.1 * scopenode_disk_size_bytes
+          or (scopenode_disk_free_bytes < 0.4 * scopenode_disk_size_bytes
+              and predict_linear(scopenode_disk_free_bytes[6h], 86400) < 0)
+        for: 15m
+        labels: { severity: warning }
+        annotations: { summary: "The {{ $labels.folder }} disk is filling. Add space, or lower purge_after_days." }
+
+      - alert: ScopeNodeAuditLogShrank
+        expr: scopenode_audit_rows < max_over_time(scopenode_audit_rows[1h])
+        labels: { severity: critical }
+        annotations: { summary: "The audit log has lost rows. Unless it was restored, run scopenode audit verify." }
