@@ -91,7 +91,7 @@ services:
     build: trial
     configs:
       - { source: orthanc, target: /etc/orthanc.json }
-    volumes: [pacs:/var/lib/orthanc/db-v6]
+    volumes: [pacs:/var/lib/orthanc/storage]
     networks: [front]
     ports: [127.0.0.1:8042:8042]
 
@@ -109,7 +109,7 @@ configs:
     content: |
       {
         "DicomAet": "ORTHANC",
-        "StorageDirectory": "/var/lib/orthanc/db-v6",
+        "StorageDirectory": "/var/lib/orthanc/storage",
         "Plugins": ["/usr/share/orthanc/plugins/libOrthancDicomWeb.so"],
         "RemoteAccessAllowed": true,
         "AuthenticationEnabled": true,
