@@ -13,12 +13,15 @@ from dicom_node.errors import UserError
 
 COMMANDS = {
     "demo": ("training.demo:demo", "Send studies through a node and a small PACS."),
+    "init": ("dicom_node.init:init", "Write a commented settings file."),
+    "doctor": ("dicom_node.doctor:doctor", "Check the set-up, and say how to mend it."),
     "serve": ("dicom_node.serve:serve", "Receive studies, analyse them and deliver the results."),
     "analyze": ("workers.analyze:analyze", "Analyse DICOM files, with no server."),
     "pull": ("dicom_node.pull:pull", "Fetch studies from the PACS, behind live work."),
     "status": ("dicom_node.ledger.cli:status", "Show studies and their states."),
     "route": ("dicom_node.ledger.cli:route", "Release a held study to a pipeline."),
     "retry": ("dicom_node.ledger.cli:retry", "Analyse or deliver a study again."),
+    "retract": ("dicom_node.ledger.cli:retract", "Withdraw wrong or superseded results."),
     "clinical": ("dicom_node.ledger.cli:clinical", "Import HPV, cytology, zone and histology."),
     "users": ("dicom_node.console.users:users", "Manage the console's logins and API tokens."),
     "audit": ("dicom_node.ledger.audit_cli:audit", "Search, export and verify the audit log."),

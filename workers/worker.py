@@ -2,21 +2,23 @@
 
 import hashlib
 import logging
+import os
+import socket
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from sqlalchemy import Select, select, update
 from sqlalchemy.orm import Session
 
-from dicom_node.ledger import audit, clinical, findings, jobs
+from dicom_node.ledger import audit, clinical, findings, heartbeats, jobs, reports
 from dicom_node.ledger.database import Ledger, cause
 from dicom_node.ledger.jobs import Lease, LeaseLostError
 from dicom_node.ledger.shadow import follow_report
 from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.tables import Image, Report, Result, State, Study
-from dicom_node.results.assessment import FRAMES, Predecessor, StudyAssessment
+from dicom_node.results.assessment import FRAMES, StudyAssessment
 from dicom_node.results.writer import write_results
 from dicom_node.settings import Settings
 from models.card import PipelineName
@@ -37,6 +39,18 @@ class Worker:
 
     def analyst(self, pipeline: PipelineName) -> Analyst:
         return self.roster.active(pipeline)[0]
+
+    def beat(self, pipelines: Iterable[PipelineName]) -> None:
+        with self.ledger.write() as session:
+            serving: dict[str, str] = {}
+            for pipeline in pipelines:
+                checksum = roster.standing(session, pipeline).checksum or ""
+                analyst = self.roster.analysts.get(pipeline, {}).get(checksum)
+                title = analyst and analyst.bundle and analyst.bundle.card.title
+                serving[pipeline] = (
+                    title or (analyst and analyst.fault) or "it has yet to load the active bundle"
+                )
+            heartbeats.beat(session, f"{socket.gethostname()}:{os.getpid()}", serving)
 
     def work(self, pipeline: PipelineName) -> bool:
         """Attend to one study. Returns whether there was one."""
@@ -122,18 +136,7 @@ class Worker:
             (self.spool.entered if current else self.spool.discard)(result.path)
 
     def _store_results(self, study_id: int, assessment: StudyAssessment) -> list[Result]:
-        return [
-            Result(
-                kind=file.kind,
-                series_uid=file.series_uid,
-                sop_class_uid=file.sop_class_uid,
-                sop_instance_uid=file.sop_instance_uid,
-                **self.spool.store(
-                    f"results/{study_id}-v{assessment.version}-{file.name}-", file.content
-                )._asdict(),
-            )
-            for file in write_results(assessment)
-        ]
+        return reports.store(self.spool, study_id, assessment.version, write_results(assessment))
 
 
 def _images(study: Study) -> Select[Image]:
@@ -158,9 +161,7 @@ def _next_version(study: Study, assessment: StudyAssessment) -> StudyAssessment 
     newest = study.reports[-1]
     if newest.input_sha256 == assessment.input_sha256:
         return None
-    [sr] = (result for result in newest.results if result.kind == "SR")
-    predecessor = Predecessor(sr.series_uid, sr.sop_class_uid, sr.sop_instance_uid)
-    return replace(assessment, version=newest.version + 1, predecessor=predecessor)
+    return replace(assessment, version=newest.version + 1, predecessors=reports.predecessors(study))
 
 
 def _record_report(

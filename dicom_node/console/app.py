@@ -16,7 +16,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 
 from dicom_node import __version__
-from dicom_node.console import pages
+from dicom_node.console import pages, stow
 from dicom_node.console.access import VIEW_SECONDS, Recent
 from dicom_node.console.api import (
     accounts,
@@ -59,6 +59,7 @@ def create_app(settings: Settings, ledger: Ledger, spool: Spool) -> FastAPI:
     app.include_router(_monitoring(ledger))
     for part in studies, pictures, actions, review, clinical, models, quality, health, accounts, login:
         app.include_router(part.router, prefix="/api")
+    app.include_router(stow.router)
     app.include_router(pages.router)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     app.add_middleware(Guard)

@@ -6,19 +6,18 @@ from sqlalchemy.orm import Session
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit, studies
 from dicom_node.ledger.tables import Delivery, Image, State, Study
-from models.card import PIPELINES
 
 
 def route(session: Session, study: Study, pipeline: str, actor: str, without_conflicts: bool = False) -> None:
-    if study.state != State.HELD:
-        raise UserError(f"Study {study.id} is {study.state}. Only a held study can be routed.")
+    if study.state not in (State.HELD, State.RETRACTED):
+        raise UserError(f"Study {study.id} is {study.state}. Only a held or retracted study can be routed.")
     conflicts = session.scalars(select(Image.conflict).where(Image.study_id == study.id)).all()
     if all(conflicts):
         raise UserError(f"Every image of study {study.id} is in conflict. Send it again with new UIDs.")
     if any(conflicts) and not without_conflicts:
         raise UserError(
             f"In study {study.id}, {next(filter(None, conflicts))}. Check it in the PACS. "
-            "If what arrived first is right, add --without-conflicts."
+            "If what arrived first is right, add --without-conflicts; if what came last, --corrected."
         )
     _need_images(session, study)
     studies.set_route(session, study, pipeline, "by an administrator", actor)
@@ -26,11 +25,14 @@ def route(session: Session, study: Study, pipeline: str, actor: str, without_con
 
 
 def retry(session: Session, study: Study, actor: str) -> None:
-    _need_images(session, study)
-    if study.route not in PIPELINES:
-        raise UserError(f"Study {study.id} is held: {study.route_reason}. Release it with `scopenode route`.")
+    if not studies.reopen(session, study):
+        if study.state not in (State.INCOMPLETE, State.KEPT):
+            _need_images(session, study)
+            raise UserError(
+                f"Study {study.id} is held: {study.route_reason}. Release it with `scopenode route`."
+            )
+        study.enter(State.REPORTED)  # Only the delivery can be tried again.
     audit.record(session, "study.retried", study.study_uid, actor)
-    studies.reopen(session, study)
 
 
 def resend(session: Session, study: Study, actor: str) -> None:
@@ -39,7 +41,7 @@ def resend(session: Session, study: Study, actor: str) -> None:
         raise UserError(f"Study {study.id} is {study.state}, and has no current report to send.")
     if any(result.purged for result in study.reports[-1].results):
         raise UserError(f"The results of study {study.id} were purged, so they cannot be sent again.")
-    results = [result.id for result in study.reports[-1].results]
+    results = [result.id for result in study.reports[-1].results if not result.is_notice]
     session.execute(delete(Delivery).where(Delivery.result_id.in_(results)))
     audit.record(session, "study.resent", study.study_uid, actor)
     study.enter(State.REPORTED)

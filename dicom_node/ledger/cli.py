@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 from dicom_node.errors import UserError
 from dicom_node.ledger import actions
 from dicom_node.ledger.database import Ledger, cause
+from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.tables import Delivery, Image, State, Study
 from dicom_node.settings import Settings, config_option, data_dir_option
 from models.card import PIPELINES, file_sha256
@@ -57,15 +58,26 @@ def status(
 @click.argument("study")
 @click.option("--as", "pipeline", required=True, type=click.Choice(PIPELINES))
 @click.option("--without-conflicts", is_flag=True, help="Leave out images that contradict earlier ones.")
+@click.option("--corrected", is_flag=True, help="Use the patient and the images that arrived last.")
 @config_option
 @data_dir_option
 def route(
-    study: str, pipeline: str, without_conflicts: bool, config: Path | None, data_dir: Path | None
+    study: str,
+    pipeline: str,
+    without_conflicts: bool,
+    corrected: bool,
+    config: Path | None,
+    data_dir: Path | None,
 ) -> None:
-    """Release a held STUDY to a pipeline."""
-    with opened(Settings.load(config, data_dir=data_dir), write=True) as session:
+    """Release a held or retracted STUDY to a pipeline."""
+    settings = Settings.load(config, data_dir=data_dir)
+    with opened(settings, write=True) as session:
         found = find(session, study)
-        actions.route(session, found, pipeline, user(), without_conflicts)
+        if corrected:
+            from dicom_node.ledger.retraction import adopt_correction
+
+            adopt_correction(session, Spool(settings.spool), found, user())
+        actions.route(session, found, pipeline, user(), without_conflicts or corrected)
     click.echo(f"Study {found.id} goes to the {pipeline} pipeline.")
 
 
@@ -79,6 +91,27 @@ def retry(study: str, config: Path | None, data_dir: Path | None) -> None:
         found = find(session, study)
         actions.retry(session, found, user())
     click.echo(f"Study {found.id} will be tried again.")
+
+
+@click.command()
+@click.argument("study")
+@click.option("--reason", required=True, help="Why. Readers see it in the PACS.")
+@click.option("--superseded", is_flag=True, help="Keep the newest report, and withdraw those before it.")
+@config_option
+@data_dir_option
+def retract(study: str, reason: str, superseded: bool, config: Path | None, data_dir: Path | None) -> None:
+    """Withdraw the results of STUDY from every destination that has them."""
+    from dicom_node.ledger import retraction  # Imports pydicom, which the other commands do without.
+
+    settings = Settings.load(config, data_dir=data_dir)
+    with opened(settings, write=True) as session:
+        found = find(session, study)
+        count = retraction.retract(session, Spool(settings.spool), found, reason, user(), superseded)
+    others = "Others keep them, marked as replaced." if superseded else "Others get a report that says so."
+    click.echo(
+        f"Reports withdrawn from study {found.id}: {count}. "
+        f"Destinations with iocm get a rejection note. {others}"
+    )
 
 
 @click.command()
@@ -148,12 +181,12 @@ def _print_studies(session: Session, listed: Sequence[Study]) -> None:
 
 def _print_results(session: Session, study: Study, spool: Path) -> None:
     for report in study.reports:
-        click.echo(f"\nReport {report.version}: {report.summary}")
+        click.echo(f"\nReport {report.version}{' (withdrawn)' if report.retracted else ''}: {report.summary}")
         rows = []
         for result in report.results:
             deliveries = session.scalars(select(Delivery).where(Delivery.result_id == result.id))
             fate = ", ".join(f"{delivery.destination} {delivery.state}" for delivery in deliveries)
-            rows.append([result.kind, fate or "not sent", spool / result.path])
+            rows.append([result.kind, fate or "not sent", "purged" if result.purged else spool / result.path])
         print_table(["RESULT", "DELIVERY", "FILE"], rows)
 
 

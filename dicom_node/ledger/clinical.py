@@ -78,5 +78,4 @@ def _store(session: Session, row: ClinicalRecord | None, place: Key, record: Rec
 
 def _follow(session: Session, study: Study, change: Change, actor: str, sha256: str | None) -> bool:
     audit.record(session, "clinical.changed", study.study_uid, actor, changed=change, sha256=sha256)
-    # A retracted report stays so until a person asks for a new one.
-    return change == "inputs" and study.state != State.RETRACTED and studies.reopen(session, study)
+    return change == "inputs" and studies.reopen(session, study)

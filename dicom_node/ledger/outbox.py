@@ -61,7 +61,12 @@ def reported(session: Session) -> list[Study]:
 
 def dispatch(session: Session, study: Study, destinations: Sequence[Destination]) -> None:
     """Owe the study's newest report to each destination that may have it and has not had it."""
-    results = [result for result in study.reports[-1].results if result.kind != "rejection"]
+    results = [result for result in study.reports[-1].results if not result.is_notice]
+    # A notice goes only where the withdrawn results went, so its deliveries are kept and tried again.
+    notices = Delivery.result_id.in_([result.id for result in study.reports[-1].results if result.is_notice])
+    session.execute(
+        update(Delivery).where(notices, Delivery.state == "refused").values(state="pending", attempts=0)
+    )
     listed = Delivery.result_id.in_([result.id for result in results])
     session.execute(delete(Delivery).where(listed, Delivery.state != "delivered"))
     delivered = set(session.execute(select(Delivery.result_id, Delivery.destination).where(listed)))
@@ -70,7 +75,12 @@ def dispatch(session: Session, study: Study, destinations: Sequence[Destination]
             owed = [result.id for result in wanted if (result.id, destination.ae_title) not in delivered]
             session.add_all(Delivery(result_id=each, destination=destination.ae_title) for each in owed)
             _record(session, "delivery.queued", study, destination, results=len(owed))
-        elif destination.results and not destination.allow_research and not study.reports[-1].validated:
+        elif (
+            results
+            and destination.results
+            and not destination.allow_research
+            and not study.reports[-1].validated
+        ):
             _record(
                 session,
                 "delivery.withheld",
@@ -107,7 +117,9 @@ def settle(session: Session, destination: Destination, answers: Mapping[int, Ref
         if refusal:
             _refuse(session, delivery, destination, refusal)
             continue
-        delivery.state, delivery.reason = "stored" if destination.commitment else "delivered", None
+        # A PACS does not keep a rejection note, nor what that rejects.
+        unconfirmed = destination.commitment and result.kind != "rejection" and delivery.state == "pending"
+        delivery.state, delivery.reason = "stored" if unconfirmed else "delivered", None
         _record(
             session,
             "delivery.stored",

@@ -10,8 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-RESERVE_BYTES, RESERVE_SHARE = 10**9, 0.05
-
 
 class Stored(NamedTuple):
     path: str
@@ -66,7 +64,7 @@ class Spool:
     def check_room(self) -> None:
         """Images leave room for results and the ledger. Without it, nothing could be delivered or purged."""
         disk = shutil.disk_usage(self.root)
-        if disk.free < min(RESERVE_BYTES, RESERVE_SHARE * disk.total):
+        if disk.free < reserve(disk.total):
             raise OSError(errno.ENOSPC, "the spool's disk is nearly full")
 
     def _marker(self, path: str) -> Path:
@@ -102,6 +100,10 @@ class Draft:
         with suppress(OSError):  # Closing writes what is buffered, for which there may be no room.
             self.file.close()
         self.spool.discard(self.path)
+
+
+def reserve(disk_size: int) -> int:
+    return min(10**9, disk_size // 20)
 
 
 def _sync(folder: Path) -> None:

@@ -31,7 +31,7 @@ def set_route(session: Session, study: Study, verdict: str, reason: str, actor: 
 def hold(session: Session, study: Study, reason: str, actor: str = "node") -> None:
     study.enter(State.HELD, reason)
     audit.record(session, "study.held", study.study_uid, actor, reason=reason)
-    log.warning("Study %d is held: %s. `scopenode status %d` says more.", study.id, reason, study.id)
+    log.warning("Study %d is held: %s. Release it with `scopenode route`.", study.id, reason)
 
 
 def reopen(session: Session, study: Study) -> bool:

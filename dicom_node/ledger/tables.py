@@ -171,6 +171,11 @@ class Result(Base):
 
     report: Mapped[Report] = relationship(back_populates="results")
 
+    @property
+    def is_notice(self) -> bool:
+        """It only withdraws other results."""
+        return self.kind == "rejection" or self.report.is_withdrawal
+
 
 class Delivery(Base):
     """The outbox: one result for one destination."""

@@ -81,5 +81,5 @@ class Courier:
             commitment.request(self.settings, self.ledger, self.destination, [each.id for each in stored])
         elif stored:  # The setting was switched off meanwhile.
             with self.ledger.write() as session:
-                outbox.settle(session, self.destination, {result.id: None for result in stored})
+                outbox.settle(session, self.destination, dict.fromkeys(result.id for result in stored))
         return bool(stored)

@@ -18,6 +18,10 @@ class BodyError(ValueError):
     """The message names what is wrong with the body."""
 
 
+class MediaTypeError(BodyError):
+    pass
+
+
 class Parts:
     def __init__(
         self, reception: Reception, origin: Origin, content_type: str, study_uid: str | None
@@ -31,7 +35,7 @@ class Parts:
             or not boundary
             or str(holds).lower() != "application/dicom"
         ):
-            raise BodyError('its type is not multipart/related; type="application/dicom", with a boundary')
+            raise MediaTypeError('its type is not multipart/related; type="application/dicom", with a boundary')
         self.receipts: list[Receipt] = []
         self.arrival: Arrival | None = None
         self.preamble: bytes | None = b""

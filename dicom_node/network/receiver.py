@@ -131,7 +131,7 @@ class Receiver:
         name, own_titles = f"{calling}@{address}", [self.settings.ae_title, *self.settings.pipeline_ae_titles]
         peers: list[Sender | Destination] = [*self.settings.destinations, *self.settings.senders]
         peer = next(
-            (each for each in peers if each.ae_title == calling and address in _addresses(each.host)), None
+            (each for each in peers if each.ae_title == calling and address in addresses(each.host)), None
         )
         encrypted = association.dul.socket and isinstance(association.dul.socket.socket, ssl.SSLSocket)
         if not peer:
@@ -169,7 +169,7 @@ class Receiver:
             association.bind(evt.EVT_N_EVENT_REPORT, commitment.on_report, [self.reception.ledger, peer])
 
 
-def _addresses(host: str | None) -> set[str]:
+def addresses(host: str | None) -> set[str]:
     try:
         found = {str(info[4][0]) for info in socket.getaddrinfo(host, None)} if host else set()
     except socket.gaierror:

@@ -1,8 +1,8 @@
 """All that is known of a study when its results are written."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from pydantic import BaseModel, TypeAdapter
 from pydicom import Dataset
@@ -58,12 +58,6 @@ class Still:
         return f"Image {self.position} ({place})" if place else f"Image {self.position}"
 
 
-class Predecessor(NamedTuple):
-    series_uid: str
-    sop_class_uid: str
-    sop_instance_uid: str
-
-
 @dataclass(frozen=True)
 class StudyAssessment:
     pipeline: PipelineName
@@ -72,9 +66,11 @@ class StudyAssessment:
     summary: Summary
     input_sha256: str
     version: int = 1
-    predecessor: Predecessor | None = None
+    predecessors: Sequence[Dataset] = ()
     validated: bool = False
     """The site has validated the bundle, which lifts "research use"."""
+    withdraws: Path | None = None
+    """An earlier report. A withdrawal has no stills, and is filed beside that."""
 
     @property
     def model(self) -> tuple[str, str]:

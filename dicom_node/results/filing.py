@@ -16,11 +16,12 @@ from dicom_node.results.identity import identity
 
 NAMESPACE = uuid.UUID("6f1d3c0e-5b7a-4c57-9d0b-2a8e4f61c9b3")
 
-Kind = Literal["SR", "SEG", "overlay"]
+Kind = Literal["SR", "SEG", "overlay", "rejection"]
 FORMATS: dict[Kind, tuple[str, uid.UID, uid.UID]] = {
     "SR": ("SR", uid.ComprehensiveSRStorage, uid.ExplicitVRLittleEndian),
     "SEG": ("SEG", uid.SegmentationStorage, uid.RLELossless),
     "overlay": ("OT", uid.SecondaryCaptureImageStorage, uid.JPEGBaseline8Bit),
+    "rejection": ("KO", uid.KeyObjectSelectionDocumentStorage, uid.ExplicitVRLittleEndian),
 }
 """Modality, SOP class and transfer syntax."""
 
@@ -43,7 +44,7 @@ class Filing:
     def __init__(self, study: StudyAssessment) -> None:
         self.study = study
         now = datetime.now().astimezone()
-        self.shared = identity(study.stills[0].path) | {
+        self.shared = identity(study.withdraws or study.stills[0].path) | {
             "Manufacturer": MANUFACTURER,
             "ManufacturerModelName": study.model[0],
             "SoftwareVersions": __version__,
@@ -66,7 +67,9 @@ class Filing:
             f"{self.uid('series')}.{attributes['SeriesNumber']}",
             self.uid("instance", name),
         )
-        use = "" if self.study.validated else f" ({RESEARCH_USE})"
+        use = (
+            " (WITHDRAWAL)" if self.study.withdraws else "" if self.study.validated else f" ({RESEARCH_USE})"
+        )
         filed = {
             "Modality": modality,
             "SOPClassUID": sop_class,

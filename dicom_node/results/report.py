@@ -7,7 +7,7 @@ from pydicom import Dataset
 from dicom_node.imaging.header import MANUFACTURER
 from dicom_node.results import codes, content
 from dicom_node.results.assessment import Still, StudyAssessment
-from dicom_node.results.content import CONTAINS, CONTEXT, MODIFIER, dataset
+from dicom_node.results.content import CONTAINS, CONTEXT, MODIFIER
 from dicom_node.results.encoding import encode
 from dicom_node.results.filing import Filing, ResultFile, derived_uid
 from models.findings import Finding, Measure, Site
@@ -19,13 +19,10 @@ def structured_report(filing: Filing) -> ResultFile:
     study, study_uid = filing.study, filing.shared["StudyInstanceUID"]
     images = list({still.path: still.header for still in study.stills}.values())
     attributes = content.root(codes.MEASUREMENT_REPORT, _sections(filing, images), template="1500")
-    if previous := study.predecessor:
-        cited = dataset(
-            SeriesInstanceUID=previous.series_uid,
-            SOPClassUID=previous.sop_class_uid,
-            SOPInstanceUID=previous.sop_instance_uid,
-        )
-        attributes["PredecessorDocumentsSequence"] = content.evidence(study_uid, [cited])
+    if study.predecessors:
+        attributes["PredecessorDocumentsSequence"] = content.evidence(study_uid, study.predecessors)
+    if images:
+        attributes["CurrentRequestedProcedureEvidenceSequence"] = content.evidence(study_uid, images)
     return filing.file(
         "SR",
         "report",
@@ -39,7 +36,6 @@ def structured_report(filing: Filing) -> ResultFile:
         CodingSchemeIdentificationSequence=[
             encode(CodingSchemeDesignator=codes.SCHEME, CodingSchemeName="ScopeNode findings")
         ],
-        CurrentRequestedProcedureEvidenceSequence=content.evidence(study_uid, images),
         **attributes,
     )
 
@@ -51,9 +47,12 @@ def _sections(filing: Filing, images: list[Dataset]) -> Iterator[bytes]:
     yield content.uid(codes.DEVICE_OBSERVER_UID, derived_uid(MANUFACTURER))
     yield content.text(codes.DEVICE_OBSERVER_NAME, MANUFACTURER, CONTEXT)
     yield content.code(codes.PROCEDURE_REPORTED, codes.IMAGING_PROCEDURE, MODIFIER)
-    library = content.container(codes.IMAGE_LIBRARY_GROUP, (content.image(each, CONTAINS) for each in images))
-    yield content.container(codes.IMAGE_LIBRARY, [library])
-    yield content.container(codes.IMAGING_MEASUREMENTS, [*_algorithm(study), *_groups(filing)])
+    if images:
+        library = content.container(
+            codes.IMAGE_LIBRARY_GROUP, (content.image(each, CONTAINS) for each in images)
+        )
+        yield content.container(codes.IMAGE_LIBRARY, [library])
+        yield content.container(codes.IMAGING_MEASUREMENTS, [*_algorithm(study), *_groups(filing)])
     yield content.container(codes.QUALITATIVE_EVALUATIONS, _evaluations(study))
 
 
@@ -118,7 +117,7 @@ def _evaluations(study: StudyAssessment) -> Iterator[bytes]:
     for detail in study.summary.details:
         yield content.text(codes.SUMMARY, detail)
     yield content.text(codes.COMMENT, study.disclaimer)
-    if study.predecessor:
+    if study.predecessors:
         yield content.text(
             codes.COMMENT, f"This is version {study.version}. It replaces all earlier versions."
         )

@@ -48,6 +48,7 @@ class Orthanc:
 
 @contextmanager
 def orthanc(folder, **more):
+    folder.mkdir(exist_ok=True)
     server = Orthanc(free_port(), free_port())
     settings = {
         "DicomAet": "ORTHANC",

@@ -1,0 +1,54 @@
+"""STOW-RS (PS3.18 10.5): images arrive over HTTP, from a program with a token."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from dicom_node.console.access import Visitor, allowed
+from dicom_node.ledger.intake import Origin
+from dicom_node.network.arrival import OUT_OF_RESOURCES, Receipt, Reception
+from dicom_node.network.multipart import BodyError, MediaTypeError, Parts
+from dicom_node.results.content import dataset
+
+router = APIRouter(prefix="/dicomweb", tags=["DICOMweb"])
+Sender = Annotated[Visitor, allowed("send images")]
+
+
+@router.post("/studies")
+async def store_instances(request: Request, visitor: Sender) -> Response:
+    """Takes `multipart/related; type="application/dicom"`, and answers in DICOM JSON."""
+    return await _store(request, visitor, None)
+
+
+@router.post("/studies/{study_uid}")
+async def store_instances_of_study(request: Request, visitor: Sender, study_uid: str) -> Response:
+    """The same, but refuses instances of any other study."""
+    return await _store(request, visitor, study_uid)
+
+
+async def _store(request: Request, visitor: Visitor, study_uid: str | None) -> Response:
+    reception = Reception(visitor.settings, visitor.ledger, request.app.state.spool)
+    origin = Origin(visitor.actor, detail={"address": visitor.address})
+    try:
+        with Parts(reception, origin, request.headers.get("Content-Type", ""), study_uid) as parts:
+            async for chunk in request.stream():
+                await run_in_threadpool(parts.write, chunk)
+    except (BodyError, ClientDisconnect) as error:
+        status = 415 if isinstance(error, MediaTypeError) else 400
+        raise HTTPException(status, f"The request is unusable: {error}. Send it again.") from error
+    return _answer(parts.receipts)
+
+
+def _answer(receipts: list[Receipt]) -> Response:
+    answer = dataset(RetrieveURL="", ReferencedSOPSequence=[], FailedSOPSequence=[])
+    for receipt in receipts:
+        item = dataset(ReferencedSOPClassUID=receipt.sop_class_uid, ReferencedSOPInstanceUID=receipt.sop_instance_uid)
+        if receipt.status:
+            item.FailureReason, item.ErrorComment = receipt.status, receipt.reason[:64]
+        (answer.FailedSOPSequence if receipt.status else answer.ReferencedSOPSequence).append(item)
+    status = 409 if not answer.ReferencedSOPSequence else 202 if answer.FailedSOPSequence else 200
+    if any(receipt.status == OUT_OF_RESOURCES for receipt in receipts):
+        status = 503  # So that the sender tries again.
+    return Response(answer.to_json(), status, media_type="application/dicom+json")
