@@ -64,6 +64,6 @@ def main() -> None:
 def protect_patient_data() -> None:
     """Keep new files private, and silence the DICOM libraries, whose messages quote header values."""
     os.umask(0o077)
-    for library in "pydicom", "pynetdicom", "highdicom":
+    for library in "pydicom", "pynetdicom":
         logging.getLogger(library).setLevel(logging.CRITICAL + 1)
         warnings.filterwarnings("ignore", module=library)

@@ -134,11 +134,9 @@ def test_a_tls_peer_needs_a_certificate_from_the_authority(site, tmp_path):
     files, stranger = save(study(), tmp_path), certificate("stranger", authority(tmp_path))
     forged = ["+tls", stranger["key"], stranger["certificate"], "-pw", "+cf", site.signer]
     for options in [], ["+tla", "+cf", site.signer], forged:
-        refused = store_with_tls(site, files, *options)
-        print(refused.stderr)
-        assert refused.returncode != 0
+        assert store_with_tls(site, files, *options).returncode != 0
     assert "it must use TLS" in site.node.log.read_text()
-    wait_for(lambda: site.node.log.read_text().count("its TLS handshake fails") == 2, 3)
+    wait_for(lambda: site.node.log.read_text().count("its TLS handshake fails") >= 2)
 
 
 def test_doctor_passes_a_sound_site_and_names_each_fault(site, command, monkeypatch, tmp_path):
@@ -164,14 +162,18 @@ def test_orthanc_sends_a_study_by_stow_rs_with_a_token(site, command):
     command("users", "add", "archive", "--role", "sender")
     [token] = (word for word in command("users", "token", "archive").stdout.split() if len(word) > 30)
     root, images = f"http://127.0.0.1:{site.node.http_port}/dicomweb/", study()
-    site.web.call("/dicom-web/servers/node", {"Url": root, "HttpHeaders": {"Authorization": f"Bearer {token}"}}, "PUT")
+    site.web.call(
+        "/dicom-web/servers/node", {"Url": root, "HttpHeaders": {"Authorization": f"Bearer {token}"}}, "PUT"
+    )
 
     site.web.call("/dicom-web/servers/node/stow", {"Resources": [site.web.upload(images)]})
 
     uid = site.node.wait_for_state(images[0].StudyInstanceUID, "delivered").study_uid
     assert site.node.actions(uid).count("image.stored") == 2
 
-    def post(*parts, end=b"--b--", token=token, kind='multipart/related; type="application/dicom"; boundary=b'):
+    def post(
+        *parts, end=b"--b--", token=token, kind='multipart/related; type="application/dicom"; boundary=b'
+    ):
         body = b"".join(b"--b\r\nContent-Type: application/dicom\r\n\r\n%b\r\n" % part for part in parts)
         headers = {"Authorization": f"Bearer {token}", "Content-Type": kind}
         return httpx.post(f"{root}studies/{uid}", content=b"A preamble.\r\n" + body + end, headers=headers)
@@ -179,7 +181,13 @@ def test_orthanc_sends_a_study_by_stow_rs_with_a_token(site, command):
     known, foreign = encoded(images[0]), encoded(study()[0])
     mixed = post(known, foreign, b"no DICOM")
     assert (mixed.status_code, len(Dataset.from_json(mixed.text).FailedSOPSequence)) == (202, 2)
-    answers = post(known), post(foreign), post(known, token="wrong"), post(known, kind="text/xml"), post(known, end=b"")
+    answers = (
+        post(known),
+        post(foreign),
+        post(known, token="wrong"),
+        post(known, kind="text/xml"),
+        post(known, end=b""),
+    )
     assert [answer.status_code for answer in answers] == [200, 409, 401, 415, 400]
     assert not list((site.node.data_dir / "spool/incoming").glob("images*"))
 

@@ -44,7 +44,9 @@ async def _store(request: Request, visitor: Visitor, study_uid: str | None) -> R
 def _answer(receipts: list[Receipt]) -> Response:
     answer = dataset(RetrieveURL="", ReferencedSOPSequence=[], FailedSOPSequence=[])
     for receipt in receipts:
-        item = dataset(ReferencedSOPClassUID=receipt.sop_class_uid, ReferencedSOPInstanceUID=receipt.sop_instance_uid)
+        item = dataset(
+            ReferencedSOPClassUID=receipt.sop_class_uid, ReferencedSOPInstanceUID=receipt.sop_instance_uid
+        )
         if receipt.status:
             item.FailureReason, item.ErrorComment = receipt.status, receipt.reason[:64]
         (answer.FailedSOPSequence if receipt.status else answer.ReferencedSOPSequence).append(item)

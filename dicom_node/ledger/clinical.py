@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from dicom_node.errors import UserError
 from dicom_node.imaging.clinical import Key, Record, combined, key
 from dicom_node.ledger import audit, studies
-from dicom_node.ledger.tables import ClinicalRecord, State, Study
+from dicom_node.ledger.tables import ClinicalRecord, Study
 from models.findings import Clinical
 
 PIPELINE = "colposcopy"

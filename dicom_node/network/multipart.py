@@ -35,7 +35,9 @@ class Parts:
             or not boundary
             or str(holds).lower() != "application/dicom"
         ):
-            raise MediaTypeError('its type is not multipart/related; type="application/dicom", with a boundary')
+            raise MediaTypeError(
+                'its type is not multipart/related; type="application/dicom", with a boundary'
+            )
         self.receipts: list[Receipt] = []
         self.arrival: Arrival | None = None
         self.preamble: bytes | None = b""
