@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from sqlalchemy.orm import Session
 
-from dicom_node.ledger import bundle_store, bundles
+from dicom_node.ledger import bundle_store, bundles, heartbeats
 from dicom_node.ledger.database import Ledger
 from dicom_node.settings import Settings
-from models.card import BundleError, PipelineName
+from models.card import BundleError, PipelineName, backbone_cache
 from workers.analyst import Analyst
+
+NOT_LOADED = "it has yet to load the active bundle"
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +29,21 @@ def standing(session: Session, pipeline: PipelineName) -> Standing:
     return Standing(active.checksum, bool(active.validation)) if active else Standing(None, False)
 
 
+def another_can_serve(session: Session, pipeline: PipelineName) -> bool:
+    """Asked by a worker that cannot, which would else replace the other's findings with "not assessed"."""
+    active = bundles.active(session, pipeline)
+    states = {each.bundle for each in heartbeats.alive(session, pipeline)}
+    return active is not None and bool(states & {active.title, NOT_LOADED})
+
+
 def load(settings: Settings, pipeline: PipelineName, checksum: str) -> Analyst:
     spool, fault = settings.spool, None
     try:
         bundle_store.ready(spool, checksum)
     except BundleError as error:
         fault = error.message
+    except OSError as error:
+        fault = f"Cannot copy a backbone to {backbone_cache()}: {error.strerror}. Make that folder writable."
     analyst = Analyst(pipeline, bundle_store.folder(spool, checksum), settings.video_sample_rate)
     if fault:
         analyst.bundle, analyst.model, analyst.fault = None, None, fault
@@ -70,6 +81,23 @@ class Roster:
                 "%s Until then, this worker cannot assess %s studies with it.", analyst.fault, pipeline
             )
         return analyst
+
+    def state(self, session: Session, pipeline: PipelineName) -> str:
+        """For the heartbeat: the active bundle's title, or why this worker does not serve it."""
+        if not (analyst := self._tried(session, pipeline)):
+            return NOT_LOADED
+        return analyst.bundle.card.title if analyst.bundle else str(analyst.fault)
+
+    def stands_aside(self, pipeline: PipelineName) -> bool:
+        with self.ledger.read() as session:
+            tried = self._tried(session, pipeline)
+            if not (tried and tried.fault and another_can_serve(session, pipeline)):
+                return False
+        return bool(self.active(pipeline)[0].fault)  # It may have been mended.
+
+    def _tried(self, session: Session, pipeline: PipelineName) -> Analyst | None:
+        active = bundles.active(session, pipeline)
+        return self.analysts.get(pipeline, {}).get(active.checksum) if active else None
 
     def _forget_retired(self, pipeline: PipelineName) -> None:
         with self.ledger.read() as session:

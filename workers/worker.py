@@ -42,18 +42,13 @@ class Worker:
 
     def beat(self, pipelines: Iterable[PipelineName]) -> None:
         with self.ledger.write() as session:
-            serving: dict[str, str] = {}
-            for pipeline in pipelines:
-                checksum = roster.standing(session, pipeline).checksum or ""
-                analyst = self.roster.analysts.get(pipeline, {}).get(checksum)
-                title = analyst and analyst.bundle and analyst.bundle.card.title
-                serving[pipeline] = (
-                    title or (analyst and analyst.fault) or "it has yet to load the active bundle"
-                )
+            serving: dict[str, str] = {each: self.roster.state(session, each) for each in pipelines}
             heartbeats.beat(session, f"{socket.gethostname()}:{os.getpid()}", serving)
 
     def work(self, pipeline: PipelineName) -> bool:
         """Attend to one study. Returns whether there was one."""
+        if self.roster.stands_aside(pipeline):
+            return False
         lease = jobs.claim(self.ledger, pipeline)
         if lease is None:
             return shadow.work(self.roster, pipeline)
@@ -77,6 +72,8 @@ class Worker:
                 if not waiting and study.state != State.ANALYSING:
                     session.delete(job)
                     return None
+                if analyst.fault and roster.another_can_serve(session, pipeline):
+                    return jobs.put_back(job)
                 if job.bulk and jobs.live_work_waits(session, pipeline):
                     return jobs.put_back(job)
                 complete = [] if waiting else session.scalars(_images(study)).all()

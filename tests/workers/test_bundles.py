@@ -104,6 +104,27 @@ def test_a_worker_elsewhere_needs_only_the_database_and_the_spool(
     assert "Studies compared: 1, with a different answer: 0" in site.run("models", "show", "uc-reference")
 
 
+def test_a_worker_without_the_backbone_leaves_studies_to_one_that_has_it(site, tmp_path, monkeypatch):
+    first, second = study()
+    site.receive([first], close=False)
+    site.worker.work("uc")
+    site.worker.beat(["uc"])
+    site.receive([second])
+    lacking = Worker(site.worker.settings)
+
+    with monkeypatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty-cache"))
+        lacking.work("uc")
+        assert not lacking.work("uc")
+        assert site.worker.work("uc")
+        assert [each["bundle"] for each in site.events("inference")] == ["uc-reference 1"] * 2
+
+        site.worker.beat([])
+        site.receive(study(positives=[True]))
+        lacking.work("uc")
+    assert site.rows(Report.bundle_checksum) == [(REFERENCE.checksum,), (None,)]
+
+
 def test_a_bundle_edited_in_the_spool_assesses_nothing_until_it_is_installed_again(site, candidate):
     site.run("models", "activate", "uc-site")
     card = bundle_store.folder(site.data_dir / "spool", candidate.checksum) / CARD_FILE
