@@ -1,7 +1,6 @@
-"""Prometheus metrics. They hold no patient data, and come from the ledger, so every node gives the same."""
+"""Prometheus metrics. They hold no patient data, and are read from the ledger, so a restart resets none."""
 
 import shutil
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any
@@ -12,13 +11,12 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from dicom_node import __version__
-from dicom_node.ledger import audit, bundles
+from dicom_node.ledger import audit, bundles, heartbeats
 from dicom_node.ledger.database import Ledger
-from dicom_node.ledger.tables import AuditEvent, Delivery, Heartbeat, Job, State, Study, now
+from dicom_node.ledger.tables import AuditEvent, Delivery, Job, State, Study, now
 from dicom_node.settings import Settings
 from models.card import PIPELINES
 
-SILENCE = timedelta(seconds=60)
 EVENTS = [
     "image.stored",
     "report.written",
@@ -73,10 +71,11 @@ def _studies(session: Session) -> Gauges:
 
 
 def _workers(session: Session) -> Gauges:
-    alive = select(Heartbeat.pipeline, Heartbeat.bundle).where(Heartbeat.seen_at > now() - SILENCE)
-    loaded = Counter(map(tuple, session.execute(alive)))
     active = {pipeline: bundle for pipeline in PIPELINES if (bundle := bundles.active(session, pipeline))}
-    ready = {pipeline: loaded[pipeline, bundle.title] for pipeline, bundle in active.items()}
+    ready = {
+        pipeline: sum(beat.bundle == bundle.title for beat in heartbeats.alive(session, pipeline))
+        for pipeline, bundle in active.items()
+    }
     yield _gauge("workers", "Live workers that have loaded the active bundle", "pipeline", ready)
     validated = {(pipeline, bundle.title): bool(bundle.validation) for pipeline, bundle in active.items()}
     yield _gauge(

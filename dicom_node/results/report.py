@@ -77,7 +77,8 @@ def _groups(filing: Filing) -> Iterator[bytes]:
     organ = content.code(codes.FINDING_SITE, codes.EXAMINATIONS[filing.study.pipeline].site, MODIFIER)
     # They join the first image's, for want of a region of their own.
     of_study = filing.study.summary.measurements
-    for still, found in filing.study.findings:
+    # Stills first: OHIF opens on the first group's image, and cannot draw on a video.
+    for still, found in sorted(filing.study.findings, key=lambda pair: bool(pair[0].frame_reference)):
         # OHIF writes a group's numbers to the right of its region: for the whole field, off the screen.
         yield group(
             still, still.name, content.corner(found.field_of_view, still), organ, *_answers(found, of_study)

@@ -9,6 +9,7 @@ from pydicom.dataelem import RawDataElement
 from pydicom.tag import Tag
 from pydicom.uid import ExplicitVRBigEndian, ImplicitVRLittleEndian
 
+from dicom_node.results import transcoding
 from dicom_node.results.content import dataset
 from dicom_node.results.writer import write_results
 from tests.support import servers
@@ -118,3 +119,20 @@ def test_issuers_and_overlong_identifiers_are_kept(tmp_path, syntax):
     image.file_meta.TransferSyntaxUID = syntax
     for result in results_of(assessment([image], [OUTLINED], tmp_path)):
         assert {keyword: result.get(keyword) for keyword in identifiers} == identifiers
+
+
+@pytest.mark.parametrize("case", ["Katakana", "CP1251 under UTF-8"])
+def test_the_patient_survives_a_pacs_that_takes_only_implicit_vr(tmp_path, case):
+    character_set, name = NAMES[case]
+    image = written(SpecificCharacterSet=character_set, PatientName=name, PatientID=name)
+    for file in write_results(assessment([image], [OUTLINED], tmp_path)):
+        (tmp_path / file.name).write_bytes(file.content)
+        result = transcoding.uncompressed(tmp_path / file.name)
+        result.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
+
+        received = dcmread(BytesIO(encoded(result)))
+
+        assert {received.get_item(keyword).value.rstrip() for keyword in ("PatientName", "PatientID")} == {
+            name
+        }
+        assert file.kind == "SR" or received.pixel_array.any()
