@@ -211,3 +211,12 @@ def test_what_cannot_serve_is_not_installed(site, candidate, tmp_path):
 
     site.run("models", "install", variant(tmp_path / "second", version="2"))
     assert "fits several bundles" in site.refusal("models", "activate", "uc-site")
+
+
+def test_a_node_with_a_broker_shares_the_references_backbone(site):
+    with site.ledger.write() as session:
+        bundle_store.start_node(session, Settings(data_dir=site.data_dir, broker_url="redis://unused"))
+    [backbone] = REFERENCE.card.backbones
+    assert (
+        file_sha256(bundle_store.backbones(site.data_dir / "spool") / backbone.path.name) == backbone.sha256
+    )
