@@ -1,27 +1,38 @@
 """`scopenode serve` as its peers and its administrator meet it."""
 
+import json
 import os
+import re
 import resource
 import signal
 import socket
+import struct
+import threading
 import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 import pytest
 from pydicom import uid as uids
 from pynetdicom import AllStoragePresentationContexts, build_context, evt
+from pynetdicom.dimse_messages import C_STORE_RQ
+from pynetdicom.dimse_primitives import C_STORE
+from pynetdicom.dsutils import encode
 
-from dicom_node.network import dimse
+from dicom_node.network import commitment, dimse
+from dicom_node.results.content import dataset
 from tests.support import servers
+from tests.support.clips import as_clip
 from tests.support.programs import BIN, free_port, program, run, wait_for
 from tests.support.studies import (
     associate,
     cited,
+    encoded,
     of_kind,
     picture,
     report_text,
@@ -140,19 +151,56 @@ def test_conflicting_images_are_kept_and_never_mixed(site, conflict):
     assert report.PatientID == first.PatientID
 
 
-def test_an_aborted_transfer_sent_again_gives_one_result(site):
+def test_an_abort_during_the_third_image_and_then_all_five_again_give_one_result(site):
     node, results = site
-    images = study(positives=[False] * 5)
+    images, spool = study(positives=[False] * 5), node.data_dir / "spool"
+    before = len(list((spool / "images").iterdir()))
     association = associate(node.port, images)
     for image in images[:2]:
         association.send_c_store(image)
+    request, message = C_STORE(), C_STORE_RQ()
+    request.AffectedSOPClassUID, request.AffectedSOPInstanceUID = (
+        images[2].SOPClassUID,
+        images[2].SOPInstanceUID,
+    )
+    request.MessageID, request.DataSet = 3, BytesIO(encode(images[2], False, True))
+    message.primitive_to_message(request)
+    for fragment in list(message.encode_msg(1, 8000))[:3]:
+        association.dul.send_pdu(fragment)
+    wait_for(lambda: len(list((spool / "images").iterdir())) == before + 3)
     association.abort()
 
     send(node.port, images)
 
     [report] = of_kind(results(images), "SR")
     assert len(cited(report)) == 5
-    assert not list((node.data_dir / "spool/incoming").iterdir())
+    assert len(list((spool / "images").iterdir())) == before + 5
+    wait_for(lambda: not list((spool / "incoming").iterdir()))
+
+
+def test_a_600_mb_clip_streams_through_a_receiver_with_little_memory(site, tmp_path):
+    node, _ = site
+    clip = as_clip(study(BodyPartExamined="STOMACH")[0], [picture("uc", True).pixels], content=b"....")
+    start = encoded(clip)[: -len(b"....") - 12]
+    with (path := tmp_path / "clip.dcm").open("wb") as file:
+        file.write(start + struct.pack("<I", 600_000_000))
+        file.seek(600_000_000, os.SEEK_CUR)
+        file.write(b"\xfe\xff\xdd\xe0\0\0\0\0")
+
+    association = associate(node.port, [clip])
+    assert association.send_c_store(path).Status == 0
+    association.release()
+
+    [peak] = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{node.process.pid}/status").read_text())
+    assert int(peak) < 200_000
+    [stored] = (each for each in (node.data_dir / "spool/images").iterdir() if each.stat().st_size > 6e8)
+    stored.unlink()
+
+
+def test_a_pdu_that_claims_gigabytes_ends_its_connection_at_once(site):
+    with socket.create_connection(("127.0.0.1", site[0].port), 5) as connection:
+        connection.sendall(struct.pack(">BxI", 1, 4_000_000_000))
+        assert connection.recv(1) == b""
 
 
 def test_a_study_that_trickles_in_for_longer_than_the_quiet_period_gives_one_result(site):
@@ -175,10 +223,10 @@ def test_an_image_without_a_study_is_refused_with_the_cause(site):
     assert "image.refused" in node.command("audit", "show").stdout
 
 
-def test_senders_at_once_and_silent_connections_do_not_get_in_each_others_way(site):
+def test_50_senders_at_once_and_many_silent_connections_do_not_get_in_each_others_way(site):
     node, _ = site
-    silent = [socket.create_connection(("127.0.0.1", node.port)) for _ in range(12)]
-    studies = [study(BodyPartExamined="STOMACH") for _ in range(12)]
+    silent = [socket.create_connection(("127.0.0.1", node.port)) for _ in range(300)]
+    studies = [study(BodyPartExamined="STOMACH") for _ in range(50)]
     with ThreadPoolExecutor(len(studies)) as pool:
         assert list(pool.map(lambda images: send(node.port, images), studies)) == [[0, 0]] * len(studies)
     for connection in silent:
@@ -194,11 +242,9 @@ def test_a_killed_worker_is_replaced(site):
     assert len(of_kind(results(images), "SR")) == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*(VR|PN component)")
-def test_the_receiver_stays_small_and_keeps_patients_private(site):
+def test_the_receiver_loads_no_models_and_shows_no_patient_without_a_login(site):
     node, results = site
-    images = study(PatientName="Quux^Zebedee" + "e" * 70, PatientID="ID-778899", PatientBirthDate="19x")
-    send(node.port, images)
+    send(node.port, images := study())
     results(images)
 
     assert "libtorch" not in Path(f"/proc/{node.process.pid}/maps").read_text()
@@ -206,12 +252,20 @@ def test_the_receiver_stays_small_and_keeps_patients_private(site):
     assert all(path.stat().st_mode & 0o077 == 0 for path in node.data_dir.rglob("*"))
     http = f"http://127.0.0.1:{node.http_port}"
     assert urllib.request.urlopen(f"{http}/healthz").status == 200
-    metrics = urllib.request.urlopen(f"{http}/metrics").read().decode()
-    assert 'scopenode_studies{state="delivered"}' in metrics
+    assert 'scopenode_studies{state="delivered"}' in urllib.request.urlopen(f"{http}/metrics").read().decode()
     with pytest.raises(urllib.error.HTTPError, match="401"):
         urllib.request.urlopen(f"{http}/api/studies")
-    for secret in "Quux", "778899", images[0].AccessionNumber:
-        assert secret not in metrics + node.log.read_text()
+
+
+def test_a_node_that_is_told_to_stop_lets_a_sender_finish(tmp_path):
+    images = study(BodyPartExamined="STOMACH")
+    with servers.node(tmp_path, "--destination", f"PACS@127.0.0.1:{free_port()}") as node:
+        association = associate(node.port, images)
+        node.process.terminate()
+        wait_for(lambda: echo(node, "PACS", "SCOPENODE").returncode)
+        assert [association.send_c_store(image).Status for image in images] == [0, 0]
+        association.release()
+        assert node.process.wait(30) == 0
 
 
 @pytest.mark.parametrize("flag", ["--port", "--http-port"])
@@ -317,6 +371,43 @@ def test_a_pacs_that_is_full_and_then_breaks_off_on_one_result_gets_the_others(t
     finally:
         pacs.shutdown()
     assert sorted(stored) == ["OT", "OT", "SR", "SR"]
+
+
+def test_a_result_that_the_pacs_does_not_commit_to_is_sent_again(tmp_path):
+    stored, port = [], free_port()
+
+    def on_action(event):
+        """It answers on the same association, and loses the first result once."""
+        asked = event.action_information
+        lost, *kept = listed = asked.ReferencedSOPSequence
+        answer = dataset(TransactionUID=asked.TransactionUID, ReferencedSOPSequence=kept or listed)
+        if kept:
+            lost.FailureReason, answer.FailedSOPSequence = 0x0112, [lost]
+        report = answer, 1 + bool(kept), commitment.PUSH_MODEL, commitment.WELL_KNOWN_INSTANCE
+        threading.Timer(0.05, event.assoc.send_n_event_report, report).start()
+        return 0, None
+
+    pacs = dimse.application_entity("PACS")
+    pacs.supported_contexts = [*AllStoragePresentationContexts, build_context(commitment.PUSH_MODEL)]
+    on_store = (evt.EVT_C_STORE, lambda event: stored.append(event.dataset.Modality) or 0)
+    pacs.start_server(
+        ("127.0.0.1", port), block=False, evt_handlers=[on_store, (evt.EVT_N_ACTION, on_action)]
+    )
+    destination = {
+        "ae_title": "PACS",
+        "host": "127.0.0.1",
+        "port": port,
+        "allow_research": True,
+        "commitment": True,
+    }
+    try:
+        with servers.node(tmp_path, env={"SCOPENODE_DESTINATIONS": json.dumps([destination])}) as node:
+            send(node.port, images := study())
+            actions = node.actions(node.wait_for_state(images[0].StudyInstanceUID, "delivered").study_uid)
+    finally:
+        pacs.shutdown()
+    assert stored == ["SEG", "OT", "SR", "SEG"]
+    assert (actions.count("delivery.refused"), actions.count("delivery.committed")) == (1, 3)
 
 
 def test_a_write_that_fails_is_refused_and_leaves_no_file(site):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import tempfile
 import urllib.request
 from contextlib import contextmanager
@@ -89,33 +90,30 @@ def redis(folder):
 
 
 @contextmanager
-def postgresql():
-    port, initdb, pg_ctl = free_port(), program("initdb"), program("pg_ctl")
+def postgresql_cluster():
+    """Yields the server's command, the options to run it with, and its URL."""
+    port, initdb = free_port(), program("initdb")
     with tempfile.TemporaryDirectory() as folder:
         owner = {"cwd": folder}
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             shutil.chown(folder, "postgres")
             owner["user"] = "postgres"
-        run(
-            initdb,
-            "-D",
-            folder,
-            "-U",
-            "scopenode",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "--no-sync",
-            check=True,
-            **owner,
-        )
-        options = f"-p {port} -h 127.0.0.1 -k {folder}"
-        run(pg_ctl, "-D", folder, "-o", options, "-l", "log", "--wait", "start", check=True, **owner)
+        run(initdb, "-D", folder, "--username=scopenode", "--auth=trust", "-EUTF8", "-N", check=True, **owner)
+        command = [program("postgres"), "-D", folder, "-p", port, "-h", "127.0.0.1", "-k", folder]
+        yield command, owner, f"postgresql://scopenode@127.0.0.1:{port}/postgres"
+
+
+@contextmanager
+def postgresql():
+    with (
+        postgresql_cluster() as (command, owner, url),
+        background(*command, log=(log := Path(owner["cwd"]) / "log"), **owner) as server,
+    ):
+        wait_for(lambda: "ready to accept" in log.read_text())
         try:
-            yield f"postgresql://scopenode@127.0.0.1:{port}/postgres"
+            yield url
         finally:
-            run(pg_ctl, "-D", folder, "-m", "fast", "stop", **owner)
+            server.send_signal(signal.SIGINT)  # SIGTERM would wait for every client.
 
 
 @dataclass
@@ -146,11 +144,11 @@ class Node:
 
 
 @contextmanager
-def node(folder, *flags, env=None, **options):
+def node(folder, *flags, env=None, wrapper=(), **options):
     port, http_port, data_dir, env = free_port(), free_port(), folder / "node", env or {}
     log = folder / f"node-{port}.log"
     command = ["serve", "--data-dir", data_dir, "--port", port, "--http-port", http_port, "--quiet-period", 1]
-    with background(BIN / "scopenode", *command, *flags, log=log, env=env, **options) as process:
+    with background(*wrapper, BIN / "scopenode", *command, *flags, log=log, env=env, **options) as process:
         wait_for(lambda: "Listening" in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
         ledger = Ledger(Settings(data_dir=data_dir, database_url=env.get("SCOPENODE_DATABASE_URL")))

@@ -21,14 +21,8 @@ def receive(worker, images, close=True, bulk=False):
     with worker.ledger.write() as session:
         for image in images:
             file = worker.spool.store("images/", encoded(image))
-            intake.admit(
-                session,
-                worker.spool,
-                Header.of(image, file.sha256),
-                Route("uc", "by test"),
-                file,
-                quiet_period=0,
-            )
+            origin = intake.Origin("test", bulk=bulk)
+            intake.admit(session, Header.of(image, file.sha256), Route("uc", "by test"), file, 0, origin)
         for quiet in studies.quiet(session) if close else []:
             studies.close(session, quiet)
 
@@ -118,3 +112,22 @@ def test_an_image_that_arrives_while_the_report_is_written_is_not_left_out(worke
     assert version == 1
     assert "1 of 2" in summary
     assert len(list((worker.spool.root / "results").glob("*-sr-*"))) == 1
+
+
+def test_a_live_study_overtakes_bulk_work_even_within_a_study(worker, monkeypatch):
+    receive(worker, study(), bulk=True)
+    receive(worker, study(), bulk=True)
+    analyst = worker.analyst("uc")
+    assess = analyst.assess
+
+    def interrupted(paths):
+        monkeypatch.undo()
+        receive(worker, study())
+        return assess(paths)
+
+    monkeypatch.setattr(analyst, "assess", interrupted)
+    while worker.work("uc"):
+        pass
+
+    assert sorted(rows(worker, Report.id, Report.study_id))[0] == (1, 3)
+    assert rows(worker, Study.state) == [("reported",)] * 3
