@@ -35,6 +35,7 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
         _listen(settings.host, settings.port, "--port").close()
         http_socket = stack.enter_context(_listen(settings.http_host, settings.http_port, "--http-port"))
 
+        settings.data_dir.mkdir(0o700, parents=True, exist_ok=True)
         ledger, spool, checkpoints = (
             Ledger(settings, create=True),
             Spool(settings.spool),

@@ -44,10 +44,9 @@ class Ledger:
             )
         else:
             file = settings.data_dir / "scopenode.db"
-            if create:
-                settings.data_dir.mkdir(0o700, parents=True, exist_ok=True)
-            elif not file.is_file():
+            if not create and not file.is_file():
                 raise UserError(f"{file} does not exist. Name the node's folder with --data-dir.")
+            settings.data_dir.mkdir(0o700, parents=True, exist_ok=True)
             url = URL.create("sqlite", database=str(file))
             self.engine = create_engine(url, hide_parameters=True, connect_args={"timeout": 30})
             event.listen(self.engine, "connect", _make_durable)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from pydicom import Dataset, dcmread, uid
+from pydicom import Dataset, uid
 from pydicom.filereader import read_file_meta_info
 from pynetdicom import build_context, build_role
 from pynetdicom.association import Association
@@ -20,6 +20,7 @@ from dicom_node.network.arrival import OUT_OF_RESOURCES, Reception
 from dicom_node.network.dimse import associated
 from dicom_node.network.link import Link, RetrievalError, Store, UnavailableError
 from dicom_node.network.storage import Storage
+from dicom_node.results import transcoding
 from dicom_node.results.content import dataset
 from dicom_node.results.filing import FORMATS
 
@@ -107,9 +108,7 @@ class DimseLink(Link):
             raise UnavailableError("it broke off the association; check its log")
         path = self.settings.spool / result.path
         syntax = read_file_meta_info(path).TransferSyntaxUID
-        converted = None if syntax in accepted else dcmread(path)
-        if converted and syntax.is_compressed:
-            converted.decompress(generate_instance_uid=False)
+        converted = None if syntax in accepted else transcoding.uncompressed(path)
         status = association.send_c_store(converted or path).get("Status")
         if status is None:
             raise UnavailableError("it did not answer a C-STORE; check its log")
