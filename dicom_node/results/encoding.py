@@ -15,6 +15,7 @@ from dicom_node import __version__
 IMPLEMENTATION_UID = "2.25.147695917632519236212066484385366067635"
 ITEM, SEQUENCE_END = struct.pack("<HH", 0xFFFE, 0xE000), struct.pack("<HHI", 0xFFFE, 0xE0DD, 0)
 UNDEFINED_LENGTH = 0xFFFFFFFF
+EIGHT_BITS = {"BitsAllocated": 8, "BitsStored": 8, "HighBit": 7, "PixelRepresentation": 0}
 NUMBER_FORMATS = {"AT": "H", "FL": "f", "UL": "I", "US": "H"}
 LONG_LENGTH = {"OB", "SQ", "UT"}
 

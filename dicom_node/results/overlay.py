@@ -14,6 +14,7 @@ from dicom_node.imaging.frames import open_frames
 from dicom_node.results import codes
 from dicom_node.results.annotation import annotated
 from dicom_node.results.assessment import Still, StudyAssessment
+from dicom_node.results.encoding import EIGHT_BITS
 from dicom_node.results.filing import Filing, ResultFile
 from dicom_node.results.page import AMBER, BLUE, GAP, INK, INNER_WIDTH, MUTED, PANEL, Page
 from models.findings import WORKING_SIZE, Finding, NotAssessed, Pixels, percent
@@ -198,10 +199,7 @@ def _capture(filing: Filing, page: Image.Image, still: Still | None) -> ResultFi
         SamplesPerPixel=3,
         PhotometricInterpretation="YBR_FULL_422",
         PlanarConfiguration=0,
-        BitsAllocated=8,
-        BitsStored=8,
-        HighBit=7,
-        PixelRepresentation=0,
+        **EIGHT_BITS,
         LossyImageCompression="01",
         LossyImageCompressionMethod="ISO_10918_1",
         LossyImageCompressionRatio=f"{3 * page.width * page.height / jpeg.tell():.1f}",

@@ -11,7 +11,7 @@ from dicom_node.imaging.header import text
 from dicom_node.results import codes
 from dicom_node.results.assessment import Still, StudyAssessment
 from dicom_node.results.content import concept, reference
-from dicom_node.results.encoding import encode
+from dicom_node.results.encoding import EIGHT_BITS, encode
 from dicom_node.results.filing import Filing, ResultFile
 from models.findings import Mask, Region
 
@@ -84,10 +84,7 @@ def _segmentation(filing: Filing, frames: list[tuple[Still, Region]]) -> ResultF
         Columns=source.Columns,
         SamplesPerPixel=1,
         PhotometricInterpretation="MONOCHROME2",
-        BitsAllocated=8,
-        BitsStored=8,
-        HighBit=7,
-        PixelRepresentation=0,
+        **EIGHT_BITS,
         PresentationLUTShape="IDENTITY",
         LossyImageCompression="01" if text(source, "LossyImageCompression") == "01" else "00",
         PixelData=[run_lengths(each.mask(source.Rows, source.Columns)) for _, each in frames],
