@@ -1,7 +1,7 @@
 """The network that turns pictures into grids of features."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from models.backbones import FROZEN_BACKBONES
 from models.card import Architecture, Backbone, BundleError, check_installed, file_sha256
-from models.runtime import DEVICE, to_device
+from models.runtime import DEVICE, fastest_precision, to_device
 from models.streamlining import Streamlinable, streamlined
 from models.view import Shape, View
 
@@ -56,8 +56,7 @@ class Encoder(Streamlinable):
     def start_from_backbone(self) -> None:
         architecture = self.architecture
         if architecture.backbone and not architecture.frozen:
-            public = public_network(architecture.backbone, architecture.input_size)
-            self.trained.load_state_dict(public.state_dict())
+            self.trained.load_state_dict(_public_weights(architecture.backbone, architecture.input_size))
 
     def streamline(self, precision: torch.dtype) -> None:
         if self.architecture.frozen and self.architecture.backbone:
@@ -67,8 +66,13 @@ class Encoder(Streamlinable):
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
         """From pictures x RGB x rows x columns, in 0 to 1, to a grid for each of the chosen blocks."""
-        normalised = (pictures - IMAGENET_MEAN) / IMAGENET_STD
-        return self.read(normalised.contiguous(memory_format=torch.channels_last), self.architecture.blocks)
+        spec = self.architecture
+        normalised = ((pictures - IMAGENET_MEAN) / IMAGENET_STD).contiguous(memory_format=torch.channels_last)
+        if self.training and spec.backbone and not spec.frozen and fastest_precision() == torch.bfloat16:
+            # Nearly all the work of fine-tuning is here, and the heads' coordinates need more than bf16.
+            with torch.autocast("cpu", torch.bfloat16):
+                return [grid.float() for grid in self.read(normalised, spec.blocks)]
+        return self.read(normalised, spec.blocks)
 
 
 def pictures_of(views: Sequence[View]) -> Tensor:
@@ -99,6 +103,12 @@ def tissue_mean(grid: Tensor, tissue: Tensor) -> Tensor:
 def public_network(backbone: Backbone, size: Shape | None = None) -> Any:
     weights = {"file": str(_intact(backbone))}
     return _create(backbone.name, size, pretrained=True, pretrained_cfg_overlay=weights)
+
+
+@lru_cache(maxsize=1)
+def _public_weights(backbone: Backbone, size: Shape) -> Any:
+    """A recipe's networks mostly start from the same."""
+    return public_network(backbone, size).state_dict()
 
 
 def _create(name: str, size: Shape | None, **options: Any) -> Any:

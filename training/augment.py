@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional
-from torchvision.transforms.v2.functional import gaussian_blur, pil_to_tensor, to_pil_image
 
 from training.recipe import Augmentation
 
@@ -15,12 +14,15 @@ from training.recipe import Augmentation
 COLOUR_RANGES = {"colour": (0.15, 0.15, 0.15, 0.015, 0, 0), "device": (0.3, 0.25, 0.45, 0.025, 0.3, 0.1)}
 
 
-def augment(pictures: Tensor, planes: Tensor, level: Augmentation, upright: bool) -> tuple[Tensor, Tensor]:
-    """Alter a batch. `planes` are masks, which move with their pictures. `upright` allows only mirroring."""
-    if level == "none":
-        return pictures, planes
-    moved = torch.stack([_move(layers, level, upright) for layers in torch.cat([pictures, planes], dim=1)])
-    pictures, planes = moved[:, :3], moved[:, 3:]
+def augment(layers: Tensor, level: Augmentation, upright: bool) -> tuple[Tensor, Tensor]:
+    """From a batch of bytes, with RGB and then masks in the last axis, to altered pictures and masks.
+
+    `upright` allows mirroring, but no turning.
+    """
+    if level != "none":
+        layers = torch.stack([_move(each, level, upright) for each in layers])
+    layers = layers.movedim(-1, 1).contiguous()
+    pictures, planes = layers[:, :3] / 255, layers[:, 3:].float()
     if level == "device":
         pictures, planes = _zoom(pictures, planes)
     if level in COLOUR_RANGES:
@@ -35,12 +37,18 @@ def augment(pictures: Tensor, planes: Tensor, level: Augmentation, upright: bool
 def recolour(pictures: Tensor, *changes: Tensor) -> Tensor:
     """Each change is relative: zero leaves the pictures as they are."""
     brightness, contrast, saturation, hue, gamma, gains = changes
-    pictures = pictures ** gamma.exp() * (1 + brightness) * (1 + gains)
-    grey = pictures.mean(dim=1, keepdim=True)
-    chroma, angle = pictures - grey, 2 * math.pi * hue
+    if gamma.any():
+        pictures = pictures ** gamma.exp()
+    # The rest is linear, so it is worked out on the three primaries, and applied as one matrix.
+    primaries = torch.eye(3, device=pictures.device)[None, :, :, None] * (1 + brightness) * (1 + gains)
+    grey = primaries.mean(dim=1, keepdim=True)
+    chroma, angle = primaries - grey, 2 * math.pi * hue
     turned = chroma * angle.cos() + (chroma.roll(1, 1) - chroma.roll(-1, 1)) * angle.sin() / math.sqrt(3)
-    level = grey.mean(dim=(2, 3), keepdim=True)
-    return (level + (1 + contrast) * (grey - level + (1 + saturation) * turned)).clamp(0, 1)
+    matrix = (1 + contrast) * (grey + (1 + saturation) * turned)
+    level = (grey * pictures.mean(dim=(2, 3))[:, None, :, None]).sum(dim=2)
+    with torch.autocast(pictures.device.type, enabled=False):
+        recoloured = torch.baddbmm(-contrast[..., 0] * level, matrix[..., 0], pictures.flatten(2))
+    return recoloured.clamp_(0, 1).view(pictures.shape)
 
 
 def _uniform(like: Tensor, limit: float, channels: int = 1) -> Tensor:
@@ -50,15 +58,17 @@ def _uniform(like: Tensor, limit: float, channels: int = 1) -> Tensor:
 def _move(layers: Tensor, level: Augmentation, upright: bool) -> Tensor:
     """By whole pixels, since interpolation would blur the fine texture that shows disease."""
     turns, mirror, down, right = torch.rand(4).tolist()
-    rows, columns = layers.shape[1:]
+    rows, columns = layers.shape[:2]
     if not upright:
-        layers = layers.rot90(int(4 * turns) if rows == columns else 2 * int(2 * turns), (1, 2))
+        layers = layers.rot90(int(4 * turns) if rows == columns else 2 * int(2 * turns))
     if level == "rotation":
         return layers
-    down, right = round((down - 0.5) * rows / 8), round((right - 0.5) * columns / 8)
-    return functional.pad(
-        layers.flip(2) if mirror < 0.5 else layers, (right, -right, down, -down), "replicate"
-    )
+
+    def shifted(size: int, share: float) -> Tensor:
+        return (torch.arange(size, device=layers.device) - round((share - 0.5) * size / 8)).clamp(0, size - 1)
+
+    across = columns - 1 - shifted(columns, right) if mirror < 0.5 else shifted(columns, right)
+    return layers.index_select(0, shifted(rows, down)).index_select(1, across)
 
 
 def _zoom(pictures: Tensor, planes: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,6 +83,8 @@ def _zoom(pictures: Tensor, planes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _degrade(picture: Tensor) -> Tensor:
+    from torchvision.transforms.v2.functional import gaussian_blur, pil_to_tensor, to_pil_image  # Slow.
+
     blur, quality = torch.rand(2).tolist()
     if blur < 0.4:
         picture = gaussian_blur(picture, [5, 5], [0.3 + 1.5 * blur] * 2)

@@ -1,7 +1,9 @@
 """Prepares each image once, as serving would, and feeds it to a network."""
 
+import math
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +13,15 @@ from tqdm import tqdm
 
 from models.encoder import Encoder, coarsen, fuse, tissue_mean
 from models.findings import Pixels
-from models.runtime import DEVICE
+from models.runtime import DEVICE, to_device
 from models.view import View
 from training.augment import augment
 from training.manifest import Sample
 from training.recipe import Augmentation, NetworkRecipe
+from training.task import chunks
+
+PIXELS_AT_ONCE = 100_000
+"""Small pictures are encoded together until they make a batch that is worth its overhead."""
 
 Prepared = tuple[View, Pixels | None]
 """A view, and the plane of numbered lesions that goes with it."""
@@ -51,8 +57,7 @@ class Feed:
 
     def pictures(self, rows: Sequence[int], level: Augmentation) -> tuple[Tensor, Tensor]:
         """Pictures, and two planes for each: tissue, and numbered lesions."""
-        layers = torch.from_numpy(self._layers[list(rows)]).to(DEVICE).permute(0, 3, 1, 2).float()
-        return augment(layers[:, :3] / 255, layers[:, 3:], level, self.upright)
+        return augment(to_device(self._layers[list(rows)]), level, self.upright)
 
     def grids(
         self, encoder: Encoder, rows: Sequence[int], level: Augmentation
@@ -71,27 +76,29 @@ class Feed:
 
     def pooled(self, encoder: Encoder, rows: Sequence[int]) -> Tensor:
         """Mean features of a frozen encoder: rows x copies x features. The first copy is unaltered."""
-        for row in tqdm(
-            [row for row in rows if row not in self._pooled], "Encoding", disable=None, leave=False
-        ):
-            grids, planes = self._encode(encoder, row, range(self.recipe.copies))
-            self._pooled[row] = tissue_mean(fuse(grids), planes[:, :1]).cpu()
+        copies, new = self.recipe.copies, [row for row in rows if row not in self._pooled]
+        batches = list(chunks(new, max(PIXELS_AT_ONCE // (copies * math.prod(self.recipe.input_size)), 1)))
+        for batch in tqdm(batches, "Encoding", disable=None, leave=False):
+            grids, planes = self._encode(encoder, product(batch, range(copies)))
+            self._pooled.update(
+                zip(batch, tissue_mean(fuse(grids), planes[:, :1]).cpu().split(copies), strict=True)
+            )
         return torch.stack([self._pooled[row] for row in rows])
 
     def _copy(self, encoder: Encoder, row: int, copy: int) -> tuple[list[Tensor], Tensor]:
         if (row, copy) not in self._encoded:
-            grids, planes = self._encode(encoder, row, [copy])
+            grids, planes = self._encode(encoder, [(row, copy)])
             self._encoded[row, copy] = (
                 [grid.half().cpu() for grid in grids],
                 coarsen(planes, grids[0]).half().cpu(),
             )
         return self._encoded[row, copy]
 
-    def _encode(self, encoder: Encoder, row: int, copies: Iterable[int]) -> tuple[list[Tensor], Tensor]:
+    def _encode(self, encoder: Encoder, copies: Iterable[tuple[int, int]]) -> tuple[list[Tensor], Tensor]:
         """A copy depends on its row and number alone, so a resumed run sees the same ones."""
         altered = []
         with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.autocast(DEVICE.type, enabled=False):
-            for copy in copies:
+            for row, copy in copies:
                 torch.default_generator.manual_seed(1000 * row + copy)
                 altered.append(self.pictures([row], self.recipe.augmentation if copy else "none"))
             pictures, planes = map(torch.cat, zip(*altered, strict=True))

@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 from tqdm import trange
 
 from dicom_node.errors import UserError
-from models.runtime import DEVICE
+from models.runtime import DEVICE, keep_freed_memory
 from training import plots
 from training.recipe import NetworkRecipe
 
@@ -32,6 +32,7 @@ def optimise(
     mixed_precision: bool = DEVICE.type == "cuda",
 ) -> None:
     """Minimise the sum of `losses(step)`, and leave `network` as it was when `score()` was highest."""
+    keep_freed_memory()
     optimizer = _optimizer(network, recipe)
     schedule = _schedule(optimizer, recipe)
     scaler = torch.GradScaler(DEVICE.type, enabled=mixed_precision and DEVICE.type == "cuda")
@@ -69,7 +70,7 @@ def optimise(
         optimizer.zero_grad()
         scaler.scale(total).backward()
         scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM)
+        nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM, foreach=True)
         scaler.step(optimizer)
         scaler.update()
 
@@ -106,7 +107,7 @@ def optimise(
 def _optimizer(network: nn.Module, recipe: NetworkRecipe) -> torch.optim.Optimizer:
     if recipe.optimizer == "sgd":
         return torch.optim.SGD(
-            network.parameters(), recipe.learning_rate, 0.9, weight_decay=recipe.weight_decay
+            network.parameters(), recipe.learning_rate, 0.9, weight_decay=recipe.weight_decay, fused=True
         )
     return torch.optim.AdamW(
         network.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True

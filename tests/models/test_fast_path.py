@@ -27,6 +27,8 @@ from tests.support.programs import SHARED, needs_real_images, run
 from tests.support.studies import picture
 from training.pictures import read_picture
 
+on_a_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="holds only where a CPU runs the networks")
+
 REAL_IMAGES = {"uc": ("colon", 10), "colposcopy": ("annocerv", 38)}
 """A folder, and the step between the images that are taken from it."""
 
@@ -80,7 +82,7 @@ def test_real_images_get_the_answers_of_plain_fp32(name, precision):
     assert min(shared / total) >= 0.98
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU's kernels depend on the size of the batch")
+@on_a_cpu
 @pytest.mark.parametrize("name", PIPELINES)
 def test_an_answer_does_not_depend_on_the_other_pictures(name):
     pipeline = load(Bundle.open(reference_folder(name)))
@@ -137,6 +139,20 @@ def test_a_streamlined_resnet_gives_the_same_features(precision, error):
     for found, expected in zip(fast(pictures), plain(pictures), strict=True):
         assert found.dtype == torch.float32
         assert (found - expected).norm() < error * expected.norm()
+
+
+@on_a_cpu
+def test_a_cpu_with_bf16_fine_tunes_the_encoder_in_it(monkeypatch):
+    monkeypatch.setattr("models.encoder.fastest_precision", lambda: torch.bfloat16)
+    public = BACKBONES["resnet50.a1_in1k"]
+    encoder = Encoder(Architecture(encoder="resnet10t", backbone=public, blocks=(2,), input_size=(32, 32)))
+    seen = []
+    encoder.trained.layer1.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
+    [grid] = encoder(torch.rand(2, 3, 32, 32))
+    grid.sum().backward()
+    encoder.eval()(torch.rand(2, 3, 32, 32))
+    assert [*seen, grid.dtype] == [torch.bfloat16, torch.float32, torch.float32]
+    assert encoder.trained.conv1[0].weight.grad.any()
 
 
 def test_an_overflow_in_fp16_is_an_error_and_no_answer():

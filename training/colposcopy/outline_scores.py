@@ -1,5 +1,6 @@
 """Compares outlines, boxes and sites with the annotated lesions, at each image's own size."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,14 +41,21 @@ class Comparison:
     central_hits: int
 
 
+_compared: dict[int, list[Comparison]] = {}
+"""By the identity of an examination, while it lives: figures, devices and exhibits all ask for it."""
+
+
 def compare(examined: Sequence[Examined], stain: Stain) -> list[Comparison]:
     """An image that was not assessed counts as one in which nothing was found."""
-    pairs = (pair for each in examined for pair in zip(each.samples, each.own, strict=True))
-    return [
-        _compare(sample, outcome, lesions)
-        for sample, outcome in pairs
-        if sample.stain == stain and (lesions := lesions_of(sample))
-    ]
+    for each in examined:
+        if id(each) not in _compared:
+            _compared[id(each)] = [
+                _compare(sample, outcome, lesions)
+                for sample, outcome in zip(each.samples, each.own, strict=True)
+                if sample.stain in AREAS and (lesions := lesions_of(sample))
+            ]
+            weakref.finalize(each, _compared.pop, id(each))
+    return [image for each in examined for image in _compared[id(each)] if image.sample.stain == stain]
 
 
 def outline_figures(compared: Sequence[Comparison], stain: Stain) -> list[Figure]:
