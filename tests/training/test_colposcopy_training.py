@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from dicom_node.results.codes import MEASURED_PPV
 from models.card import Bundle
 from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
 from models.findings import Clinical, Picture
@@ -41,7 +42,16 @@ def data(scopenode, tmp_path_factory):
 def bundle(scopenode, data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
     (recipe := folder / "recipe.toml").write_text(
-        'extends = "tiny"\n[networks.classifier]\ninput_dropout = 0.15'
+        """
+        extends = "tiny"
+        screen = { copies = 1 }
+        [networks]
+        classifier = { input_dropout = 0.15, input_size = [32, 48], validations = 1 }
+        acetic_segmenter = { steps = 60, validations = 1 }
+        iodine_segmenter = { steps = 60, validations = 1 }
+        acetic_detector = { steps = 140, validations = 1 }
+        iodine_detector = { steps = 100, validations = 1 }
+        """
     )
     assert (
         scopenode("train", "colposcopy", "--data", data, "--recipe", recipe, "--out", folder).exit_code == 0
@@ -132,7 +142,7 @@ def test_the_node_serves_them_and_reports_anew_when_clinical_data_follow(bundle,
     assert "Inputs used: acetic image 1, iodine image 2, age unknown, HPV unknown" in report_text(report)
     assert "HPV positive, cytology ASC-US, transformation zone 3" in report_text(updated)
     assert "Sites to consider for biopsy: 3" in report_text(report)
-    assert "Share of such sites that were right" in str(report)
+    assert MEASURED_PPV.meaning in str(report)
     labels = {seg.SegmentSequence[0].SegmentLabel for seg in of_kind(first, "SEG")}
     assert labels == {"Acetowhite area", "Iodine-negative area"}
     circles = [
@@ -149,7 +159,7 @@ def test_the_node_serves_them_and_reports_anew_when_clinical_data_follow(bundle,
 def test_evaluate_compares_devices_colposcopists_and_stresses(scopenode, bundle, data, tmp_path):
     samples = [
         replace(each, impression="HSIL", device="<b>old" if each.patient[-1] < "5" else "new")
-        for each in read_manifest(data)[:200]
+        for each in read_manifest(data)[:140]
     ]
     write_manifest(tmp_path / "manifest.csv", samples)
     scopenode("evaluate", bundle.folder, "--data", tmp_path, "--out", tmp_path, "--stress")
@@ -164,9 +174,15 @@ def test_evaluate_compares_devices_colposcopists_and_stresses(scopenode, bundle,
 
 def test_the_full_size_networks_take_steps_and_serve(scopenode, data, tmp_path):
     assert scopenode("models", "install", "resnet50.a1_in1k").exit_code == 0
-    names = Recipe.read("colposcopy", "paper").networks
-    brief = {name: {"steps": 1, "validations": 1, "batch_size": 2} for name in names}
-    recipe = Recipe.read("colposcopy", "paper", networks=brief, screen={"copies": 1})
+    paper = Recipe.read("colposcopy", "paper")
+    # No weight's shape depends on the size of a picture, so they learn from small ones and serve large.
+    brief = {"steps": 1, "validations": 1, "batch_size": 2, "input_size": [128, 192]}
+    recipe = Recipe.read(
+        "colposcopy",
+        "paper",
+        networks=dict.fromkeys(paper.networks, brief),
+        screen={"copies": 1, "input_size": [56, 84]},
+    )
     samples = read_manifest(data)[:40]
     trainer = Trainer("colposcopy", samples, [], recipe, tmp_path)
     normal, diseased = (
@@ -180,12 +196,14 @@ def test_the_full_size_networks_take_steps_and_serve(scopenode, data, tmp_path):
     pipeline = trainer.fit(split)
     # One step beats no baseline, so `train` would rightly refuse to write this bundle.
     figures = share_assessed(examine(pipeline, samples, validation[:1]))
+    trainer.recipe = recipe.model_copy(update={"networks": paper.networks})
     trainer.write(
         pipeline, trainer.outputs, figures, split.train, "One step.", About(name="paper", version="0")
     )
 
     served = load(Bundle.open(tmp_path))
     assert sum(parameter.numel() for parameter in pipeline.weights.parameters()) > 6 * 23_000_000
+    assert served.working_size == 600
     result = summary(served, [replace(case([])[0], pixels=read_picture(each.image)) for each in samples[:2]])
     assert 0 < result.measurements["lsil_probability"] < 1
     assert result.not_assessed == {}

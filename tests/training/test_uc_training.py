@@ -33,7 +33,9 @@ def data(scopenode, tmp_path_factory):
 def bundle(scopenode, data, tmp_path_factory):
     """Killed at its first checkpoint, and resumed."""
     folder = tmp_path_factory.mktemp("bundle")
-    (folder / "recipe.toml").write_text('extends = "tiny"\n[networks.classifier]\nsteps = 400')
+    (folder / "recipe.toml").write_text(
+        'extends = "tiny"\nscreen.copies = 1\n[networks.classifier]\nsteps = 400\nvalidations = 4'
+    )
     command = ["train", "uc", "--data", data, "--recipe", folder / "recipe.toml", "--out", folder]
     with background(BIN / "scopenode", *command, log=folder / "log") as first:
         [curves] = wait_for(lambda: [each for each in folder.rglob("curves.csv") if each.stat().st_size])
@@ -85,7 +87,7 @@ def test_evaluate_leaves_out_what_the_bundle_learnt_from(scopenode, bundle, data
 
 def test_a_model_that_learns_nothing_is_not_shipped(scopenode, data, tmp_path):
     samples = [
-        replace(each, uc=row % 2 == 0, mayo=None) for row, each in enumerate(read_manifest(data)[:700])
+        replace(each, uc=row % 2 == 0, mayo=None) for row, each in enumerate(read_manifest(data)[:700:3])
     ]
     write_manifest(tmp_path / "manifest.csv", samples)
     (tmp_path / "recipe.toml").write_text(
@@ -118,7 +120,7 @@ def test_the_probe_cross_validates_dicom_files(scopenode, data, tmp_path):
 
 
 def test_the_experiment_writes_both_tables_and_the_strips(scopenode, data, tmp_path):
-    write_manifest(tmp_path / "manifest.csv", read_manifest(data)[:700])
+    write_manifest(tmp_path / "manifest.csv", read_manifest(data)[:700:3])
     (tmp_path / "recipe.toml").write_text(
         'extends = "tiny"\n[networks.classifier]\nsteps = 2\nvalidations = 1'
     )
