@@ -1,9 +1,16 @@
 """The product as a new user gets it."""
 
+import os
+import pty
+import re
 import shutil
+import signal
+import subprocess
 import sys
 import sysconfig
+from itertools import takewhile
 
+import httpx
 import pytest
 from PIL import Image
 
@@ -48,18 +55,35 @@ def test_an_installed_copy_runs_the_demo(origin, repository, tmp_path):
     overlays = [line.strip() for line in demo.stdout.splitlines() if line.endswith(".png")]
     assert len(overlays) == 4
     assert all((tmp_path / overlay).is_file() for overlay in overlays)
+    assert "/welcome#" in demo.stdout
+    assert "scopenode serve --data-dir scopenode-demo/node" in demo.stdout
     assert str(packages) in run(tmp_path / "venv/bin/scopenode", "models", "list", cwd=tmp_path).stdout
 
 
-def test_the_demo_takes_the_users_pictures(tmp_path):
+def test_the_demo_takes_the_users_pictures_and_keeps_its_console_up_at_a_terminal(tmp_path):
     Image.fromarray(picture("uc", True).pixels).convert("RGBA").save(tmp_path / "mine.PNG")
     assert "--as uc" in run(BIN / "scopenode", "demo", "--images", tmp_path).stderr
-    demo = run(BIN / "scopenode", "demo", "--images", tmp_path, "--as", "uc", cwd=tmp_path)
-    assert "ulcerative colitis in 1 of 1" in demo.stdout
+    screen, terminal = pty.openpty()
+    command = [BIN / "scopenode", "demo", "--images", tmp_path, "--as", "uc"]
+    with (
+        subprocess.Popen(command, cwd=tmp_path, stdin=terminal, stdout=terminal) as demo,
+        os.fdopen(screen) as lines,
+    ):
+        try:
+            os.close(terminal)
+            shown = "".join(takewhile(lambda line: "Ctrl+C" not in line, lines))
+            assert "ulcerative colitis in 1 of 1" in shown
+            url, code = re.search(r"(http\S+)/welcome#(\w+)", shown).groups()
+            with httpx.Client(base_url=url, headers={"X-CSRF-Token": "none"}, trust_env=False) as browser:
+                browser.post("/api/login/link", json={"code": code}).raise_for_status()
+                assert "ulcerative colitis in 1 of 1" in browser.get("/").text
+        finally:
+            demo.send_signal(signal.SIGINT)
+        assert demo.wait(60) == 0
 
 
 @pytest.mark.parametrize(
-    "command", ["serve", "status", "audit", "analyze", "train", "dataset", "demo", "models"]
+    "command", ["serve", "status", "audit", "analyze", "train", "dataset", "demo", "models", "users"]
 )
 def test_no_command_imports_torch_before_it_needs_a_model(command):
     imports = run(

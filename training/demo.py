@@ -1,7 +1,9 @@
 """`scopenode demo`."""
 
 import shlex
+import signal
 import socket
+import sys
 import threading
 from collections import Counter
 from contextlib import closing
@@ -30,7 +32,10 @@ SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
     "--out", default="scopenode-demo", type=click.Path(file_okay=False, path_type=Path), show_default=True
 )
 def demo(images: Path | None, pipeline: PipelineName | None, out: Path) -> None:
-    """Start a node and a small PACS, send a study of each kind, and show what comes back."""
+    """Start a node and a small PACS, send a study of each kind, and show what comes back.
+
+    At a terminal, the node's console then stays up until you press Ctrl+C.
+    """
     if images and not pipeline:
         raise UserError(f"--images needs the kind of study. Add --as {' or --as '.join(PIPELINES)}.")
     kinds = [pipeline] if pipeline else PIPELINES
@@ -63,9 +68,34 @@ def demo(images: Path | None, pipeline: PipelineName | None, out: Path) -> None:
                 _show(
                     study[0], results, out / f"{study[0].StudyDescription.lower()}-{study[0].AccessionNumber}"
                 )
-    folder = shlex.quote(str(out / "node"))
-    click.echo(f"\nResults are for research use. To see every step:\n  scopenode status --data-dir {folder}")
-    click.echo(f"  scopenode audit show {studies[0][0].AccessionNumber} --data-dir {folder}")
+            folder = f"--data-dir {shlex.quote(str(out / 'node'))}"
+            click.echo(f"\nResults are for research use. To see every step:\n  scopenode status {folder}")
+            click.echo(f"  scopenode audit show {studies[0][0].AccessionNumber} {folder}")
+            _open_console(node, folder)
+
+
+def _open_console(node: Settings, folder: str) -> None:
+    from dicom_node.console.address import console_url, login_link
+    from dicom_node.ledger import accounts
+    from dicom_node.ledger.cli import opened, user
+
+    with opened(node, write=True) as session:
+        account = session.get(accounts.Account, "demo") or accounts.add(
+            session, "demo", "administrator", user()
+        )
+        link = login_link(console_url(node), accounts.invite(session, account, user()))
+    click.echo(f"\nThe console is at {console_url(node)}. This link logs you in once:\n  {link}")
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        stopping = threading.Event()
+        for interruption in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            signal.signal(interruption, lambda *_: stopping.set())
+        click.echo("Press Ctrl+C to stop it.")
+        stopping.wait()
+    else:
+        ports = f"--port {node.port} --http-port {node.http_port}"
+        click.echo(
+            f"This is no terminal, so it stops now. To start it again:\n  scopenode serve {folder} {ports}"
+        )
 
 
 def _study(pipeline: PipelineName, images: Path | None) -> list[Dataset]:

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from pydicom import Dataset
-from pydicom.uid import ComprehensiveSRStorage, RLELossless, SecondaryCaptureImageStorage, SegmentationStorage
+from pydicom.uid import (
+    ComprehensiveSRStorage,
+    JPEGBaseline8Bit,
+    RLELossless,
+    SecondaryCaptureImageStorage,
+    SegmentationStorage,
+)
 from pynetdicom import DEFAULT_TRANSFER_SYNTAXES, build_context, evt
 from pynetdicom.events import Event
 
@@ -22,7 +28,9 @@ class SmallPacs:
         self._arrival = threading.Condition()
         self.entity = dimse.application_entity("DEMOPACS")
         for sop_class in ComprehensiveSRStorage, SegmentationStorage, SecondaryCaptureImageStorage:
-            self.entity.add_supported_context(sop_class, [*DEFAULT_TRANSFER_SYNTAXES, RLELossless])
+            self.entity.add_supported_context(
+                sop_class, [*DEFAULT_TRANSFER_SYNTAXES, JPEGBaseline8Bit, RLELossless]
+            )
         handlers: list[Any] = [dimse.TUNING, (evt.EVT_C_STORE, self._on_store)]
         server: Any = self.entity.start_server(("127.0.0.1", 0), block=False, evt_handlers=handlers)
         self.destination = Destination(

@@ -17,6 +17,7 @@ from sqlalchemy import update
 from dicom_node.ledger import accounts, audit
 from dicom_node.ledger.accounts import Account, Credential, Right
 from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.tables import now
 from dicom_node.settings import Settings
 
@@ -73,6 +74,11 @@ class Visitor:
     @property
     def settings(self) -> Settings:
         return settings_of(self.request)
+
+    @property
+    def spool(self) -> Spool:
+        spool: Spool = self.request.app.state.spool
+        return spool
 
     @property
     def csrf_token(self) -> str:

@@ -56,7 +56,7 @@ def create_app(settings: Settings, ledger: Ledger, spool: Spool) -> FastAPI:
     )
     app.state.settings, app.state.ledger, app.state.spool = settings, ledger, spool
     app.state.views, app.state.failures = Recent(VIEW_SECONDS), Recent(login.THROTTLE_SECONDS)
-    app.include_router(_monitoring(ledger))
+    app.include_router(_monitoring(settings, ledger))
     for part in studies, pictures, actions, review, clinical, models, quality, health, accounts, login:
         app.include_router(part.router, prefix="/api")
     app.include_router(stow.router)
@@ -68,9 +68,9 @@ def create_app(settings: Settings, ledger: Ledger, spool: Spool) -> FastAPI:
     return app
 
 
-def _monitoring(ledger: Ledger) -> APIRouter:
+def _monitoring(settings: Settings, ledger: Ledger) -> APIRouter:
     """It holds no patient data, and needs no login."""
-    router, metrics = APIRouter(include_in_schema=False), Metrics(ledger)
+    router, metrics = APIRouter(include_in_schema=False), Metrics(ledger, settings)
 
     @router.get("/healthz")
     def is_alive() -> dict[str, str]:

@@ -4,7 +4,7 @@ from fastapi import HTTPException
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-MAX_BODY_BYTES = 2_000_000
+MAX_JSON_BYTES, MAX_FILE_BYTES = 500_000, 2_000_000
 UNLIMITED = "/dicomweb"  # It reads a body only after the login, and has limits of its own.
 
 HEADERS = {
@@ -24,16 +24,17 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, received = scope.get("path", ""), 0
+        limit = MAX_FILE_BYTES if path.endswith("/file") else MAX_JSON_BYTES
 
         async def limited() -> Message:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
-            if received > MAX_BODY_BYTES:
+            if received > limit:
                 raise HTTPException(
                     413,
-                    f"The request is larger than {MAX_BODY_BYTES // 10**6} MB. "
-                    "Split it, or import the file with `scopenode clinical`.",
+                    f"The request is larger than {limit / 10**6:g} MB. "
+                    "Split it, or import clinical data with `scopenode clinical`.",
                 )
             return message
 

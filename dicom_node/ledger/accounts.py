@@ -3,8 +3,8 @@
 import hashlib
 import re
 import secrets
-import threading
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from functools import cache
 from typing import Literal, get_args
@@ -32,9 +32,9 @@ LINK_LIFETIME = timedelta(hours=24)
 TOKEN_DAYS = 365
 PASSWORD_LENGTHS = range(12, 201)
 
-# OWASP's first choice for Argon2id. One hash at a time, so that many logins take no more memory than one.
-_HASHER = PasswordHasher(time_cost=2, memory_cost=19 * 1024, parallelism=1)
-_hashing = threading.Lock()
+# One of OWASP's settings for Argon2id. Always on one thread, as the allocator keeps that memory for each.
+_HASHER = PasswordHasher(time_cost=3, memory_cost=12 * 1024, parallelism=1)
+_hashing = ThreadPoolExecutor(1)
 
 
 class Account(Base):
@@ -143,8 +143,7 @@ def reset(session: Session, account: Account, actor: str) -> None:
 def hashed(password: str) -> str:
     if len(password) not in PASSWORD_LENGTHS or len(set(password)) < 5:
         raise UserError("A password has 12 to 200 characters, at least 5 of them different. Try a few words.")
-    with _hashing:
-        return _HASHER.hash(unicodedata.normalize("NFKC", password))
+    return _hashing.submit(_HASHER.hash, _typed(password)).result()
 
 
 def set_password(session: Session, account: Account, password_hash: str, actor: str) -> None:
@@ -157,8 +156,7 @@ def has_password(account: Account | None, password: str) -> bool:
     """Takes as long for an account that does not exist, so that the time gives no name away."""
     stored = (account and account.password_hash) or _decoy()
     try:
-        with _hashing:
-            return _HASHER.verify(stored, unicodedata.normalize("NFKC", password))
+        return _hashing.submit(_HASHER.verify, stored, _typed(password)).result()
     except VerificationError:
         return False
 
@@ -180,6 +178,11 @@ def valid(session: Session, secret: str, kind: Kind) -> Credential | None:
 def revoke(session: Session, account: Account, *kinds: Kind) -> None:
     owned = delete(Credential).where(Credential.account_name == account.name)
     session.execute(owned.where(Credential.kind.in_(kinds)))
+
+
+def _typed(password: str) -> bytes:
+    """The same from any keyboard."""
+    return unicodedata.normalize("NFKC", password).encode(errors="replace")
 
 
 def _digest(secret: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
-from sqlalchemy import select
+from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
@@ -13,6 +13,7 @@ from dicom_node.ledger.tables import ClinicalRecord, Study
 from models.findings import Clinical
 
 PIPELINE = "colposcopy"
+FEW = 20
 
 Change = Literal["inputs", "histology"] | None
 
@@ -39,8 +40,12 @@ def enter(session: Session, records: Mapping[Key, Record], file_sha256: str, act
     )
     reopened = 0
     routed = select(Study.id, Study.accession_number, Study.patient_id).where(Study.route == PIPELINE)
-    for study_id, *identifiers in session.execute(routed).all() if changed else ():
-        if (place := key(*identifiers)) in changed:
+    if len(changed) <= FEW:  # A laboratory posts single results all day, while intake waits for the ledger.
+        alike = (Study.accession_number.icontains(number, autoescape=True) for number, _ in changed)
+        routed = routed.where(or_(Study.accession_number.regexp_match("[^ -~]"), *alike))
+    candidates = session.connection().execute(routed).all() if changed else ()
+    for study_id, accession_number, patient_id in candidates:
+        if (place := key(accession_number, patient_id)) in changed:
             reopened += _follow(session, session.get_one(Study, study_id), changes[place], actor, file_sha256)
     return len(changed), reopened
 

@@ -114,3 +114,10 @@ def page_at(browser, link, width=1440, height=900):
         page.wait_for_url("/password")
         yield page
     assert faults == []
+
+
+def wait_for_picture(page, position=None):
+    """As a reviewer would: the page takes no verdict on a picture that it does not yet show."""
+    page.locator(f"#stage img[alt='Image {position}']" if position else "#stage img").first.evaluate(
+        "image => image.decode()"
+    )

@@ -2,9 +2,7 @@
 
 import hashlib
 import tempfile
-import threading
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -14,15 +12,17 @@ from pydantic import ConfigDict, Field
 from dicom_node.console.access import Reviewer, Visitor, allowed
 from dicom_node.console.api import Body, Done, Id, Line
 from dicom_node.console.api.studies import find
+from dicom_node.console.aside import aside
 from dicom_node.errors import UserError
-from dicom_node.imaging.clinical import Key, Record, parse_record, read_export, read_rows
+from dicom_node.imaging.clinical import parse_record, read_export, read_rows
 from dicom_node.ledger import clinical
+from dicom_node.ledger.cli import opened
+from dicom_node.settings import Settings
 
 MAX_UNPACKED_BYTES = 30_000_000
 
 Sender = Annotated[Visitor, allowed("send clinical data")]
 
-_reading = threading.Lock()  # A workbook takes tens of megabytes.
 router = APIRouter(tags=["Clinical data"])
 
 
@@ -52,7 +52,7 @@ class Imported(Done):
 
 
 @router.post("/clinical")
-def post_results(results: list[Result], visitor: Sender) -> Imported:
+def post_results(results: Annotated[list[Result], Field(max_length=1000)], visitor: Sender) -> Imported:
     """Add to what is on file, before or after the images arrive. All or none are taken. For senders too."""
     rows = [
         result.model_dump(exclude={"accession_number", "patient_id"}, exclude_none=True)
@@ -60,24 +60,18 @@ def post_results(results: list[Result], visitor: Sender) -> Imported:
         for result in results
     ]
     records = read_rows(Path("The request"), list(enumerate(rows, 1)), "record")
-    return _enter(records, repr(rows).encode(), visitor)
+    with visitor.ledger.write() as session:
+        counts = clinical.enter(
+            session, records, hashlib.sha256(repr(rows).encode()).hexdigest(), visitor.actor
+        )
+    return _answer(visitor, len(records), *counts)
 
 
 @router.post("/clinical/file")
 def upload_an_export(file: UploadFile, visitor: Sender) -> Imported:
     """A CSV or Excel file of up to 2 MB, as `scopenode clinical` reads it. For senders too."""
-    with _reading, tempfile.TemporaryDirectory(dir=visitor.settings.spool) as folder:
-        path, content = Path(folder) / "upload.csv", file.file.read()
-        if content.startswith(b"PK\x03\x04"):
-            path = path.with_suffix(".xlsx")
-        path.write_bytes(content)
-        try:
-            if path.suffix == ".xlsx" and _unpacked_size(path) > MAX_UNPACKED_BYTES:
-                raise UserError(f"{path} is too large once unpacked. Import it with `scopenode clinical`.")
-            records = read_export(path)
-        except UserError as error:
-            raise UserError(error.message.replace(str(path), file.filename or "The file")) from error
-    return _enter(records, content, visitor)
+    content, name = file.file.read(), file.filename or "The file"
+    return _answer(visitor, *aside(_import_file, visitor.settings, content, name, visitor.actor))
 
 
 @router.post("/studies/{study_id}/clinical")
@@ -94,20 +88,30 @@ def correct_clinical_data(study_id: Id, values: Values, visitor: Reviewer) -> Do
     )
 
 
+def _import_file(settings: Settings, content: bytes, name: str, actor: str) -> tuple[int, int, int]:
+    with tempfile.TemporaryDirectory(dir=settings.data_dir) as folder:
+        path = Path(folder) / ("upload.xlsx" if content.startswith(b"PK\x03\x04") else "upload.csv")
+        path.write_bytes(content)
+        try:
+            if _unpacked_size(path) > MAX_UNPACKED_BYTES:
+                raise UserError(f"{path} is too large once unpacked. Import it with `scopenode clinical`.")
+            records = read_export(path)
+        except UserError as error:
+            raise UserError(error.message.replace(str(path), name)) from error
+    with opened(settings, write=True) as session:
+        return len(records), *clinical.enter(session, records, hashlib.sha256(content).hexdigest(), actor)
+
+
 def _unpacked_size(path: Path) -> int:
     try:
         with zipfile.ZipFile(path) as workbook:
             return sum(part.file_size for part in workbook.infolist())
-    except zipfile.BadZipFile:  # Reading it explains that.
+    except zipfile.BadZipFile:  # Text, or a fault that reading it explains.
         return 0
 
 
-def _enter(records: Mapping[Key, Record], source: bytes, visitor: Visitor) -> Imported:
-    with visitor.ledger.write() as session:
-        changed, affected = clinical.enter(
-            session, records, hashlib.sha256(source).hexdigest(), visitor.actor
-        )
-    message = f"Records read: {len(records)}. New or changed: {changed}."
+def _answer(visitor: Visitor, records: int, changed: int, affected: int) -> Imported:
+    message = f"Records read: {records}. New or changed: {changed}."
     if visitor.account.may("view"):  # A sender must not learn who has had a colposcopy.
         message += f" Studies to be reported anew: {affected}."
-    return Imported(message=message, records=len(records), changed=changed)
+    return Imported(message=message, records=records, changed=changed)

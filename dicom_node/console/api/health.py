@@ -1,7 +1,6 @@
 """The state of queues, workers, peers and the disk."""
 
 import shutil
-from datetime import timedelta
 
 from fastapi import APIRouter
 from sqlalchemy import func, select
@@ -11,12 +10,11 @@ from dicom_node.console.access import Administrator, Viewer
 from dicom_node.console.api import Answer, Body, Done, Line, Time
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit
+from dicom_node.ledger.heartbeats import SILENCE
 from dicom_node.ledger.tables import Delivery, Heartbeat, Job, now
 from dicom_node.network.probe import probe
 from dicom_node.peers import Destination, Sender
 from models.card import PIPELINES
-
-SILENCE = timedelta(seconds=60)
 
 router = APIRouter(tags=["Monitoring"])
 

@@ -6,8 +6,7 @@ from fastapi import APIRouter, Path
 from sqlalchemy.orm import Session
 
 from dicom_node.console.access import Administrator, Viewer
-from dicom_node.console.api import Answer, Done, Time
-from dicom_node.console.api.actions import Reason
+from dicom_node.console.api import Answer, Body, Done, Line, Time
 from dicom_node.ledger import bundles
 from dicom_node.ledger.bundles import InstalledBundle
 from models.card import Card, PipelineName
@@ -15,6 +14,11 @@ from models.card import Card, PipelineName
 Checksum = Annotated[str, Path(pattern=r"^[0-9a-f]{6,64}$")]
 
 router = APIRouter(tags=["Models"])
+
+
+class Reason(Body):
+    reason: Line
+    """It enters the audit log."""
 
 
 class ValidationRow(Answer):

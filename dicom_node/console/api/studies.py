@@ -225,7 +225,10 @@ def frame_row(frame: Frame, review: Review | None) -> FrameRow:
 def _conditions(search: Search) -> list[ColumnElement[bool]]:
     conditions = [Study.id < search.before]
     if search.state:
-        conditions.append(Study.state.in_(GROUPS.get(search.state, [search.state])))  # type: ignore[arg-type]
+        states = GROUPS.get(search.state, {search.state})  # type: ignore[arg-type]
+        # Most studies are done. Asked for by name, SQLite would sort them all to find the newest.
+        is_common = bool(states & {State.DELIVERED, State.KEPT})
+        conditions.append(Study.state.not_in(set(State) - states) if is_common else Study.state.in_(states))
     if search.pipeline:
         conditions.append(Study.route == search.pipeline)
     if search.device is not None:
@@ -233,7 +236,9 @@ def _conditions(search: Search) -> list[ColumnElement[bool]]:
     searched = Study.patient_name + " " + Study.patient_id + " " + Study.accession_number
     for word in search.q.replace("^", " ").replace(",", " ").split()[:MAX_WORDS]:
         # SQLite knows no case beyond ASCII.
-        spellings = [word] if word.isascii() else {word, word.lower(), word.upper(), word.title()}
+        spellings = {
+            each.encode().lower().decode() for each in (word, word.lower(), word.upper(), word.title())
+        }
         matches = (searched.icontains(spelling, autoescape=True) for spelling in spellings)
         conditions.append(or_(Study.study_uid == word, *matches))
     return conditions
