@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 from sqlalchemy import create_engine, update
 
-from dicom_node.backup import backup
+from dicom_node.cli import main
 from dicom_node.ledger import purge
 from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.tables import Study, now
@@ -18,7 +18,7 @@ from tests.support.studies import cited, of_kind, send, study
 
 
 def command(*arguments, env=None):
-    return CliRunner().invoke(backup, list(map(str, arguments)), env=env, catch_exceptions=False)
+    return CliRunner().invoke(main, ["backup", *map(str, arguments)], env=env, catch_exceptions=False)
 
 
 def databases(stack):

@@ -30,11 +30,8 @@ Gauges = Iterator[GaugeMetricFamily]
 
 
 class Metrics(Collector):
-    def __init__(self, ledger: Ledger, settings: Settings | None = None) -> None:
-        self.ledger, self.settings = (
-            ledger,
-            settings or Settings(data_dir=ledger.data_dir, spool_dir=ledger.data_dir),
-        )
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+        self.ledger, self.settings = ledger, settings
 
     def collect(self) -> Gauges:
         yield _gauge("info", "The software's version", "version", {__version__: 1})
