@@ -1,58 +1,78 @@
-"""Times the commands as users run them, on generated images. Run `python -m benchmarks.commands`."""
+"""The rows that time commands as users run them, at the usual size and at ten times that."""
 
-import tempfile
 import time
-from pathlib import Path
 
-import cv2
-
+from benchmarks import inputs
+from dicom_node.ledger import audit
+from dicom_node.ledger.database import Ledger
+from dicom_node.settings import Settings
 from tests.support import servers
-from tests.support.programs import BIN, free_port, program, run
-from tests.support.studies import picture, save
-from training.wrapping import as_study
-
-STUDIES = {"uc": (40, (1920, 1080)), "colposcopy": (6, (3000, 2000))}
+from tests.support.programs import BIN, run, wait_for
 
 
-def seconds(*command):
+def seconds(*arguments):
     start = time.perf_counter()
-    run(*command, check=True)
+    run(BIN / "scopenode", *arguments, check=True)
     return time.perf_counter() - start
 
 
-def write_study(folder, pipeline, times=1):
-    count, size = STUDIES[pipeline]
-    stills = [cv2.resize(picture(pipeline, seed == 0, seed).pixels, size) for seed in range(3)]
-    save(as_study((stills[index % 3] for index in range(count * times)), pipeline), folder)
-    return folder
+def commands(rig):
+    def growth(work, usual, arguments):
+        """`arguments` prepares an input of some size, and gives the command for it."""
+        usual = max(usual // 20, 1) if rig.small else usual
+        once, tenfold = (seconds(*arguments(size)) for size in (usual, 10 * usual))
+        measured = f"{once:.1f} s; {tenfold / once:.1f}x as long for ten times the size"
+        return work.format(f"{usual:,}"), "10x at most", measured
+
+    def analyze(kind):
+        return lambda stills: [
+            "analyze",
+            rig.saved([inputs.study(kind, stills)])[0].parent,
+            "--out",
+            rig.folder(),
+        ]
+
+    cases = rig.folder()
+
+    def generate(patients):
+        return [
+            "dataset",
+            "generate",
+            "colposcopy",
+            "--patients",
+            patients,
+            "--rows",
+            300,
+            "--out",
+            cases / str(patients),
+        ]
+
+    def evaluate(patients):
+        return ["evaluate", "colposcopy", "--data", cases / str(patients), "--out", rig.folder()]
+
+    def verify(events):
+        settings = Settings(data_dir=rig.folder())
+        with Ledger(settings, create=True).write() as session:
+            for _ in range(events):
+                audit.record(session, "inference", "1.2.3", input_sha256=audit.GENESIS)
+        return ["audit", "verify", "--data-dir", settings.data_dir]
+
+    yield growth("`analyze`, {} colonoscopy stills", 40, analyze("uc"))
+    yield growth("`analyze`, {} colposcopy stills", 6, analyze("colposcopy"))
+    yield growth("`dataset generate`, {} colposcopies", 10, generate)
+    yield growth(
+        "`dataset check`, the same {}", 10, lambda patients: ["dataset", "check", cases / str(patients)]
+    )
+    yield growth("`evaluate`, the same {}", 10, evaluate)
+    yield growth("`audit verify`, {} events", 5000, verify)
 
 
-def intake(folder):
-    """The stills name no known examination, so that they are held and nothing but intake runs."""
-    images = write_study(folder / "intake", "uc", times=10)
-    erase = ["-e", "BodyPartExamined", "-e", "StudyDescription"]
-    run(program("dcmodify"), "-nb", *erase, *images.iterdir(), check=True)
-    send = [program("storescu"), "-xy", "-R", "+sd", "-aet", "PACS", "-aec", "SCOPENODE", "127.0.0.1"]
-    peer = ["--destination", f"PACS@127.0.0.1:{free_port()}"]
-    with servers.orthanc(folder) as pacs, servers.node(folder, *peer) as node:
-        pacs.call("/modalities/sender", {"AET": "PACS", "Host": "127.0.0.1", "Port": 1}, "PUT")
-        servers.wait_for(lambda: "worker is ready" in node.log.read_text())
-        ours, theirs = (400 / seconds(*send, port, images) for port in (node.port, pacs.port))
-    print(f"Intake: {ours:.0f} images/s, {ours / theirs:.2f} times Orthanc's {theirs:.0f}")
-
-
-def main(folder):
-    intake(folder)
-    data = ["--data-dir", folder / "node"]
-    for command in ["--help"], ["models", "list"], ["status", *data], ["audit", "verify", *data]:
-        print(f"{command[0]}: {min(seconds(BIN / 'scopenode', *command) for _ in range(3)):.2f} s")
-    for pipeline, (count, _) in STUDIES.items():
-        studies = [write_study(folder / f"{pipeline}-{times}", pipeline, times) for times in (1, 10)]
-        analyze = [BIN / "scopenode", "analyze", "--out", folder / "out"]
-        usual, tenfold = (seconds(*analyze, each) for each in studies)
-        print(f"analyze {count} {pipeline} stills: {usual:.1f} s; tenfold, {tenfold / usual:.1f} times that")
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+def start_up(rig):
+    start = time.perf_counter()
+    with servers.node(rig.folder()) as node:
+        listening = time.perf_counter() - start
+        wait_for(lambda: "worker is ready" in node.log.read_text())
+        ready = time.perf_counter() - start
+        status = min(seconds("status", "--data-dir", node.data_dir) for _ in range(3))
+    yield "`serve`, from start", "", f"{listening:.1f} s to listen, {ready:.1f} s to load both models"
+    yield "`--help`, `status`", "", f"{min(seconds('--help') for _ in range(3)):.2f} s, {status:.2f} s"

@@ -1,0 +1,101 @@
+"""The rows that time training against a plain eager loop, on the same files, network and batch size."""
+
+import time
+
+import timm
+import torch
+from PIL import Image
+from torch.nn import functional
+from torch.utils.data import DataLoader, RandomSampler
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
+
+from benchmarks import inputs
+from models.encoder import Encoder, fuse
+from models.pipeline import pipeline_type
+from models.runtime import DEVICE
+from training.feed import Feed
+from training.loop import optimise
+from training.manifest import Sample
+from training.pictures import picture_of
+from training.recipe import Recipe
+
+IMAGES = 12
+REFERENCE_PASSES = 28
+"""How often one fit of the reference segmenter sees each of its images."""
+
+
+def training(rig):
+    for kind, name, network in (
+        ("uc", "paper", "classifier"),
+        ("colposcopy", "small-data", "acetic_segmenter"),
+    ):
+        recipe = Recipe.read(kind, name).networks[network]
+        steps = IMAGES * REFERENCE_PASSES // recipe.batch_size if recipe.frozen else 4
+        changes = {"steps": 3, "batch_size": 2} if rig.small else {"steps": steps}
+        recipe = recipe.model_copy(update=changes | {"validations": 1})
+        (folder := rig.folder() / "class").mkdir()
+        for number in range(IMAGES):
+            Image.fromarray(inputs.still(kind, number % 6)).save(folder / f"{number}.jpg", quality=95)
+        plain, ours = _plain_rate(recipe, folder), _our_rate(kind, recipe, folder)
+        yield (
+            f"Training, {kind} recipe `{name}`, on {DEVICE.type.upper()}",
+            "2x",
+            f"{ours / plain:.1f}x: {ours:.1f} images/s against {plain:.1f}",
+        )
+
+
+def _plain_rate(recipe, folder):
+    """Of two steps, after one to warm up. A loader process reads ahead."""
+    options = {"img_size": recipe.input_size} if recipe.encoder.startswith("vit") else {}
+    network = timm.create_model(recipe.encoder, num_classes=1, **options).to(DEVICE)
+    network.requires_grad_(not recipe.frozen).get_classifier().requires_grad_()
+    optimizer = torch.optim.AdamW(network.parameters())
+    changes = [
+        v2.Resize(recipe.input_size),
+        v2.RandomHorizontalFlip(),
+        v2.ColorJitter(0.15, 0.15, 0.15, 0.015),
+    ]
+    images = ImageFolder(
+        folder.parent, v2.Compose([*changes, v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
+    )
+    sampler = RandomSampler(images, replacement=True, num_samples=100 * recipe.batch_size)
+    ends = []
+    for pictures, labels in DataLoader(images, recipe.batch_size, sampler=sampler, num_workers=1):
+        optimizer.zero_grad()
+        logits = network(pictures.to(DEVICE))[:, 0]
+        loss = functional.binary_cross_entropy_with_logits(logits, labels.to(DEVICE).float())
+        loss.backward()
+        optimizer.step()
+        loss.item()
+        ends.append(time.perf_counter())
+        if len(ends) == 3:
+            break
+    return 2 * recipe.batch_size / (ends[-1] - ends[0])
+
+
+def _our_rate(kind, recipe, folder):
+    """A frozen encoder gains by reading each image only a few times, so its whole run counts."""
+    encoder = Encoder(recipe.architecture)
+    network = torch.nn.ModuleList([encoder, head := torch.nn.Conv2d(encoder.width, 1, 1)]).to(DEVICE)
+    samples, starts = [Sample(path, path.stem) for path in folder.iterdir()], [time.perf_counter()]
+
+    def prepare(sample):
+        return pipeline_type(kind).find(picture_of(sample)).view(recipe), None
+
+    def losses(_):
+        starts.append(time.perf_counter())
+        grids, _ = feed.grids(
+            encoder, torch.randint(IMAGES, [recipe.batch_size]).tolist(), recipe.augmentation
+        )
+        logits = head(fuse(grids)).mean(dim=(1, 2, 3))
+        return {"loss": functional.binary_cross_entropy_with_logits(logits, torch.zeros_like(logits))}
+
+    def score():
+        starts.append(time.perf_counter())
+        return 0
+
+    feed = Feed(samples, prepare, recipe, upright=True, scratch=folder.parent)
+    optimise(network, losses, score, recipe, IMAGES, 0, folder.parent)
+    steps, first = (recipe.steps, starts[0]) if recipe.frozen else (recipe.steps - 1, starts[2])
+    return steps * recipe.batch_size / (starts[-1] - first)

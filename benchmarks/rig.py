@@ -1,0 +1,145 @@
+"""A PACS with a stopwatch, and the two nodes that it times."""
+
+import json
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from tempfile import mkdtemp
+
+import torch
+from pydicom.uid import ComprehensiveSRStorage
+from pynetdicom import ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts, evt
+from pynetdicom.status import Status
+
+from benchmarks import inputs
+from dicom_node.network import dimse
+from models.card import reference_folder
+from tests.support import servers
+from tests.support.plain import untrained_paper_bundle
+from tests.support.programs import BIN, ROOT, background, free_port, program, run, wait_for, wait_for_port
+from tests.support.studies import associate, save
+
+QUIET_PERIOD = 2
+CORES = torch.get_num_threads()
+PATIENCE = 900
+
+
+class Pacs:
+    """Notes when each study's report arrives. Both nodes send that last."""
+
+    def __init__(self):
+        self.reports, self.log = {}, None
+        self.entity = dimse.application_entity("PACS")
+        for context in AllStoragePresentationContexts:
+            self.entity.add_supported_context(context.abstract_syntax, ALL_TRANSFER_SYNTAXES)
+        handlers = [dimse.TUNING, (evt.EVT_C_STORE, self._store)]
+        server = self.entity.start_server(("127.0.0.1", 0), block=False, evt_handlers=handlers)
+        self.port = server.server_address[1]
+
+    def _store(self, event):
+        if event.request.AffectedSOPClassUID == ComprehensiveSRStorage:
+            self.reports[event.dataset.StudyInstanceUID] = time.perf_counter(), event.dataset
+        return Status.SUCCESS
+
+    def last_report(self, studies):
+        """When it came. A node that declined an image did less work, so that spoils the run."""
+        uids = [images[0].StudyInstanceUID for images in studies]
+        wait_for(lambda: self.reports.keys() >= set(uids) or "Traceback" in self.log.read_text(), PATIENCE)
+        assert self.reports.keys() >= set(uids), self.log.read_text()
+        times, reports = zip(*map(self.reports.pop, uids), strict=True)
+        for images, report in zip(studies, reports, strict=True):
+            assessed = sum(
+                each.keyword == "GraphicType" and each.value == "POLYLINE" for each in report.iterall()
+            )
+            assert assessed >= len(images), "an image was not assessed"
+        return max(times)
+
+
+@dataclass
+class Rig:
+    scratch: Path
+    pacs: Pacs
+    small: bool
+    """Sizes that only show that the benchmark works."""
+
+    def folder(self):
+        return Path(mkdtemp(dir=self.scratch))
+
+    def saved(self, studies):
+        folder = self.folder()
+        return [path for images in studies for path in save(images, folder)]
+
+    def bundle(self, kind):
+        return self._paper_bundle if kind == "paper" else reference_folder(kind)
+
+    @cached_property
+    def _paper_bundle(self):
+        run(BIN / "scopenode", "models", "install", "resnet50.a1_in1k", check=True)
+        return untrained_paper_bundle(self.folder()).folder
+
+    @contextmanager
+    def scopenode(self, kind, gpu=False):
+        """`scopenode serve` with its defaults, warmed up."""
+        flags = ["--destination", f"PACS@127.0.0.1:{self.pacs.port}", "--allow-research"]
+        bundles = json.dumps({inputs.pipeline_of(kind): str(self.bundle(kind))})
+        env = _device(gpu) | {"SCOPENODE_BUNDLES": bundles}
+        with servers.node(self.folder(), *flags, "--quiet-period", QUIET_PERIOD, env=env) as node:
+            self.pacs.log = node.log
+            self.backlog(node.port, [inputs.study(kind, 2)])
+            yield node
+
+    @contextmanager
+    def baseline(self, kind, workers, gpu=False):
+        """Yields the plain node's port, once it is warmed up. Its workers share the cores out."""
+        folder, port = self.folder(), free_port()
+        with servers.redis(folder) as broker, ExitStack() as running:
+            settings = {
+                "broker": broker,
+                "port": port,
+                "pacs_port": self.pacs.port,
+                "quiet_period": QUIET_PERIOD,
+            }
+            settings |= {"folder": str(folder), "bundle": str(self.bundle(kind))}
+            env = _device(gpu) | {
+                "PLAIN_NODE": json.dumps(settings),
+                "OMP_NUM_THREADS": str(CORES // workers),
+            }
+            worker = ["celery", "-A", "benchmarks.plain_node", "worker", "--pool", "solo", "--without-mingle"]
+            for command in ["benchmarks.plain_node"], *([*worker, "-n", f"w{n}"] for n in range(workers)):
+                running.enter_context(
+                    background(sys.executable, "-m", *command, log=folder / "log", env=env, cwd=ROOT)
+                )
+            self.pacs.log = folder / "log"
+            wait_for_port(port)
+            wait_for(lambda: len(list(folder.glob("ready-*"))) == workers, PATIENCE)
+            self.backlog(port, [inputs.study(kind, 1) for _ in range(workers)])
+            yield port
+
+    def backlog(self, port, studies):
+        """Seconds from the first byte sent to the last result stored."""
+        command = storescu(port, self.saved(studies), "-xn" if "NumberOfFrames" in studies[0][0] else "-xy")
+        start = time.perf_counter()
+        run(*command, check=True)
+        return self.pacs.last_report(studies) - start
+
+    def wait_after(self, port, images):
+        """Seconds beyond the quiet period, for a study that is sent at one image a second."""
+        association, start = associate(port, images), time.perf_counter()
+        for second, image in enumerate(images):
+            time.sleep(max(start + second - time.perf_counter(), 0))
+            assert association.send_c_store(image).Status == Status.SUCCESS
+        sent = time.perf_counter()
+        association.release()
+        return self.pacs.last_report([images]) - sent - QUIET_PERIOD
+
+
+def storescu(port, files, proposal="-xy"):
+    titles = ["-aet", "PACS", "-aec", "SCOPENODE"]
+    return [program("storescu"), proposal, "-R", *titles, "127.0.0.1", str(port), *map(str, files)]
+
+
+def _device(gpu):
+    return {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}

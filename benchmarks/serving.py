@@ -1,0 +1,121 @@
+"""The rows that time a running node. Each yields its work, its target and what it measured."""
+
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import inputs
+from benchmarks.rig import QUIET_PERIOD, storescu
+from models.runtime import fastest_runtime
+from tests.support import servers
+
+TITLES = {
+    "uc": "colonoscopies, 40 stills at 1080p",
+    "colposcopy": "colposcopies, 6 stills at 3000 x 2000",
+    "paper": "colposcopies, with the five `paper` networks",
+}
+STUDIES_PER_WORKER = {"uc": 2, "colposcopy": 4, "paper": 1}
+
+
+def backlog(rig, kind, gpu=False):
+    workers = fastest_runtime().lanes  # One process a core is the baseline's fastest way through a backlog.
+    count = 1 if rig.small else workers * STUDIES_PER_WORKER[kind] * (5 if gpu else 1)
+    studies = [inputs.study(kind, 2 if rig.small else None) for _ in range(count)]
+    with rig.baseline(kind, workers, gpu) as port:
+        plain = 3600 * count / rig.backlog(port, studies)
+    with rig.scopenode(kind, gpu) as node:
+        ours = 3600 * count / rig.backlog(node.port, studies)
+        memory = f"; worker {_peak_megabytes(_worker(node))} MB" if kind == "paper" else ""
+    yield (
+        f"Backlog of {TITLES[kind]}{', on a GPU' * gpu}",
+        "3x" if kind == "paper" and not gpu else "5x",
+        f"{ours / plain:.1f}x: {ours:.0f} studies an hour against {plain:.0f}{memory}",
+    )
+
+
+def gpu(rig):
+    if not torch.cuda.is_available():
+        yield "The backlogs on a GPU", "5x", "Not run: no GPU"
+        return
+    for kind in TITLES:
+        yield from backlog(rig, kind, gpu=True)
+
+
+def wait(rig):
+    for kind in "uc", "colposcopy":
+        images = inputs.study(kind, 2 if rig.small else None)
+        with rig.baseline(kind, workers=1) as port:  # With every core, which is its fastest for one study.
+            plain = rig.wait_after(port, images)
+        with rig.scopenode(kind) as node:
+            ours = rig.wait_after(node.port, images)
+        yield (
+            f"Wait beyond the quiet period: {TITLES[kind]}",
+            "10x shorter",
+            f"{plain / ours:.1f}x: {ours:.2f} s against {plain:.2f} s",
+        )
+
+
+def video(rig):
+    seconds = inputs.SCENE_SECONDS * 2 if rig.small else 60
+    clip = inputs.clip(seconds)
+    with rig.scopenode("uc") as node:
+        taken = rig.backlog(node.port, [[clip]])
+    yield (
+        f"{seconds} s of H.264 at 1080p, {len(clip.PixelData) / 1e6:.0f} MB",
+        "10x real time",
+        f"{seconds / taken:.1f}x: {taken:.1f} s, with a quiet period of {QUIET_PERIOD} s",
+    )
+
+
+def intake(rig):
+    """The stills name no known examination, so that they are held and nothing but intake runs."""
+    with rig.scopenode("uc") as node, servers.orthanc(rig.folder()) as orthanc:
+        orthanc.call("/modalities/sender", {"AET": "PACS", "Host": "127.0.0.1", "Port": 1}, "PUT")
+        for senders in 1, 8:
+            studies = [inputs.study("uc", (16 if rig.small else 400) // senders) for _ in range(senders)]
+            for image in (image for images in studies for image in images):
+                del image.BodyPartExamined, image.StudyDescription
+            files = [rig.saved([images]) for images in studies]
+            ours, theirs = (_images_per_second(port, files) for port in (node.port, orthanc.port))
+            yield (
+                f"Intake with fsync, 1080p stills from {senders} `storescu`",
+                "1x Orthanc",
+                f"{ours / theirs:.2f}x: {ours:.0f} images/s against {theirs:.0f}",
+            )
+
+
+def memory(rig):
+    stills, peaks = 4 if rig.small else inputs.STILLS["uc"], []
+    with rig.scopenode("uc") as node:
+        rig.backlog(node.port, [inputs.study("colposcopy")])
+        for count in stills, 10 * stills:
+            rig.backlog(node.port, [inputs.study("uc", count)])
+            peaks.append(_peak_megabytes(_worker(node)))
+        yield "Peak memory of the receiver", "200 MB", f"{_peak_megabytes(node.process.pid)} MB"
+    yield (
+        "Peak memory of a worker with both reference bundles",
+        "2,000 MB",
+        f"{peaks[0]} MB after a study of {stills} stills, {peaks[1]} MB after one of {10 * stills}",
+    )
+
+
+def _images_per_second(port, files):
+    os.sync()  # Or the first fsync would pay for writing the inputs.
+    env, start = os.environ | {"TCP_NODELAY": "1"}, time.perf_counter()
+    senders = [subprocess.Popen(storescu(port, each), env=env) for each in files]
+    assert {sender.wait() for sender in senders} == {0}
+    return sum(map(len, files)) / (time.perf_counter() - start)
+
+
+def _worker(node):
+    tasks = Path(f"/proc/{node.process.pid}/task")
+    children = " ".join(path.read_text() for path in tasks.glob("*/children")).split()
+    return max(children, key=_peak_megabytes)
+
+
+def _peak_megabytes(pid):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 // 10**6

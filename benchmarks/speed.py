@@ -1,0 +1,48 @@
+"""Measures every speed target, and prints the table of docs/speed.md. Run `python -m benchmarks.speed`."""
+
+import io
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+
+import click
+
+from benchmarks import commands, learning, serving, stages
+from benchmarks.rig import CORES, Pacs, Rig
+from models.runtime import DEVICE, fastest_precision
+
+ROWS = {
+    **{kind: partial(serving.backlog, kind=kind) for kind in serving.TITLES},
+    "wait": serving.wait,
+    "video": serving.video,
+    "intake": serving.intake,
+    "gpu": serving.gpu,
+    "training": learning.training,
+    "memory": serving.memory,
+    "commands": commands.commands,
+    "start-up": commands.start_up,
+    "stages": stages.stages,
+}
+
+
+@click.command()
+@click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)))
+@click.option("--small", is_flag=True, help="Only check that it works. The figures then mean nothing.")
+def main(rows, small):
+    """Measure ROWS, or all of them. The machine should be idle."""
+    print(f"Cores: {CORES}. Precision: {fastest_precision()} on {DEVICE}.\n")
+    print("| Work | Target | Measured |\n|---|---|---|", flush=True)
+    pacs, table = Pacs(), sys.stdout
+    try:
+        for name in rows or ROWS:
+            with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):  # The nodes' logs.
+                for cells in ROWS[name](Rig(Path(scratch), pacs, small)):
+                    print(f"| {' | '.join(cells)} |", file=table, flush=True)
+    finally:
+        pacs.entity.shutdown()
+
+
+if __name__ == "__main__":
+    main()
