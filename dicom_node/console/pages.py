@@ -24,7 +24,7 @@ CLINICAL_FIELDS = {
     "hpv": ("HPV", {value: value.capitalize() for value in get_args(Hpv)}),
     "cytology": ("Cytology", {value: value for value in get_args(Cytology)}),
     "zone": ("Transformation zone", {value: f"Type {value}" for value in get_args(Zone)}),
-    "histology": ("Histology", {"normal": "Normal", "LSIL": "LSIL (CIN 1)", "HSIL": "HSIL (CIN 2) or worse"}),
+    "histology": ("Histology", {"normal": "Normal", "LSIL": "LSIL", "HSIL": "HSIL or worse"}),
 }
 
 Skip = Annotated[int, Query(ge=0, le=100_000)]

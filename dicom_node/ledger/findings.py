@@ -1,6 +1,7 @@
 """What a study's newest report says, frame by frame, in a form that the console can show and sort."""
 
 from collections.abc import Sequence
+from datetime import date
 from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,6 +22,7 @@ class Particulars(BaseModel):
     """What a report says beside its summary."""
 
     model: str
+    examined: date | None = None
     measurements: dict[Measure, float] = {}
     details: list[str] = []
     not_assessed: dict[str, str] = {}
@@ -102,6 +104,7 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
     summary, examined = assessment.summary, written_date(assessment.stills[0].header, "StudyDate")
     particulars = Particulars(
         model=" ".join(assessment.model),
+        examined=examined,
         measurements=summary.measurements,
         details=summary.details,
         not_assessed=summary.not_assessed,

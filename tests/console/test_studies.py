@@ -43,6 +43,7 @@ def test_a_study_shows_what_its_report_says_and_never_calls_a_gap_normal(console
     assert [frame["positive"] for frame in study["frames"]] == [False, False, True, True, None]
     assert study["frames"][-1]["statement"].startswith("Not assessed: ")
     assert study["particulars"]["model"] == "uc-reference 1"
+    assert study["particulars"]["examined"] == "2024-03-15"
     assert study["received_at"].endswith("Z")
     assert not study["validated"]
 

@@ -3,12 +3,14 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from dicom_node.console.access import Administrator, Viewer
 from dicom_node.console.api import Answer, Body, Done, Line, Time
 from dicom_node.ledger import bundles
 from dicom_node.ledger.bundles import InstalledBundle
+from dicom_node.ledger.tables import Study
 from models.card import Card, PipelineName
 
 Checksum = Annotated[str, Path(pattern=r"^[0-9a-f]{6,64}$")]
@@ -68,6 +70,11 @@ def list_models(visitor: Viewer) -> list[Model]:
     """Each pipeline's active bundle comes first."""
     with visitor.ledger.read() as session:
         models = [_model(session, bundle) for bundle in bundles.installed(session)]
+        quoted = [
+            each.study_id for model in models if model.comparison for each in model.comparison.differences
+        ]
+        uids = session.scalars(select(Study.study_uid).where(Study.id.in_(quoted))).all()
+    visitor.saw("study.listed", uids)
     return sorted(models, key=lambda model: (model.active, model.installed_at), reverse=True)
 
 

@@ -27,6 +27,7 @@ GROUPS: dict[Group, set[State]] = {
     "in progress": {State.RECEIVING, State.ANALYSING, State.REPORTED, State.DELIVERING},
     "done": {State.DELIVERED, State.KEPT, State.RETRACTED},
 }
+UNSETTLED = {State.RECEIVING, State.ANALYSING, State.HELD, State.FAILED}
 MAX_WORDS = 6
 
 router = APIRouter(prefix="/studies", tags=["Studies"])
@@ -61,6 +62,8 @@ class StudyRow(Answer):
     images: int = 0
     summary: str | None = None
     """Of the newest report, unless that is retracted."""
+    outdated: bool = False
+    """The study has been reopened or held since that report."""
     validated: bool = False
     """False means that the summary is for research use."""
 
@@ -251,6 +254,7 @@ def _rows(session: Session, studies: Sequence[Study]) -> list[StudyRow]:
         rows[study_id].images = count
     for report in session.scalars(select(Report).where(Report.study_id.in_(rows)).order_by(Report.version)):
         rows[report.study_id].summary = None if report.retracted or report.is_withdrawal else report.summary
+        rows[report.study_id].outdated = rows[report.study_id].state in UNSETTLED
         rows[report.study_id].validated = report.validated
     return list(rows.values())
 
