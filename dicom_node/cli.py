@@ -24,6 +24,7 @@ COMMANDS = {
     "retract": ("dicom_node.ledger.cli:retract", "Withdraw wrong or superseded results."),
     "clinical": ("dicom_node.ledger.cli:clinical", "Import HPV, cytology, zone and histology."),
     "users": ("dicom_node.console.users:users", "Manage the console's logins and API tokens."),
+    "backup": ("dicom_node.backup:backup", "Write or restore a backup of the ledger and its files."),
     "audit": ("dicom_node.ledger.audit_cli:audit", "Search, export and verify the audit log."),
     "backup": ("dicom_node.backup:backup", "Write or restore a backup of the ledger and its files."),
     "models": ("training.bundle_cli:models", "Install, validate, activate and roll back models."),

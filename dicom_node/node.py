@@ -55,11 +55,10 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
         duties = _duties(settings, ledger, spool, checkpoints, stopping)
         if not settings.broker_url:
             worker = EmbeddedWorker(settings, ledger)
-            duties.append(Duty("Analysis", worker.keep_running))
+            duties.append(Duty("Analysis", worker.keep_running, every=0.2))
             stack.callback(worker.stop)
         for duty in duties:
-            stack.callback(duty.start(stopping).join, 5)
-        stack.callback(stopping.set)
+            stack.enter_context(duty.running(stopping))
         stack.callback(receiver.stop)
 
         # Only now, so that DICOM does not wait for the web framework to load.
@@ -74,18 +73,25 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
 def _duties(
     settings: Settings, ledger: Ledger, spool: Spool, checkpoints: Checkpoints, stopping: threading.Event
 ) -> list[Duty]:
+    closing = Duty("Closing studies", partial(sweeper.advance_studies, ledger, settings))
+    waking = Duty("Waking workers", sweeper.Waker(ledger, settings))
+    couriers = {
+        each.ae_title: Duty(
+            f"Delivery to {each.ae_title}", Courier(settings, ledger, checkpoints, each, stopping)
+        )
+        for each in settings.destinations
+    }
     duties = [
-        Duty("Closing studies", partial(sweeper.advance_studies, ledger, settings)),
-        Duty("Waking workers", sweeper.Waker(ledger, settings)),
+        closing,
+        waking,
+        *couriers.values(),
+        Duty("Watching the ledger", sweeper.Lookout(ledger, closing, waking, couriers), every=0.02),
         Duty("Signing the audit log", partial(checkpoints.write, ledger), every=10),
         Duty("The purge", partial(purge.purge, ledger, spool, settings.purge_after_days), every=5),
         Duty("Tidying the spool", partial(purge.tidy, ledger, spool), every=600),
     ]
-    for destination in settings.destinations:
-        courier = Courier(settings, ledger, checkpoints, destination, stopping)
-        duties.append(Duty(f"Delivery to {destination.ae_title}", courier))
     if settings.syslog:
-        duties.append(Duty("Forwarding the audit log", Forwarder(settings, settings.syslog, ledger), every=1))
+        duties.append(Duty("Forwarding the audit log", Forwarder(settings, settings.syslog, ledger)))
     return duties
 
 

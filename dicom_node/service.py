@@ -2,13 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from dicom_node.errors import UserError
 from dicom_node.ledger.database import cause
 
-INTERVAL_SECONDS = 0.05
 MAX_PAUSE_SECONDS = 15
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,19 @@ class PausedError(Exception):
 class Duty:
     name: str
     perform: Callable[[], None]
-    every: float = INTERVAL_SECONDS
+    every: float = 1
+    bell: threading.Event = field(default_factory=threading.Event)
+    """Set it to have the duty done sooner, unless it is paused."""
+
+    @contextmanager
+    def running(self, stopping: threading.Event) -> Iterator[None]:
+        thread = self.start(stopping)
+        try:
+            yield
+        finally:
+            stopping.set()
+            self.bell.set()
+            thread.join(5)
 
     def start(self, stopping: threading.Event) -> threading.Thread:
         thread = threading.Thread(target=self._repeat, args=[stopping], name=self.name, daemon=True)
@@ -31,7 +43,11 @@ class Duty:
 
     def _repeat(self, stopping: threading.Event) -> None:
         pause, complaint = 0.0, None
-        while not stopping.wait(pause):
+        while True:
+            (stopping if complaint else self.bell).wait(pause)
+            self.bell.clear()
+            if stopping.is_set():
+                return
             try:
                 self.perform()
             except Exception as error:

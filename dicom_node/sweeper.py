@@ -1,19 +1,57 @@
 """Does whatever the ledger says is due: closes quiet studies, queues deliveries, wakes workers."""
 
 import time
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from typing import Any
 
 from celery import Celery
 from kombu.exceptions import KombuError
+from sqlalchemy import DateTime, Select, bindparam, func, select
 
 from dicom_node.ledger import broker, jobs, outbox, shadow, studies
 from dicom_node.ledger.database import Ledger
-from dicom_node.service import PausedError
+from dicom_node.ledger.tables import Delivery, Job, State, Study, now
+from dicom_node.service import Duty, PausedError
 from dicom_node.settings import Settings
 from models.card import PIPELINES
 
 REMINDER_SECONDS = 2
 MAX_WAKE_UPS = 64
+
+
+class Lookout:
+    """Asks the ledger in one cheap query what has fallen due, and rings for the duty in charge."""
+
+    def __init__(self, ledger: Ledger, closing: Duty, waking: Duty, couriers: Mapping[str, Duty]) -> None:
+        moment = bindparam("now", type_=DateTime)
+        # Each sign changes when more falls due. Whatever they miss, a duty finds within its own period.
+        signs: list[tuple[Duty, Select[Any]]] = [
+            (
+                closing,
+                select(func.max(Study.closes_at)).where(
+                    Study.state == State.RECEIVING, Study.closes_at <= moment
+                ),
+            ),
+            (closing, select(func.max(Study.closes_at)).where(Study.state == State.REPORTED)),
+        ]
+        for pipeline in PIPELINES:
+            live = select(func.max(Job.due_at)).filter_by(pipeline=pipeline, bulk=False)
+            signs.append((waking, live.where(Job.due_at <= moment)))
+        for ae_title, courier in couriers.items():
+            owed = select(func.max(Delivery.due_at)).filter_by(destination=ae_title, state="pending")
+            signs.append((courier, owed.where(Delivery.due_at <= moment)))
+        self.ledger, self.duties = ledger, [duty for duty, _ in signs]
+        self.query = select(*(sign.scalar_subquery() for _, sign in signs))
+        self.seen: Sequence[object] = [None] * len(signs)
+
+    def __call__(self) -> None:
+        with self.ledger.engine.connect() as connection:
+            signs = connection.execute(self.query, {"now": now()}).one()
+        for duty, sign, before in zip(self.duties, signs, self.seen, strict=True):
+            if sign and sign != before:
+                duty.bell.set()
+        self.seen = signs
 
 
 def advance_studies(ledger: Ledger, settings: Settings) -> None:

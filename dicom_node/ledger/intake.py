@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, cast
 
-from sqlalchemy import bindparam, insert, select
+from sqlalchemy import Row, bindparam, exists, insert, select, update
 from sqlalchemy.orm import Session
 
 from dicom_node.imaging.header import Header
@@ -20,6 +20,12 @@ PURGED = "its earlier images were purged. Send the whole study again"
 _STUDY = select(Study).where(Study.study_uid == bindparam("uid"))
 _TWINS = select(Image).where(Image.sop_instance_uid == bindparam("uid"))
 _ADD_IMAGE = insert(Image)
+_OPEN_STUDY = select(Study.__table__).where(
+    Study.study_uid == bindparam("uid"),
+    Study.state == State.RECEIVING,
+    ~exists().where(Image.sop_instance_uid == bindparam("image_uid")),
+)
+_KEEP_OPEN = update(Study).where(Study.id == bindparam("study")).values(closes_at=bindparam("until"))
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,21 @@ def admit(
     """File an image under its study, and reopen that. Returns whether the file is needed."""
     detail = origin.detail | {"sop_instance_uid": header.sop_instance_uid, "sha256": file.sha256}
     closes_at = now() + timedelta(seconds=quiet_period)
+
+    def add_image(study_id: int, conflict: str | None) -> None:
+        image = {
+            "sop_instance_uid": header.sop_instance_uid,
+            "pixel_sha256": header.pixel_sha256,
+        } | file._asdict()
+        session.connection().execute(_ADD_IMAGE, image | {"study_id": study_id, "conflict": conflict})
+        audit.record(session, "image.stored", header.study_uid, origin.actor, **detail)
+
+    if row := _unaffected_study(session, header, route, origin):
+        add_image(row.id, None)
+        session.connection().execute(_KEEP_OPEN, {"study": row.id, "until": closes_at})
+        studies.need_worker(session, row.id, row.route, row.bulk)
+        return True
+
     known = session.scalar(_STUDY, {"uid": header.study_uid})
     study = known or _new_study(session, header, route, origin.bulk)
 
@@ -58,11 +79,7 @@ def admit(
             study.delivered_at = now()
         return True
 
-    image = {"sop_instance_uid": header.sop_instance_uid, "pixel_sha256": header.pixel_sha256}
-    session.connection().execute(
-        _ADD_IMAGE, image | file._asdict() | {"study_id": study.id, "conflict": conflict}
-    )
-    audit.record(session, "image.stored", study.study_uid, origin.actor, **detail)
+    add_image(study.id, conflict)
     before = Route(cast(Verdict, study.route), study.route_reason)
     after = Route("hold", conflict) if conflict else before.joined_by(route)
     if not known or after != before or study.state == State.RETRACTED:
@@ -71,6 +88,15 @@ def admit(
     if after.pipeline and not studies.reopen(session, study) and study.reason != PURGED:
         studies.hold(session, study, PURGED)
     return True
+
+
+def _unaffected_study(session: Session, header: Header, route: Route, origin: Origin) -> Row[Any] | None:
+    """Most images just join an open study. They skip the ORM, which would double the time in the ledger."""
+    uids = {"uid": header.study_uid, "image_uid": header.sop_instance_uid}
+    row = session.connection().execute(_OPEN_STUDY, uids).first()
+    if not row or header.conflict(row.patient_id, row.patient_name, set()) or row.bulk > origin.bulk:
+        return None
+    return row if route.verdict in (row.route, "unknown") else None
 
 
 def _same_image(twins: Sequence[Image], study: Study, file: Stored, conflict: str | None) -> Image | None:

@@ -101,7 +101,6 @@ def redirect_orphans(session: Session, destinations: Sequence[Destination]) -> N
 
 
 def any_due(session: Session, destination: Destination) -> bool:
-    """Asked many times a second, so it is kept cheap."""
     return bool(session.connection().scalar(_ANY_DUE, {"destination": destination.ae_title, "now": now()}))
 
 

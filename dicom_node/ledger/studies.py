@@ -14,6 +14,7 @@ SETTLED = (State.DELIVERED, State.RETRACTED)
 
 _QUIET = select(Study).where(Study.state == State.RECEIVING, Study.closes_at <= bindparam("now")).limit(100)
 _KEEP_JOB = update(Job).where(Job.study_id == bindparam("study")).values(bulk=bindparam("in_bulk"))
+_ADD_JOB = insert(Job)
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def reopen(session: Session, study: Study) -> bool:
     if study.state != State.RECEIVING and (study.route not in PIPELINES or is_purged(session, study)):
         return False
     study.enter(State.RECEIVING)
-    _need_worker(session, study)
+    need_worker(session, study.id, study.route, study.bulk)
     return True
 
 
@@ -51,7 +52,7 @@ def is_purged(session: Session, study: Study) -> bool:
 def close(session: Session, study: Study) -> None:
     study.enter(State.ANALYSING)
     audit.record(session, "study.closed", study.study_uid)
-    _need_worker(session, study)
+    need_worker(session, study.id, study.route, study.bulk)
 
 
 def quiet(session: Session) -> list[Study]:
@@ -59,7 +60,7 @@ def quiet(session: Session) -> list[Study]:
     return list(session.scalars(_QUIET, {"now": now()}))
 
 
-def _need_worker(session: Session, study: Study) -> None:
-    # A worker that holds the job looks for new work before it lets go.
-    if not session.connection().execute(_KEEP_JOB, {"study": study.id, "in_bulk": study.bulk}).rowcount:
-        session.execute(insert(Job), {"study_id": study.id, "pipeline": study.route, "bulk": study.bulk})
+def need_worker(session: Session, study_id: int, pipeline: str, bulk: bool) -> None:
+    """A worker that holds the study's job looks for new work before it lets go."""
+    if not session.connection().execute(_KEEP_JOB, {"study": study_id, "in_bulk": bulk}).rowcount:
+        session.connection().execute(_ADD_JOB, {"study_id": study_id, "pipeline": pipeline, "bulk": bulk})

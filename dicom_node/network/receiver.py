@@ -22,6 +22,7 @@ from dicom_node.network import commitment, dimse, tls
 from dicom_node.network.arrival import Reception
 from dicom_node.network.dimse_link import VERIFICATION
 from dicom_node.network.storage import Storage
+from dicom_node.network.waiting import wait_for_work
 from dicom_node.peers import Destination, Sender
 
 MAX_ASSOCIATIONS = 100
@@ -162,6 +163,7 @@ class Receiver:
         def aborted(_: Event) -> None:
             self.reception.record("association.aborted", actor=origin.actor, **origin.detail)
 
+        wait_for_work(association)
         association.bind(evt.EVT_ABORTED, aborted)
         for event, handler in Storage(self.reception, origin).handlers:
             association.bind(event, handler)
