@@ -73,7 +73,7 @@ class Lease:
 
 def due(session: Session, pipeline: str, limit: int) -> list[tuple[int, datetime]]:
     """Live studies first, then those that have waited longest."""
-    waiting = session.connection().execute(_DUE, {"pipeline": pipeline, "now": now(), "limit": limit})
+    waiting = session.execute(_DUE, {"pipeline": pipeline, "now": now(), "limit": limit})
     return [(study_id, due_at) for study_id, due_at in waiting]
 
 
