@@ -26,7 +26,6 @@ COMMANDS = {
     "users": ("dicom_node.console.users:users", "Manage the console's logins and API tokens."),
     "backup": ("dicom_node.backup:backup", "Write or restore a backup of the ledger and its files."),
     "audit": ("dicom_node.ledger.audit_cli:audit", "Search, export and verify the audit log."),
-    "backup": ("dicom_node.backup:backup", "Write or restore a backup of the ledger and its files."),
     "models": ("training.bundle_cli:models", "Install, validate, activate and roll back models."),
     "dataset": ("training.cli:dataset", "Export, check, import and generate data sets."),
     "evaluate": ("training.cli:evaluate", "Measure a bundle, and write a page about it."),

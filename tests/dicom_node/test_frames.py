@@ -1,3 +1,4 @@
+import json
 from io import BytesIO
 
 import imagecodecs
@@ -14,7 +15,7 @@ from dicom_node.imaging import image_file
 from dicom_node.imaging.frames import decode, read_header
 from dicom_node.imaging.header import HeaderError
 from dicom_node.imaging.samples import DecodeError
-from tests.support.programs import SHARED, needs_real_images, program, run
+from tests.support.programs import BIN, SHARED, needs_real_images, program, run
 from tests.support.studies import picture, save, study, uncompressed
 
 RGB = picture("uc", True).pixels[181:300, 240:401]  # Odd sizes, which need padding.
@@ -227,8 +228,8 @@ def test_the_public_files_decode_to_what_dcmtk_or_pydicom_shows(tmp_path):
             assert error(path, expected, frame) < (1.5 if source == path else 3), path.name
 
 
-def enormous(stream):
-    at = stream.index(b"\xff\xc0") + 5
+def enormous(stream, marker=b"\xff\xc0"):
+    at = stream.index(marker) + 5
     return stream[:at] + b"\xf0\x00\xf0\x00" + stream[at + 4 :]
 
 
@@ -262,3 +263,27 @@ def test_a_file_that_inflates_or_has_a_header_past_the_limit_is_refused(tmp_path
         decode(deflated)
     with pytest.raises(HeaderError, match="header is larger than 16 MB"):
         decode(padded)
+
+
+def test_images_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
+    huge_2000 = bytearray(jpeg_2000(RGB))
+    huge_2000[8:16] = (60000).to_bytes(4) * 2
+    images = [
+        compressed([enormous(jpeg())], BASELINE, "RGB"),
+        compressed([enormous(lossless_jpeg(RGB, 8), b"\xff\xc3")], LOSSLESS, "RGB"),
+        compressed([huge_2000], J2K, "RGB"),
+        compressed([bytes(64)], uid.RLELossless, "RGB", Rows=65535, Columns=65535),
+        native(RGB, "RGB", NumberOfFrames=2**31 - 1),
+    ]
+    for image in images:
+        image.BodyPartExamined = "STOMACH"  # Held, so that no model is loaded.
+    save([*images, native(RGB, "RGB", BodyPartExamined="STOMACH")], tmp_path / "in")
+    capped = ["prlimit", "--data=400000000", BIN / "scopenode", "analyze", tmp_path / "in", "--out", tmp_path]
+
+    run(*capped, env={"OPENBLAS_NUM_THREADS": "1"}, check=True)
+
+    *refused, sound = (
+        each["images"] for each in json.loads((tmp_path / "findings.json").read_text())["studies"]
+    )
+    assert ["has more than" in frame["reason"] for [frame] in refused] == [True] * len(images)
+    assert sound[0]["decoded"]
