@@ -55,6 +55,7 @@ def test_an_installed_copy_runs_the_demo(origin, repository, tmp_path):
     overlays = [line.strip() for line in demo.stdout.splitlines() if line.endswith(".png")]
     assert len(overlays) == 4
     assert all((tmp_path / overlay).is_file() for overlay in overlays)
+    assert (packages / "dicom_node/console/templates/base.html").is_file()
     assert "/welcome#" in demo.stdout
     assert "scopenode serve --data-dir scopenode-demo/node" in demo.stdout
     assert str(packages) in run(tmp_path / "venv/bin/scopenode", "models", "list", cwd=tmp_path).stdout

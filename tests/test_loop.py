@@ -27,11 +27,12 @@ generated_images = 0
 screen = { input_size = [64, 64], copies = 1 }
 networks.classifier = { input_size = [96, 96], copies = 2 }
 """
-# Ten patients can prove little: thresholds are judged on the worse end of a 95% interval.
+# Ten patients can prove little: thresholds are judged on the worse end of a 95% interval, which is
+# 0.48 for a perfect AUC, and lower where the screen declines one of the patients drawn.
 THRESHOLDS = """
 patients = 10
 [at_least]
-"UC probability" = { AUC = 0.4 }
+"UC probability" = { AUC = 0.25 }
 Screening = { "images assessed" = 0.3 }
 """
 
@@ -99,7 +100,8 @@ def test_a_hospital_goes_from_its_pacs_to_its_own_validated_model(hospital, scop
             "--approver",
             "Head of endoscopy",
         )
-        run("models", "validate", "uc-site", *judged)
+        verdict = run("models", "validate", "uc-site", *judged)
+        assert float(re.search(r"AUC at least [\d.]+: ([\d.]+)", verdict)[1]) >= 0.8
 
         page.goto("/models")
         candidate = page.locator(".model", has_text="uc-site")
