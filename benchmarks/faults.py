@@ -131,19 +131,19 @@ class Hospital:
         if "Redis killed" in kills:
             others["Redis emptied"] = self.empty_redis
         else:
-            kills["worker killed"] = self.kill_embedded_worker
+            kills["worker killed"] = lambda _: os.kill(self.embedded_worker(), signal.SIGKILL)
         return kills, others | ({"disk filled": self.fill_disk} if os.path.ismount(self.disk) else {})
 
     def killer(self, kind):
         return lambda dice: dice.choice([each for each in self.services if each.name.startswith(kind)]).kill()
 
-    def kill_embedded_worker(self, _):
+    def embedded_worker(self):
         def children():
             with suppress(OSError):
                 tasks = Path(f"/proc/{self.services[-1].process.pid}/task")
                 return [int(pid) for path in tasks.glob("*/children") for pid in path.read_text().split()]
 
-        os.kill(wait_for(children)[0], signal.SIGKILL)
+        return wait_for(children)[0]
 
     def empty_redis(self, _):
         def emptied():
@@ -189,6 +189,10 @@ class Traffic:
             (fate, dice.randint(2, 4), dice.random())
             for fate in dice.choices(list(FATES), FATES.values(), k=count)
         ]
+
+    def send_studies(self, numbers):
+        with ThreadPoolExecutor(4) as senders:
+            list(senders.map(self.send_study, numbers))
 
     def send_study(self, number):
         self.released.acquire()
@@ -265,8 +269,8 @@ def campaign(hospital, traffic, kills, seed):
     plan = [list(killing)[n % len(killing)] for n in range(kills)] + list(others) * max(kills // 10, 1)
     dice.shuffle(plan)
     pauses, studies = [], len(traffic.plan)
-    with ThreadPoolExecutor(4) as senders:
-        sent = senders.map(traffic.send_study, range(studies))
+    with ThreadPoolExecutor() as aside:
+        sent = aside.submit(traffic.send_studies, range(studies))
         for step, fault in enumerate(plan):
             before = hospital.progress()
             traffic.released.release(studies * (step + 1) // len(plan) - studies * step // len(plan))
@@ -274,9 +278,10 @@ def campaign(hospital, traffic, kills, seed):
             # The next fault waits for work to flow again, so that it strikes something.
             wait_for(lambda: hospital.progress() > before, 180)  # noqa: B023
             pauses += [time.monotonic() - started] * bool(step)
+            wait_for(lambda: hospital.unsettled() < 100, 600)
             time.sleep(dice.uniform(0, 0.5))
             (killing | others)[fault](dice)
-        list(sent)
+        sent.result()
     wait_for(lambda: not hospital.unsettled(), 600)
     return Counter(plan), pauses
 

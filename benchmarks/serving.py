@@ -80,7 +80,7 @@ def intake(rig):
             for image in (image for images in studies for image in images):
                 del image.BodyPartExamined, image.StudyDescription
             files = [rig.saved([images]) for images in studies]
-            ours, theirs = (_images_per_second(port, files) for port in (node.port, orthanc.port))
+            ours, theirs = (images_per_second(port, files) for port in (node.port, orthanc.port))
             yield (
                 f"Intake with fsync, 1080p stills from {senders} `storescu`",
                 "1x Orthanc",
@@ -103,7 +103,7 @@ def memory(rig):
     )
 
 
-def _images_per_second(port, files):
+def images_per_second(port, files):
     os.sync()  # Or the first fsync would pay for writing the inputs.
     env, start = os.environ | {"TCP_NODELAY": "1"}, time.perf_counter()
     senders = [subprocess.Popen(storescu(port, each), env=env) for each in files]

@@ -278,7 +278,7 @@ def test_a_port_in_use_is_named_with_its_remedy(site, flag, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_results_outlast_a_dead_pacs_and_a_killed_node(tmp_path):
+def test_results_outlast_a_killed_node_and_a_pacs_that_is_down_and_then_silent(tmp_path):
     images = study()
     uid = images[0].StudyInstanceUID
     with servers.node(tmp_path, "--destination", f"PACS@127.0.0.1:{free_port()}", "--allow-research") as node:
@@ -290,12 +290,13 @@ def test_results_outlast_a_dead_pacs_and_a_killed_node(tmp_path):
         status = Path(f"/proc/{worker}/status")
         wait_for(lambda: not status.exists() or "zombie" in status.read_text())
 
-    port = free_port()
-    with (
-        servers.node(tmp_path, "--destination", f"PACS@127.0.0.1:{port}", "--allow-research") as node,
-        servers.storescp(tmp_path / "pacs", port) as stored,
-    ):
-        node.wait_for_state(uid, "delivered")
+    silent = socket.create_server(("127.0.0.1", 0))
+    port = silent.getsockname()[1]
+    with servers.node(tmp_path, "--destination", f"PACS@127.0.0.1:{port}", "--allow-research") as node:
+        with silent:
+            call, _ = silent.accept()
+        with call, servers.storescp(tmp_path / "pacs", port) as stored:
+            node.wait_for_state(uid, "delivered")
         assert len(of_kind(stored(), "SR")) == 1
         assert node.actions(uid).count("inference") == len(images)
     assert node.process.returncode == 0

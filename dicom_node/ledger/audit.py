@@ -26,12 +26,19 @@ def record(
     session: Session, action: str, study_uid: str | None = None, actor: str = "node", **detail: Any
 ) -> int:
     """Append a row in the writing transaction whose change it describes. Returns its id."""
-    last_id, last_hash = head(session)
+    row = row_after(head(session), action, study_uid, actor, detail)
+    session.connection().execute(_APPEND, row)
+    return int(row["id"])
+
+
+def row_after(
+    last: tuple[int, str], action: str, study_uid: str | None, actor: str, detail: Any
+) -> dict[str, Any]:
     at = datetime.now(UTC).isoformat(timespec="microseconds")
-    values = [last_id + 1, at, action, actor, study_uid, json.dumps(detail), last_hash]
-    row = {column.name: value for column, value in zip(_HASHED, values, strict=True)}
-    session.connection().execute(_APPEND, row | {"hash": _digest(values)})
-    return last_id + 1
+    values = [last[0] + 1, at, action, actor, study_uid, json.dumps(detail), last[1]]
+    return {column.name: value for column, value in zip(_HASHED, values, strict=True)} | {
+        "hash": _digest(values)
+    }
 
 
 def head(session: Session) -> tuple[int, str]:

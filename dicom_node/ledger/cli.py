@@ -119,7 +119,7 @@ def retract(study: str, reason: str, superseded: bool, config: Path | None, data
 @config_option
 @data_dir_option
 def clinical(export: Path, config: Path | None, data_dir: Path | None) -> None:
-    """Import HPV, cytology and transformation zone from a CSV or Excel EXPORT.
+    """Import HPV, cytology, transformation zone and histology from a CSV or Excel EXPORT.
 
     Rows are matched on accession number and Patient ID. Reported studies get a new report.
     """
