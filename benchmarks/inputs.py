@@ -26,7 +26,9 @@ def still(kind, number):
     """Every other one shows disease. The grain gives a decoder as much to do as a camera's does."""
     rng, diseased = np.random.default_rng(number), number % 2 == 0
     if kind == "paper" and number >= 4:
-        small = photograph(rng, 600, "iodine", [Lesion("HSIL", 0, 0.13, 1)] * diseased).pixels
+        small = photograph(
+            np.random.default_rng(5), 600, "iodine", [Lesion("HSIL", 0, 0.13, 1)] * diseased
+        ).pixels
     else:
         small = picture(pipeline_of(kind), diseased, 2000 + number).pixels
     large = cv2.resize(small, (1920, 1080) if kind == "uc" else (3000, 2000), interpolation=cv2.INTER_CUBIC)

@@ -27,7 +27,9 @@ from models.findings import Clinical, Finding, Picture
 
 settings = SimpleNamespace(**json.loads(os.environ["PLAIN_NODE"]))
 app = Celery(broker=settings.broker)
-app.conf.update(task_acks_late=True, worker_prefetch_multiplier=1, task_ignore_result=True)
+app.conf.update(
+    task_acks_late=True, worker_concurrency=1, worker_prefetch_multiplier=1, task_ignore_result=True
+)
 
 
 def receive():

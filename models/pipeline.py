@@ -23,7 +23,7 @@ from models.findings import (
     Pixels,
     Summary,
 )
-from models.runtime import DEVICE, fastest_precision, fastest_runtime
+from models.runtime import DEVICE, fastest_precision, fastest_runtime, return_freed_memory
 from models.screen import Screen
 from models.streamlining import Streamlinable
 from models.view import View, cut
@@ -143,9 +143,9 @@ def pipeline_type(name: PipelineName) -> type[Pipeline]:
 def load(bundle: Bundle, precision: torch.dtype | None = None) -> Pipeline:
     """Ready to serve, by default in the precision that is fastest here."""
     pipeline = as_trained(bundle)
-    for module in list(pipeline.weights.modules()):
-        if isinstance(module, Streamlinable):
-            module.streamline(precision or fastest_precision())
+    for module in [each for each in pipeline.weights.modules() if isinstance(each, Streamlinable)]:
+        module.streamline(precision or fastest_precision())
+        return_freed_memory()
     return pipeline
 
 

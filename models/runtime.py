@@ -18,6 +18,7 @@ Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 MAX_LANES = 4
 """Each takes memory of its own: half a gigabyte with the largest networks."""
@@ -33,10 +34,16 @@ def fastest_precision() -> torch.dtype:
 
 def keep_freed_memory() -> None:
     """glibc hands each large tensor's pages back at once. Fetching them anew takes a tenth of a pass."""
-    if platform.libc_ver()[0] == "glibc":
+    if GLIBC:
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # From malloc.h.
         for option, megabytes in (trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32):
-            ctypes.CDLL(None).mallopt(option, megabytes << 20)
+            GLIBC.mallopt(option, megabytes << 20)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the gaps that replaced weights leave between the others."""
+    if GLIBC:
+        GLIBC.malloc_trim(0)
 
 
 def to_device(array: NDArray[Any]) -> Tensor:
