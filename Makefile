@@ -7,7 +7,7 @@ demo: backbone
 	$(BIN)/scopenode demo
 
 test: backbone lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv
 	$(BIN)/ruff check .

@@ -79,7 +79,7 @@ class Excerpt(io.RawIOBase):
 class ImageFile:
     def __init__(self, file: IO[bytes], start: int, meta: FileMetaDataset) -> None:
         self.file, self.size = file, os.fstat(file.fileno()).st_size
-        self.syntax = uid.UID(text(meta, "TransferSyntaxUID"))
+        self.syntax = uid.UID(text(meta, "TransferSyntaxUID") or uid.ExplicitVRLittleEndian)
         self.little_endian = self.syntax != uid.ExplicitVRBigEndian
         self.pixel_vr: str | None = None
         self.pixel_length = 0
@@ -137,7 +137,8 @@ class ImageFile:
 def open_image(path: Path) -> Iterator[ImageFile]:
     with ExitStack() as stack:
         file: IO[bytes] = stack.enter_context(path.open("rb"))
-        read_preamble(file, force=False)  # type: ignore[arg-type]
+        # Old archives hold bare data sets, which start with the group 0008.
+        read_preamble(file, force=os.pread(file.fileno(), 2, 0) == b"\x08\0")  # type: ignore[arg-type]
         meta = FileMetaDataset(read_dataset(file, False, True, stop_when=_after_meta))  # type: ignore[arg-type]
         if text(meta, "TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
             file = _inflate(file, stack.enter_context(tempfile.TemporaryFile()))

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dicom_node.imaging.frames import Frames
-from dicom_node.imaging.header import frame_count, number
+from dicom_node.imaging.header import frame_count, number, text
 from dicom_node.imaging.samples import DecodeError
 from models.findings import Pixels
 
 MAX_STILLS = 50
-"""An object with more frames is a clip."""
+"""An object with more frames is a clip, if it says how fast they are shown."""
 MAX_SAMPLES = 300
 CANDIDATES = 4
 """In a clip of separately coded frames, so many are decoded for each one that is kept."""
@@ -35,7 +35,8 @@ class Candidate(NamedTuple):
 def sample(frames: Frames, shorter_side: int, per_second: float) -> Iterator[Frame]:
     """There is always at least one, and a gap in a clip gives one too."""
     count, last = frame_count(frames.header), 0
-    if count <= MAX_STILLS and not frames.is_video:
+    timed = any(text(frames.header, keyword) for keyword in ("FrameTime", "FrameTimeVector", "CineRate"))
+    if count <= (MAX_STILLS if timed else MAX_SAMPLES) and not frames.is_video:
         yield from (_attempt(frames, frame, shorter_side) for frame in range(1, count + 1))
         return
     try:

@@ -152,7 +152,7 @@ def commit(session: Session, destination: Destination, answers: Mapping[str, Ref
         if refusal := answers[result.sop_instance_uid]:
             _refuse(session, delivery, destination, refusal)
         else:
-            delivery.state = "delivered"
+            delivery.state, delivery.reason = "delivered", None
             _record(session, "delivery.committed", result.report.study, destination, **_named(result))
     _update_states(session, deliveries)
 

@@ -96,8 +96,6 @@ def _tune(event: Event) -> None:
     if (connection := event.assoc.dul.socket) and connection.socket:
         # Nagle's algorithm adds 40 ms to each small message.
         connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # Or a peer that stalls within a PDU would hold its thread for ever.
-        connection.socket.settimeout(event.assoc.network_timeout)
         connection.recv = partial(_receive, event.assoc, connection.socket)  # type: ignore[method-assign]
 
 
@@ -105,6 +103,10 @@ def _receive(association: Association, connection: socket.socket, length: int) -
     """pynetdicom reads 4 KB at a time, and as much as a peer announces."""
     if length > (TOLERATED_PDU_BYTES if association.is_established else MAX_PDU_BYTES):
         raise ConnectionAbortedError
+    # Or a peer that stalls within a PDU would hold its thread for ever.
+    patience = association.network_timeout if association.is_established else association.acse_timeout
+    if connection.gettimeout() != patience:
+        connection.settimeout(patience)
     received = bytearray()
     while len(received) < length and (chunk := connection.recv(min(length - len(received), MAX_PDU_BYTES))):
         received += chunk

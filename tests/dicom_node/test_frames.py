@@ -185,6 +185,19 @@ def test_odd_encodings_and_wrong_headers_give_the_same_picture(case, tmp_path):
     assert (read_header(path).Rows, read_header(path).Columns) == RGB.shape[:2]
 
 
+@pytest.mark.parametrize("conversion", ["+ti", "+te"])
+def test_a_bare_data_set_is_read(conversion, tmp_path):
+    run(
+        program("dcmconv"),
+        "-F",
+        conversion,
+        *save([native(RGB, "RGB")], tmp_path),
+        tmp_path / "bare",
+        check=True,
+    )
+    assert error(tmp_path / "bare") == 0
+
+
 def test_three_red_422_frames_are_converted_exactly_once(tmp_path):
     pairs = np.tile(np.array([76, 76, 85, 255], np.uint8), 3 * 8 * 4).tobytes()
     image = native(np.zeros((3, 8, 8, 3), np.uint8), "YBR_FULL", PixelData=pairs)

@@ -67,8 +67,10 @@ def test_a_clip_may_be_split_into_fragments(film, tmp_path):
     assert [shown_number(pixels) - number for number, pixels in sampled(clip, tmp_path, 5)[1]] == [0] * 15
 
 
-def test_a_long_run_of_stills_is_sampled_like_a_clip_and_within_the_limit(film, tmp_path, monkeypatch):
+def test_a_long_run_of_stills_is_sampled_if_it_has_a_frame_rate(film, tmp_path, monkeypatch):
     stills = uncompressed(study()[0], film)
+    assert len(sampled(stills, tmp_path)[1]) == len(film)
+    stills.CineRate = 25
     assert [number for number, _ in sampled(stills, tmp_path)[1]] == [13, 37, 67]
     monkeypatch.setattr(sampling, "MAX_SAMPLES", 2)
     assert len(sampled(stills, tmp_path)[1]) == 2

@@ -1,12 +1,13 @@
 """Finds and runs the real programs that the tests talk to."""
 
 import os
+import random
 import shutil
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ needs_real_images = pytest.mark.skipif(not SHARED.is_dir(), reason=f"needs the p
 # pynetdicom installs commands with the same names as DCMTK's.
 SEARCH_PATH = [folder for folder in os.get_exec_path() if Path(folder) != BIN]
 SEARCH_PATH += ["/usr/sbin", *map(str, Path("/usr/lib/postgresql").glob("*/bin"))]
+
+_PORTS = iter(random.SystemRandom().sample(range(12000, 32000), 5000))
 
 
 def program(name):
@@ -57,8 +60,11 @@ def background(*command, log, env=None, **options):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the ports that the system hands to clients, one of which could take it meanwhile."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def wait_for(condition, timeout=60):
