@@ -91,7 +91,11 @@ class StudyAssessment:
 
     @property
     def statement(self) -> str:
+        sentences = [self.summary.statement]
         left_out = sum(still.finding is None for still in self.stills)
         if 0 < left_out < len(self.stills):
-            return f"{self.summary.statement} Not assessed: {left_out} of {len(self.stills)} images."
-        return self.summary.statement
+            sentences.append(f"Not assessed: {left_out} of {len(self.stills)} images.")
+        frames = sum({still.path: frame_count(still.header) for still in self.stills}.values())
+        if frames > len(self.stills):
+            sentences.append(f"Video was sampled: {frames - len(self.stills):,} frames were not examined.")
+        return " ".join(sentences)
