@@ -81,9 +81,9 @@ def live_work_waits(session: Session, pipeline: str) -> bool:
     return any(not session.get_one(Job, study_id).bulk for study_id, _ in due(session, pipeline, limit=1))
 
 
-def put_back(job: Job) -> None:
+def put_back(job: Job, until: datetime | None = None) -> None:
     """Let go of a study before it is done, as no fault of the study."""
-    job.lease, job.due_at, job.attempts = None, now() - LEASE, 0
+    job.lease, job.due_at, job.attempts = None, until or now() - LEASE, 0
 
 
 def end_leases(session: Session) -> None:

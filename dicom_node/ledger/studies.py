@@ -2,7 +2,7 @@
 
 import logging
 
-from sqlalchemy import bindparam, delete, insert, select, update
+from sqlalchemy import DateTime, bindparam, case, delete, insert, select, update
 from sqlalchemy.orm import Session
 
 from dicom_node.ledger import audit
@@ -12,8 +12,14 @@ from models.card import PIPELINES
 SETTLED = (State.DELIVERED, State.RETRACTED)
 """The node owes nothing more for such a study."""
 
-_QUIET = select(Study).where(Study.state == State.RECEIVING, Study.closes_at <= bindparam("now")).limit(100)
-_KEEP_JOB = update(Job).where(Job.study_id == bindparam("study")).values(bulk=bindparam("in_bulk"))
+_NOW = bindparam("now", type_=DateTime)
+_QUIET = select(Study).where(Study.state == State.RECEIVING, Study.closes_at <= _NOW).limit(100)
+_RESTING = Job.lease.is_(None) & (Job.due_at > _NOW)
+_KEEP_JOB = (
+    update(Job)
+    .where(Job.study_id == bindparam("study"))
+    .values(bulk=bindparam("in_bulk"), due_at=case((_RESTING, _NOW), else_=Job.due_at))
+)
 _ADD_JOB = insert(Job)
 
 log = logging.getLogger(__name__)
@@ -62,5 +68,9 @@ def quiet(session: Session) -> list[Study]:
 
 def need_worker(session: Session, study_id: int, pipeline: str, bulk: bool) -> None:
     """A worker that holds the study's job looks for new work before it lets go."""
-    if not session.connection().execute(_KEEP_JOB, {"study": study_id, "in_bulk": bulk}).rowcount:
+    if (
+        not session.connection()
+        .execute(_KEEP_JOB, {"study": study_id, "in_bulk": bulk, "now": now()})
+        .rowcount
+    ):
         session.connection().execute(_ADD_JOB, {"study_id": study_id, "pipeline": pipeline, "bulk": bulk})

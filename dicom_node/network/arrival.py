@@ -1,6 +1,7 @@
 """One incoming object, by whichever protocol. It streams to disk, and succeeds once it is there to stay."""
 
 import logging
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from dicom_node.imaging.routing import route
 from dicom_node.ledger import audit, intake
 from dicom_node.ledger.database import Ledger, cause
 from dicom_node.ledger.intake import Origin
-from dicom_node.ledger.spool import Draft, Spool
+from dicom_node.ledger.spool import Draft, Spool, Stored
 from dicom_node.settings import Settings
 
 # Statuses of PS3.4 B.2.3, which STOW-RS shares.
@@ -22,6 +23,7 @@ OUT_OF_RESOURCES = 0xA700
 CANNOT_UNDERSTAND = 0xC000
 
 CHECK_ROOM_EVERY = 1 << 24
+_SYNCS = ThreadPoolExecutor(32, "sync")
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ class Arrival:
     def __init__(self, reception: Reception) -> None:
         self.reception, self.receipt = reception, Receipt()
         self.draft: Draft | None = None
+        self.syncing: Future[Stored] | None = None
         self.checked_up_to = 0
 
     def write(self, content: bytes | memoryview) -> None:
@@ -87,14 +90,17 @@ class Arrival:
         return receipt
 
     def abandon(self) -> None:
+        if self.syncing:
+            wait([self.syncing])
         if self.draft:
             self.draft.abandon()
         self.draft = None
 
     def _admit(self, draft: Draft, origin: Origin, announced: str | None) -> None:
         settings, spool, receipt = self.reception.settings, self.reception.spool, self.receipt
-        file = draft.finish()
-        with open_image(spool.root / file.path) as image:
+        draft.file.flush()
+        self.syncing = _SYNCS.submit(draft.finish)  # The disk works while the header is read.
+        with open_image(spool.root / draft.path) as image:
             receipt.study_uid, receipt.sop_class_uid, receipt.sop_instance_uid = (
                 text(image.header, keyword)[:64]
                 for keyword in ("StudyInstanceUID", "SOPClassUID", "SOPInstanceUID")
@@ -111,6 +117,7 @@ class Arrival:
             image_route = route(
                 image.header, settings.rules, settings.pipeline_ae_titles.get(origin.called_ae_title)
             )
+        file = self.syncing.result()
         with self.reception.ledger.write() as session:
             needed = intake.admit(session, header, image_route, file, settings.quiet_period, origin)
             session.flush()

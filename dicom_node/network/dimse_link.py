@@ -44,7 +44,8 @@ class DimseLink(Link):
     @contextmanager
     def storing(self, results: Sequence[Result]) -> Iterator[Store]:
         classes = {uid.UID(result.sop_class_uid) for result in results}
-        contexts = [build_context(each, UNCOMPRESSED) for each in classes]
+        # Apart, or a PACS that prefers implicit VR would have each result converted for nothing.
+        contexts = [build_context(each, syntax) for each in classes for syntax in UNCOMPRESSED]
         contexts += [build_context(each, COMPRESSED[each]) for each in classes & COMPRESSED.keys()]
         with associated(self.settings, self.peer, contexts) as association:
             yield partial(self._store, association)

@@ -14,11 +14,13 @@ from typing import Any, cast
 from pynetdicom import evt
 from pynetdicom.association import Association
 from pynetdicom.events import Event
+from pynetdicom.pdu_primitives import P_DATA
 from pynetdicom.transport import AssociationSocket
 
 LONGEST_WAIT = 0.25
 """The loops also watch their timeouts."""
-DATA_TRANSFER = "Sta6"
+DATA_TRANSFER, SEND_DATA = "Sta6", "Evt9"
+"""Of the state machine in PS3.8 9.2."""
 
 
 class WaitingSocket(AssociationSocket):
@@ -36,6 +38,9 @@ class WaitingSocket(AssociationSocket):
                     and self.bell in select.select([connection, self.bell], [], [], LONGEST_WAIT)[0]
                 ):
                     self.bell.recv(4096)
+                    if isinstance(next(iter(list(dul.to_provider_queue.queue)), None), P_DATA):
+                        dul.event_queue.put(SEND_DATA)  # As the loop would, after sleeping once more.
+                        return False
         return super().ready
 
 

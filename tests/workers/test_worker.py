@@ -37,16 +37,27 @@ def rows(worker, *columns):
         return session.execute(select(*columns)).all()
 
 
-def test_images_are_assessed_before_their_study_closes(worker, monkeypatch):
+def test_images_are_assessed_and_results_drafted_before_their_study_closes(worker, monkeypatch):
     receive(worker, study(), close=False)
     assert worker.work("uc")
     assert not worker.work("uc")
     assert rows(worker, Report.id) == []
 
     monkeypatch.setattr(worker.analyst("uc"), "assess", None)
+    monkeypatch.setattr(worker.analyst("uc"), "conclude", None)
     receive(worker, [])
     worker.work("uc")
     assert rows(worker, Study.state) == [("reported",)]
+
+
+def test_a_draft_is_dropped_if_another_image_comes(worker):
+    first, late = study()
+    receive(worker, [first], close=False)
+    worker.work("uc")
+    receive(worker, [late])
+    worker.work("uc")
+    assert "1 of 2" in rows(worker, Report.summary)[0].summary
+    assert len(list((worker.spool.root / "results").glob("*-sr-*"))) == 1
 
 
 def test_a_worker_that_lost_its_lease_can_write_nothing(worker):
