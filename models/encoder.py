@@ -39,6 +39,8 @@ class TimmReader(nn.Module):
 class Encoder(Streamlinable):
     read: Reader
     """Never a module, so that a frozen network stays out of this one's parameters, state and mode."""
+    read_exactly: Reader | None = None
+    """The same in fp32, where a frozen backbone runs in bf16."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -60,11 +62,12 @@ class Encoder(Streamlinable):
 
     def streamline(self, precision: torch.dtype) -> None:
         if self.architecture.frozen and self.architecture.backbone:
+            self.read_exactly = self.read if precision == torch.bfloat16 else None
             self.read, _ = _shared(self.architecture.backbone, precision)
         else:
             self.read = streamlined(TimmReader(self.trained), precision).forward
 
-    def forward(self, pictures: Tensor) -> list[Tensor]:
+    def forward(self, pictures: Tensor, read: Reader | None = None) -> list[Tensor]:
         """From pictures x RGB x rows x columns, in 0 to 1, to a grid for each of the chosen blocks."""
         spec = self.architecture
         normalised = ((pictures - IMAGENET_MEAN) / IMAGENET_STD).contiguous(memory_format=torch.channels_last)
@@ -72,7 +75,7 @@ class Encoder(Streamlinable):
             # Nearly all the work of fine-tuning is here, and the heads' coordinates need more than bf16.
             with torch.autocast("cpu", torch.bfloat16):
                 return [grid.float() for grid in self.read(normalised, spec.blocks)]
-        return self.read(normalised, spec.blocks)
+        return (read or self.read)(normalised, spec.blocks)
 
 
 def pictures_of(views: Sequence[View]) -> Tensor:

@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import cast
 
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
 from torch.nn import functional
 
 from models.colposcopy.case import conclude_case
@@ -84,9 +87,16 @@ class ColposcopyPipeline(Pipeline):
         if not isinstance(segmenter := self.networks.get(f"{stain}_segmenter"), Segmenter):
             return
         views, grids, _ = batch.encode(segmenter.encoder, rows)
-        logits = functional.interpolate(segmenter(grids), views[0].tissue.shape, mode="bilinear")[:, 0].cpu()
-        threshold = segmenter.threshold.logit().cpu()
-        for row, view, each in zip(rows, views, logits, strict=True):
+        threshold, encoder = segmenter.threshold.logit().cpu(), segmenter.encoder
+
+        def logits(grids: Sequence[Tensor]) -> Tensor:
+            return functional.interpolate(segmenter(grids), views[0].tissue.shape, mode="bilinear")[
+                :, 0
+            ].cpu()
+
+        for row, view, each in zip(rows, views, logits(grids), strict=True):
+            if encoder.read_exactly and _is_faint((each - threshold).numpy()[view.tissue]):
+                [each] = logits(encoder(pictures_of([view]), encoder.read_exactly))
             photograph = cast(Colpophotograph, batch.subjects[row])
             scores = (each - threshold).sigmoid().numpy() * view.tissue
             outlined = scores >= 0.5
@@ -128,6 +138,11 @@ class ColposcopyPipeline(Pipeline):
     def _with_ppv(self, sites: Iterable[Site], output: str) -> tuple[Site, ...]:
         ppv = next((each.value for each in self.figures if (each.output, each.name) == (output, PPV)), None)
         return tuple(site.model_copy(update={"ppv": ppv}) for site in sites)
+
+
+def _is_faint(logits: NDArray[np.float32]) -> bool:
+    """So much lies near the threshold that bf16's rounding could move the outline."""
+    return bool(np.mean(np.abs(logits) < 0.1) > max(0.12 * np.mean(logits >= 0), MIN_SHARE / 10))
 
 
 PIPELINE = ColposcopyPipeline

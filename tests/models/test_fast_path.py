@@ -76,9 +76,6 @@ def test_real_images_get_the_answers_of_plain_fp32(name, precision):
             assert fast.sites[0].confidence == pytest.approx(plain.sites[0].confidence, abs=0.02)
     assert len(overlaps) >= 3
     shared, total = np.transpose(overlaps)
-    assert shared.sum() / total.sum() >= 0.98
-    if (name, precision) == ("colposcopy", torch.bfloat16) and min(shared / total) < 0.98:
-        pytest.xfail("bf16 keeps the pooled Dice, but not that of every faint outline: see docs/speed.md")
     assert min(shared / total) >= 0.98
 
 
