@@ -174,8 +174,9 @@ def postpone(session: Session, destination: Destination, reason: str) -> None:
     """Record that the destination is unavailable. A study hears of each cause once, not of each try."""
     untold = (Delivery.destination == destination.ae_title) & Delivery.state.in_(OPEN)
     untold &= Delivery.reason.is_distinct_from(reason)
-    waiting = select(Report.study_id).join(Result).join(Delivery).where(untold).limit(10 * BATCH)
-    told = set(session.scalars(waiting))
+    waiting = select(Report.study_id).join(Result).join(Delivery).where(untold)
+    # A few at a time and the newest first, since intake waits meanwhile.
+    told = set(session.scalars(waiting.order_by(Delivery.id.desc()).limit(BATCH)))
     for study in session.scalars(select(Study).where(Study.id.in_(told))):
         _record(session, "delivery.postponed", study, destination, reason=reason)
         if study.state == State.DELIVERING:
