@@ -32,7 +32,7 @@ from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import AuditEvent, Image, Job, Study
 from dicom_node.settings import Settings
 from tests.support import servers
-from tests.support.programs import BIN, free_port, program, run, wait_for, wait_for_port
+from tests.support.programs import BIN, children, free_port, program, run, wait_for, wait_for_port
 from tests.support.studies import associate, cited, study
 
 UNSETTLED = ["receiving", "analysing", "reported", "delivering"]
@@ -138,12 +138,11 @@ class Hospital:
         return lambda dice: dice.choice([each for each in self.services if each.name.startswith(kind)]).kill()
 
     def embedded_worker(self):
-        def children():
+        def started():
             with suppress(OSError):
-                tasks = Path(f"/proc/{self.services[-1].process.pid}/task")
-                return [int(pid) for path in tasks.glob("*/children") for pid in path.read_text().split()]
+                return children(self.services[-1].process.pid)
 
-        return wait_for(children)[0]
+        return wait_for(started)[0]
 
     def empty_redis(self, _):
         def emptied():

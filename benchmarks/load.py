@@ -3,7 +3,6 @@
 Run it as `python -m benchmarks.load [STUDIES]`. There are a hundred audit rows for each study.
 """
 
-import re
 import sys
 import tempfile
 import time
@@ -22,7 +21,7 @@ from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import AuditEvent, Delivery, Image, Job, Report, Result, Study, now
 from dicom_node.settings import Settings
 from tests.support import servers
-from tests.support.programs import free_port, wait_for
+from tests.support.programs import free_port, memory_kib, wait_for
 from tests.support.studies import save
 
 COMMANDS = [["status"], ["audit", "show", "--peer", "PACS"], ["audit", "verify"]]
@@ -120,10 +119,7 @@ def memory(folder, count):
             traffic.send_studies(range(fifth * count // 5, (fifth + 1) * count // 5))
             wait_for(lambda: not hospital.unsettled(), 900)
             pids = hospital.services[-1].process.pid, hospital.embedded_worker()
-            yield [
-                int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) // 977
-                for pid in pids
-            ]
+            yield [memory_kib(pid, "VmRSS") // 977 for pid in pids]
 
 
 def main(count=10_000):

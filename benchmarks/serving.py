@@ -1,10 +1,8 @@
 """The rows that time a running node. Each yields its work, its target and what it measured."""
 
 import os
-import re
 import subprocess
 import time
-from pathlib import Path
 
 import torch
 
@@ -12,6 +10,7 @@ from benchmarks import inputs
 from benchmarks.rig import QUIET_PERIOD, storescu
 from models.runtime import fastest_runtime
 from tests.support import servers
+from tests.support.programs import children, memory_kib
 
 TITLES = {
     "uc": "colonoscopies, 40 stills at 1080p",
@@ -112,10 +111,8 @@ def images_per_second(port, files):
 
 
 def _worker(node):
-    tasks = Path(f"/proc/{node.process.pid}/task")
-    children = " ".join(path.read_text() for path in tasks.glob("*/children")).split()
-    return max(children, key=_peak_megabytes)
+    return max(children(node.process.pid), key=memory_kib)
 
 
 def _peak_megabytes(pid):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 // 10**6
+    return memory_kib(pid) * 1024 // 10**6

@@ -2,7 +2,6 @@
 
 import csv
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from playwright.sync_api import expect
 
 from tests.support import servers
 from tests.support.consoles import chromium, page_at, wait_for_picture
-from tests.support.programs import free_port, wait_for
+from tests.support.programs import free_port, memory_kib, wait_for
 from tests.support.studies import of_kind, report_text
 from training.generated import generate
 from training.wrapping import as_study
@@ -126,6 +125,5 @@ def test_a_hospital_goes_from_its_pacs_to_its_own_validated_model(hospital, scop
         page.once("dialog", lambda question: question.accept())
         page.get_by_role("button", name="Roll back").click()
         expect(page.locator(".model.active").first).to_contain_text("uc-reference", timeout=30_000)
-    peak = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{node.process.pid}/status").read_text())
-    assert int(peak[1]) < 200 * 1024, "the receiver stays small while its console is used"
+    assert memory_kib(node.process.pid) < 200 * 1024, "the receiver stays small while its console is used"
     assert "intact" in run("audit", "verify")

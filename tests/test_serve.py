@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import resource
 import signal
 import socket
@@ -28,7 +27,7 @@ from dicom_node.network import commitment, dimse
 from dicom_node.results.content import dataset
 from tests.support import servers
 from tests.support.clips import as_clip
-from tests.support.programs import BIN, free_port, program, run, wait_for
+from tests.support.programs import BIN, children, free_port, memory_kib, program, run, wait_for
 from tests.support.studies import (
     associate,
     cited,
@@ -61,10 +60,7 @@ def echo(node, calling, called):
 
 
 def worker_of(node):
-    children = [
-        path.read_text().split() for path in Path(f"/proc/{node.process.pid}/task").glob("*/children")
-    ]
-    return next((int(pid) for pids in children for pid in pids), None)
+    return next(iter(children(node.process.pid)), None)
 
 
 def test_only_configured_peers_that_call_this_node_are_answered(site):
@@ -191,8 +187,7 @@ def test_a_600_mb_clip_streams_through_a_receiver_with_little_memory(site, tmp_p
     assert association.send_c_store(path).Status == 0
     association.release()
 
-    [peak] = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{node.process.pid}/status").read_text())
-    assert int(peak) < 200_000
+    assert memory_kib(node.process.pid) < 200_000
     [stored] = (each for each in (node.data_dir / "spool/images").iterdir() if each.stat().st_size > 6e8)
     stored.unlink()
 

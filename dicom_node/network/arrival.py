@@ -35,7 +35,6 @@ class Receipt:
     study_uid: str = ""
     sop_class_uid: str = ""
     sop_instance_uid: str = ""
-    ignored: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,6 @@ class Arrival:
                 self._record(
                     "object.ignored", origin, sop_instance_uid=receipt.sop_instance_uid, reason=reason
                 )
-                receipt.ignored = True
                 return self.abandon()
             header = Header.of(image.header, image.pixel_sha256())
             image_route = route(

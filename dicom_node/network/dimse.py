@@ -12,12 +12,11 @@ from pynetdicom.association import Association
 from pynetdicom.events import Event
 from pynetdicom.presentation import PresentationContext
 
-from dicom_node import __version__
 from dicom_node.ledger.database import cause
 from dicom_node.network import tls
 from dicom_node.network.link import UnavailableError
 from dicom_node.peers import Destination
-from dicom_node.results.encoding import IMPLEMENTATION_UID
+from dicom_node.results.encoding import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
 from dicom_node.settings import Settings
 
 MAX_PDU_BYTES = 1 << 20
@@ -30,7 +29,7 @@ def application_entity(ae_title: str) -> AE:
     _config.STORE_SEND_CHUNKED_DATASET = True  # A file is sent as it is, and not parsed first.
     entity = AE(ae_title)
     entity.implementation_class_uid = IMPLEMENTATION_UID
-    entity.implementation_version_name = f"ScopeNode {__version__}"[:16]
+    entity.implementation_version_name = IMPLEMENTATION_VERSION
     entity.maximum_pdu_size = MAX_PDU_BYTES
     entity.connection_timeout = 5
     entity.acse_timeout = 10

@@ -1,7 +1,6 @@
 """Answers C-STORE requests on one association, as an SCP or during a C-GET."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
 from io import BytesIO
 from typing import Any
@@ -13,7 +12,7 @@ from pynetdicom.events import Event
 from pynetdicom.pdu import P_DATA_TF
 
 from dicom_node.ledger.intake import Origin
-from dicom_node.network.arrival import CANNOT_UNDERSTAND, SUCCESS, Arrival, Receipt, Reception
+from dicom_node.network.arrival import CANNOT_UNDERSTAND, SUCCESS, Arrival, Reception
 from dicom_node.results.encoding import file_start
 
 # PS3.8 E.2 and PS3.7 E.1.
@@ -27,10 +26,8 @@ class Storage:
     """Takes each data set out of its PDUs as they come. Left to itself, pynetdicom keeps an object in
     memory or, told to use a file, aborts on a full disk and leaves the file behind."""
 
-    def __init__(
-        self, reception: Reception, origin: Origin, on_receipt: Callable[[Receipt], None] | None = None
-    ) -> None:
-        self.reception, self.origin, self.on_receipt = reception, origin, on_receipt
+    def __init__(self, reception: Reception, origin: Origin) -> None:
+        self.reception, self.origin = reception, origin
         self.command = b""
         self.arriving: Arrival | None = None
         self.arrived: deque[Arrival] = deque()
@@ -72,8 +69,6 @@ class Storage:
             return CANNOT_UNDERSTAND
         pulled = request.MoveOriginatorApplicationEntityTitle == self.reception.settings.ae_title  # type: ignore[union-attr]
         receipt = self.arrived.popleft().finish(replace(self.origin, bulk=True) if pulled else self.origin)
-        if self.on_receipt:
-            self.on_receipt(receipt)
         status.Status, status.ErrorComment = receipt.status, receipt.reason[:64]
         return status if receipt.status else SUCCESS
 

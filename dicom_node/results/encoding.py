@@ -13,6 +13,7 @@ from pydicom.uid import ExplicitVRLittleEndian
 from dicom_node import __version__
 
 IMPLEMENTATION_UID = "2.25.147695917632519236212066484385366067635"
+IMPLEMENTATION_VERSION = f"ScopeNode {__version__}"[:16]
 ITEM, SEQUENCE_END = struct.pack("<HH", 0xFFFE, 0xE000), struct.pack("<HHI", 0xFFFE, 0xE0DD, 0)
 UNDEFINED_LENGTH = 0xFFFFFFFF
 EIGHT_BITS = {"BitsAllocated": 8, "BitsStored": 8, "HighBit": 7, "PixelRepresentation": 0}
@@ -37,7 +38,7 @@ def file_start(attributes: Mapping[str, Any], transfer_syntax: str) -> bytes:
         MediaStorageSOPInstanceUID=attributes["SOPInstanceUID"],
         TransferSyntaxUID=transfer_syntax,
         ImplementationClassUID=IMPLEMENTATION_UID,
-        ImplementationVersionName=f"ScopeNode {__version__}"[:16],
+        ImplementationVersionName=IMPLEMENTATION_VERSION,
     )
     return bytes(128) + b"DICM" + encode(FileMetaInformationGroupLength=len(meta)) + meta
 

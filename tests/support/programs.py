@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -57,6 +58,16 @@ def background(*command, log, env=None, **options):
     finally:
         process.terminate()
         process.wait(60)
+
+
+def children(pid):
+    tasks = Path(f"/proc/{pid}/task")
+    return [int(child) for path in tasks.glob("*/children") for child in path.read_text().split()]
+
+
+def memory_kib(pid, measure="VmHWM"):
+    """The peak, or with VmRSS what is resident now."""
+    return int(re.search(rf"{measure}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 def free_port():
