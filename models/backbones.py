@@ -15,6 +15,7 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional
 
+from models.products import Product
 from models.runtime import DEVICE
 
 EPSILON = 1e-6
@@ -27,6 +28,7 @@ class FrozenBackbone(ABC):
         self.precision = precision
         self._file: Any = safe_open(path, "pt")
         self._weights: dict[str, Tensor] = {}
+        self._products: dict[str, Product] = {}
 
     @abstractmethod
     def __call__(self, pictures: Tensor, blocks: Sequence[int]) -> list[Tensor]: ...
@@ -34,14 +36,23 @@ class FrozenBackbone(ABC):
     def weight(self, name: str, precision: torch.dtype = torch.float32) -> Tensor:
         """Read at first use, so that blocks beyond the last one asked for take no memory."""
         if name not in self._weights:
-            self._weights[name] = self._file.get_tensor(name).to(DEVICE, precision)
+            weight = self._file.get_tensor(name).to(DEVICE, precision)
+            self._weights[name] = (
+                weight.to(memory_format=torch.channels_last) if weight.dim() == 4 else weight
+            )
         return self._weights[name]
 
     def layer(self, name: str, precision: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
         return self.weight(f"{name}.weight", precision), self.weight(f"{name}.bias", precision)
 
-    def linear(self, name: str, features: Tensor) -> Tensor:
-        return functional.linear(features.to(self.precision), *self.layer(name, self.precision))
+    def linear(self, name: str, features: Tensor, gelu: bool = False) -> Tensor:
+        if self.precision == torch.int16:
+            if name not in self._products:
+                layer = (self._file.get_tensor(f"{name}.{part}") for part in ("weight", "bias"))
+                self._products[name] = Product(*layer)
+            return self._products[name].forward(features, gelu)
+        result = functional.linear(features.to(self.precision), *self.layer(name, self.precision))
+        return torch.ops.aten.gelu_(result) if gelu else result
 
     def norm(self, name: str, features: Tensor) -> Tensor:
         return functional.layer_norm(features, features.shape[-1:], *self.layer(name), EPSILON)
@@ -52,7 +63,7 @@ class FrozenBackbone(ABC):
         return functional.conv2d(grid.movedim(-1, 1), weight, bias, stride, padding, 1, groups).movedim(1, -1)
 
     def perceptron(self, name: str, features: Tensor) -> Tensor:
-        return self.linear(f"{name}.fc2", torch.ops.aten.gelu_(self.linear(f"{name}.fc1", features)))
+        return self.linear(f"{name}.fc2", self.linear(f"{name}.fc1", features, gelu=True))
 
 
 class ConvNextTiny(FrozenBackbone):

@@ -40,7 +40,8 @@ class Encoder(Streamlinable):
     read: Reader
     """Never a module, so that a frozen network stays out of this one's parameters, state and mode."""
     read_exactly: Reader | None = None
-    """The same in fp32, where a frozen backbone runs in bf16."""
+    """The same in fp32, for a frozen backbone."""
+    precision = torch.float32
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -61,8 +62,9 @@ class Encoder(Streamlinable):
             self.trained.load_state_dict(_public_weights(architecture.backbone, architecture.input_size))
 
     def streamline(self, precision: torch.dtype) -> None:
+        self.precision = precision
         if self.architecture.frozen and self.architecture.backbone:
-            self.read_exactly = self.read if precision == torch.bfloat16 else None
+            self.read_exactly = self.read
             self.read, _ = _shared(self.architecture.backbone, precision)
         else:
             self.read = streamlined(TimmReader(self.trained), precision).forward

@@ -1,6 +1,7 @@
 """How this machine runs networks: on what, in which precision, and how many pictures at once."""
 
 import ctypes
+import os
 import platform
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,10 +27,12 @@ GPU_BATCH_SIZE = 8
 
 
 def fastest_precision() -> torch.dtype:
-    """Without instructions for bf16, a CPU emulates it, several times slower than fp32."""
+    """Of the products. A CPU without instructions for bf16 emulates it, several times slower than fp32."""
     if DEVICE.type == "cuda":
         return torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    if torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    return torch.int16 if torch.backends.cpu.get_cpu_capability() == "AVX2" else torch.float32
 
 
 def keep_freed_memory() -> None:
@@ -94,5 +97,11 @@ def fastest_runtime() -> Runtime:
     """A CPU takes pictures singly: that is as fast as a batch, and no answer can depend on its neighbours."""
     keep_freed_memory()
     cores = torch.get_num_threads()
+    if fastest_precision() == torch.int16:
+        # The spare cores go to Halide alone: torch's threads would spin on them between its own loops.
+        lanes = min(cores, MAX_LANES)
+        os.environ["HL_NUM_THREADS"] = str(1 + cores - lanes)
+        return Runtime(lanes, 1, 1)
+    os.environ["HL_NUM_THREADS"] = "1"
     lanes = max(count for count in range(1, MAX_LANES + 1) if cores % count == 0)
     return Runtime(lanes, cores // lanes, GPU_BATCH_SIZE if DEVICE.type == "cuda" else 1)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
@@ -32,6 +33,8 @@ from models.pipeline import Batch, Pipeline, Subject
 
 MIN_SHARE = 0.005
 """Of the cervix. Anything smaller is a speck."""
+DOUBT = {torch.bfloat16: 0.1, torch.float16: 0.01, torch.int16: 0.01}
+"""How near the threshold a logit is in doubt. The other two round ten times as finely as bf16."""
 
 
 class ColposcopyPipeline(Pipeline):
@@ -95,7 +98,7 @@ class ColposcopyPipeline(Pipeline):
             ].cpu()
 
         for row, view, each in zip(rows, views, logits(grids), strict=True):
-            if encoder.read_exactly and _is_faint((each - threshold).numpy()[view.tissue]):
+            if encoder.read_exactly and _is_faint((each - threshold).numpy()[view.tissue], encoder.precision):
                 [each] = logits(encoder(pictures_of([view]), encoder.read_exactly))
             photograph = cast(Colpophotograph, batch.subjects[row])
             scores = (each - threshold).sigmoid().numpy() * view.tissue
@@ -140,9 +143,10 @@ class ColposcopyPipeline(Pipeline):
         return tuple(site.model_copy(update={"ppv": ppv}) for site in sites)
 
 
-def _is_faint(logits: NDArray[np.float32]) -> bool:
-    """So much lies near the threshold that bf16's rounding could move the outline."""
-    return bool(np.mean(np.abs(logits) < 0.1) > max(0.12 * np.mean(logits >= 0), MIN_SHARE / 10))
+def _is_faint(logits: NDArray[np.float32], precision: torch.dtype) -> bool:
+    """So much lies near the threshold that rounding could move the outline."""
+    in_doubt = np.mean(np.abs(logits) < DOUBT.get(precision, 0))
+    return bool(in_doubt > max(0.12 * np.mean(logits >= 0), MIN_SHARE / 10))
 
 
 PIPELINE = ColposcopyPipeline

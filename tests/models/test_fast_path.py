@@ -8,8 +8,6 @@ from itertools import count, islice
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 from torchvision.ops import MultiScaleRoIAlign
@@ -21,7 +19,7 @@ from models.encoder import Encoder, TimmReader, public_network
 from models.findings import Finding, Picture
 from models.pipeline import load
 from models.runtime import DEVICE, Runtime, fastest_precision
-from models.streamlining import Winograd, streamlined
+from models.streamlining import streamlined
 from tests.support.plain import plain_pipeline
 from tests.support.programs import SHARED, needs_real_images, run
 from tests.support.studies import picture
@@ -31,6 +29,10 @@ on_a_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="holds only where a C
 
 REAL_IMAGES = {"uc": ("colon", 10), "colposcopy": ("annocerv", 38)}
 """A folder, and the step between the images that are taken from it."""
+
+FEATURE_ERRORS = {torch.float32: 1e-4, torch.bfloat16: 0.03, torch.float16: 0.004}
+if DEVICE.type == "cpu":
+    FEATURE_ERRORS[torch.int16] = 0.004
 
 
 @cache
@@ -51,13 +53,13 @@ def precision(request, monkeypatch):
     def emulated(features, *layer):
         return linear(features.float(), *(each.float() for each in layer)).to(features.dtype)
 
-    if request.param != fastest_precision():
+    if request.param not in (fastest_precision(), torch.int16):
         monkeypatch.setattr(functional, "linear", emulated)
     return request.param
 
 
 @needs_real_images
-@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16, torch.float16], indirect=True, ids=str)
+@pytest.mark.parametrize("precision", FEATURE_ERRORS, indirect=True, ids=str)
 @pytest.mark.parametrize("name", PIPELINES)
 def test_real_images_get_the_answers_of_plain_fp32(name, precision):
     pictures, expected = plain_findings(name)
@@ -111,18 +113,7 @@ def test_serving_the_reference_bundles_imports_neither_timm_nor_torchvision():
     assert run(sys.executable, "-c", script, check=True).stdout == "set()\n"
 
 
-@settings(max_examples=25)
-@given(st.integers(0, 3), st.integers(1, 70), st.integers(1, 70), st.booleans())
-@torch.no_grad()
-def test_winograds_convolution_is_torchs(size, rows, columns, bias):
-    torch.manual_seed(0)
-    layer, grid = nn.Conv2d(5, 7, 3, padding=1, bias=bias), torch.randn(size, 5, rows, columns)
-    torch.testing.assert_close(Winograd(layer)(grid), layer(grid), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("precision", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03), (torch.float16, 0.004)], ids=str
-)
+@pytest.mark.parametrize(("precision", "error"), FEATURE_ERRORS.items(), ids=str)
 @torch.no_grad()
 def test_a_streamlined_resnet_gives_the_same_features(precision, error):
     torch.manual_seed(0)
