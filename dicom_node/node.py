@@ -73,7 +73,8 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
 def _duties(
     settings: Settings, ledger: Ledger, spool: Spool, checkpoints: Checkpoints, stopping: threading.Event
 ) -> list[Duty]:
-    closing = Duty("Closing studies", partial(sweeper.advance_studies, ledger, settings))
+    look = threading.Event()
+    closing = Duty("Closing studies", partial(sweeper.advance_studies, ledger, settings, look.set))
     waking = Duty("Waking workers", sweeper.Waker(ledger, settings))
     couriers = {
         each.ae_title: Duty(
@@ -85,7 +86,9 @@ def _duties(
         closing,
         waking,
         *couriers.values(),
-        Duty("Watching the ledger", sweeper.Lookout(ledger, closing, waking, couriers), every=0.02),
+        Duty(
+            "Watching the ledger", sweeper.Lookout(ledger, closing, waking, couriers), every=0.05, bell=look
+        ),
         Duty("Signing the audit log", partial(checkpoints.write, ledger), every=10),
         Duty("The purge", partial(purge.purge, ledger, spool, settings.purge_after_days), every=5),
         Duty("Tidying the spool", partial(purge.tidy, ledger, spool), every=600),

@@ -1,7 +1,7 @@
 """Does whatever the ledger says is due: closes quiet studies, queues deliveries, wakes workers."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -54,7 +54,7 @@ class Lookout:
         self.seen = signs
 
 
-def advance_studies(ledger: Ledger, settings: Settings) -> None:
+def advance_studies(ledger: Ledger, settings: Settings, advanced: Callable[[], None]) -> None:
     with ledger.read() as session:
         if not studies.quiet(session) and not outbox.reported(session):
             return
@@ -63,6 +63,7 @@ def advance_studies(ledger: Ledger, settings: Settings) -> None:
             studies.close(session, study)
         for study in outbox.reported(session):
             outbox.dispatch(session, study, settings.destinations)
+    advanced()
 
 
 class Waker:

@@ -36,6 +36,7 @@ from dicom_node.console.rendering import render
 from dicom_node.ledger.database import Ledger, cause
 from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.tables import Study
+from dicom_node.network.arrival import Reception
 from dicom_node.settings import Settings
 
 DESCRIPTION = (
@@ -55,6 +56,7 @@ def create_app(settings: Settings, ledger: Ledger, spool: Spool) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.settings, app.state.ledger, app.state.spool = settings, ledger, spool
+    app.state.reception = Reception(settings, ledger, spool)
     app.state.views, app.state.failures = Recent(VIEW_SECONDS), Recent(login.THROTTLE_SECONDS)
     app.include_router(_monitoring(settings, ledger))
     for part in studies, pictures, actions, review, clinical, models, quality, health, accounts, login:

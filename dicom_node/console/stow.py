@@ -29,7 +29,7 @@ async def store_instances_of_study(request: Request, visitor: Sender, study_uid:
 
 
 async def _store(request: Request, visitor: Visitor, study_uid: str | None) -> Response:
-    reception = Reception(visitor.settings, visitor.ledger, request.app.state.spool)
+    reception: Reception = request.app.state.reception
     origin = Origin(visitor.actor, detail={"address": visitor.address})
     try:
         with Parts(reception, origin, request.headers.get("Content-Type", ""), study_uid) as parts:

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pydicom import Dataset, FileMetaDataset, uid
 from pydicom.filereader import read_dataset, read_preamble
@@ -38,6 +38,8 @@ TRANSFER_SYNTAXES = [
 """Those whose pixels are decoded."""
 
 CHUNK = 1 << 20
+SMALL_BYTES = 2 * CHUNK
+"""So small a file is read at once, which is faster than asking for its parts."""
 PIXEL_DATA = 0x7FE00010
 ITEM = b"\xfe\xff\x00\xe0"
 UNDEFINED_LENGTH = 0xFFFFFFFF
@@ -51,7 +53,7 @@ class Span(NamedTuple):
 class Excerpt(io.RawIOBase):
     """Stretches of a file, read as one."""
 
-    def __init__(self, file: IO[bytes], spans: Sequence[Span]) -> None:
+    def __init__(self, file: io.BufferedIOBase, spans: Sequence[Span]) -> None:
         self.file, self.spans, self.position = file, spans, 0
         self.ends = list(accumulate(span.length for span in spans))
         self.size = self.ends[-1] if spans else 0
@@ -71,19 +73,26 @@ class Excerpt(io.RawIOBase):
             return 0
         index = bisect_right(self.ends, self.position)
         span, left = self.spans[index], self.ends[index] - self.position
-        count = os.preadv(self.file.fileno(), [memoryview(buffer)[:left]], span.start + span.length - left)
+        self.file.seek(span.start + span.length - left)
+        count = self.file.readinto(memoryview(buffer)[:left])
         self.position += count
         return count
 
 
 class ImageFile:
-    def __init__(self, file: IO[bytes], start: int, meta: FileMetaDataset) -> None:
-        self.file, self.size = file, os.fstat(file.fileno()).st_size
+    def __init__(self, file: io.BufferedIOBase, meta: FileMetaDataset) -> None:
+        start = file.tell()
+        self.file, self.size = file, file.seek(0, os.SEEK_END)
         self.syntax = uid.UID(text(meta, "TransferSyntaxUID") or uid.ExplicitVRLittleEndian)
         self.little_endian = self.syntax != uid.ExplicitVRBigEndian
         self.pixel_vr: str | None = None
         self.pixel_length = 0
-        with self.excerpt([Span(start, MAX_HEADER_BYTES)]) as head:
+        small = self.size <= SMALL_BYTES
+        with (
+            io.BytesIO(self.peek(start, self.size))
+            if small
+            else self.excerpt([Span(start, MAX_HEADER_BYTES)]) as head
+        ):
             implicit = self.syntax == uid.ImplicitVRLittleEndian
             self.header: Dataset = read_dataset(head, implicit, self.little_endian, stop_when=self._at_pixels)
             if head.tell() >= MAX_HEADER_BYTES:
@@ -124,7 +133,8 @@ class ImageFile:
         return digest.hexdigest()
 
     def peek(self, start: int, length: int) -> bytes:
-        return os.pread(self.file.fileno(), length, start)
+        self.file.seek(start)
+        return self.file.read(length)
 
     def excerpt(self, spans: Sequence[Span]) -> io.BufferedReader:
         return io.BufferedReader(Excerpt(self.file, spans), 1 << 14)
@@ -136,20 +146,23 @@ class ImageFile:
 @contextmanager
 def open_image(path: Path) -> Iterator[ImageFile]:
     with ExitStack() as stack:
-        file: IO[bytes] = stack.enter_context(path.open("rb"))
-        # Old archives hold bare data sets, which start with the group 0008.
-        read_preamble(file, force=os.pread(file.fileno(), 2, 0) == b"\x08\0")  # type: ignore[arg-type]
+        file: io.BufferedIOBase = stack.enter_context(path.open("rb"))
+        if os.fstat(file.fileno()).st_size <= SMALL_BYTES:
+            file = io.BytesIO(file.read())
+        is_bare = file.read(2) == b"\x08\0"  # Old archives hold bare data sets, which start with that group.
+        file.seek(0)
+        read_preamble(file, force=is_bare)  # type: ignore[arg-type]
         meta = FileMetaDataset(read_dataset(file, False, True, stop_when=_after_meta))  # type: ignore[arg-type]
         if text(meta, "TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
             file = _inflate(file, stack.enter_context(tempfile.TemporaryFile()))
-        yield ImageFile(file, file.tell(), meta)
+        yield ImageFile(file, meta)
 
 
 def _after_meta(tag: int, _: str | None, length: int) -> bool:
     return tag >> 16 != 2 or length > MAX_HEADER_BYTES
 
 
-def _inflate(source: IO[bytes], target: IO[bytes]) -> IO[bytes]:
+def _inflate(source: io.BufferedIOBase, target: io.BufferedIOBase) -> io.BufferedIOBase:
     """pydicom would do this in memory, and without a limit."""
     inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     while not inflater.eof and (chunk := inflater.unconsumed_tail or source.read(CHUNK)):

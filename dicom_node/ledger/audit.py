@@ -26,8 +26,9 @@ def record(
     session: Session, action: str, study_uid: str | None = None, actor: str = "node", **detail: Any
 ) -> int:
     """Append a row in the writing transaction whose change it describes. Returns its id."""
-    row = row_after(head(session), action, study_uid, actor, detail)
+    row = row_after(session.info.get("audit head") or head(session), action, study_uid, actor, detail)
     session.connection().execute(_APPEND, row)
+    session.info["audit head"] = row["id"], row["hash"]  # A writing session has the lock, and ends with it.
     return int(row["id"])
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, cast
 
-from sqlalchemy import Row, bindparam, exists, insert, select, update
+from sqlalchemy import bindparam, exists, insert, literal_column, select, update
 from sqlalchemy.orm import Session
 
 from dicom_node.imaging.header import Header
@@ -13,6 +13,7 @@ from dicom_node.imaging.routing import Route, Verdict
 from dicom_node.ledger import audit, studies
 from dicom_node.ledger.spool import Stored
 from dicom_node.ledger.tables import Image, State, Study, now
+from models.card import PIPELINES
 
 PURGED = "its earlier images were purged. Send the whole study again"
 
@@ -20,12 +21,21 @@ PURGED = "its earlier images were purged. Send the whole study again"
 _STUDY = select(Study).where(Study.study_uid == bindparam("uid"))
 _TWINS = select(Image).where(Image.sop_instance_uid == bindparam("uid"))
 _ADD_IMAGE = insert(Image)
-_OPEN_STUDY = select(Study.__table__).where(
-    Study.study_uid == bindparam("uid"),
-    Study.state == State.RECEIVING,
-    ~exists().where(Image.sop_instance_uid == bindparam("image_uid")),
+_JOIN_STUDY = (
+    update(Study)
+    .where(
+        Study.study_uid == bindparam("uid"),
+        Study.patient_id == bindparam("patient"),
+        Study.patient_name == bindparam("name"),
+        Study.bulk <= bindparam("in_bulk"),
+        (Study.route == bindparam("verdict")) | (bindparam("verdict") == literal_column("'unknown'")),
+        (Study.state == literal_column("'receiving'"))
+        | ((Study.state == literal_column("'held'")) & (Study.route == literal_column("'unknown'"))),
+        ~exists().where(Image.sop_instance_uid == bindparam("image_uid")),
+    )
+    .values(closes_at=bindparam("until"))
+    .returning(Study.id, Study.route, Study.bulk)
 )
-_KEEP_OPEN = update(Study).where(Study.id == bindparam("study")).values(closes_at=bindparam("until"))
 
 
 @dataclass(frozen=True)
@@ -52,10 +62,20 @@ def admit(
         session.connection().execute(_ADD_IMAGE, image | {"study_id": study_id, "conflict": conflict})
         audit.record(session, "image.stored", header.study_uid, origin.actor, **detail)
 
-    if row := _unaffected_study(session, header, route, origin):
+    # Most images change nothing but their study's time of closing. They skip the ORM, which takes far longer.
+    joining = {
+        "uid": header.study_uid,
+        "image_uid": header.sop_instance_uid,
+        "patient": header.patient_id,
+        "name": header.patient_name,
+        "verdict": route.verdict,
+        "in_bulk": origin.bulk,
+        "until": closes_at,
+    }
+    if row := session.connection().execute(_JOIN_STUDY, joining).first():
         add_image(row.id, None)
-        session.connection().execute(_KEEP_OPEN, {"study": row.id, "until": closes_at})
-        studies.need_worker(session, row.id, row.route, row.bulk)
+        if row.route in PIPELINES:
+            studies.need_worker(session, row.id, row.route, row.bulk)
         return True
 
     known = session.scalar(_STUDY, {"uid": header.study_uid})
@@ -88,15 +108,6 @@ def admit(
     if after.pipeline and not studies.reopen(session, study) and study.reason != PURGED:
         studies.hold(session, study, PURGED)
     return True
-
-
-def _unaffected_study(session: Session, header: Header, route: Route, origin: Origin) -> Row[Any] | None:
-    """Most images just join an open study. They skip the ORM, which would double the time in the ledger."""
-    uids = {"uid": header.study_uid, "image_uid": header.sop_instance_uid}
-    row = session.connection().execute(_OPEN_STUDY, uids).first()
-    if not row or header.conflict(row.patient_id, row.patient_name, set()) or row.bulk > origin.bulk:
-        return None
-    return row if route.verdict in (row.route, "unknown") else None
 
 
 def _same_image(twins: Sequence[Image], study: Study, file: Stored, conflict: str | None) -> Image | None:

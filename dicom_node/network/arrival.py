@@ -12,6 +12,7 @@ from dicom_node.imaging.header import Header, HeaderError, reason_to_ignore, tex
 from dicom_node.imaging.image_file import MAX_BYTES, open_image
 from dicom_node.imaging.routing import route
 from dicom_node.ledger import audit, intake
+from dicom_node.ledger.clerk import Clerk, DoubtfulCommitError
 from dicom_node.ledger.database import Ledger, cause
 from dicom_node.ledger.intake import Origin
 from dicom_node.ledger.spool import Draft, Spool, Stored
@@ -37,11 +38,9 @@ class Receipt:
     sop_instance_uid: str = ""
 
 
-@dataclass(frozen=True)
 class Reception:
-    settings: Settings
-    ledger: Ledger
-    spool: Spool
+    def __init__(self, settings: Settings, ledger: Ledger, spool: Spool) -> None:
+        self.settings, self.ledger, self.spool, self.clerk = settings, ledger, spool, Clerk(ledger)
 
     def record(self, action: str, study_uid: str | None = None, **detail: Any) -> int:
         with self.ledger.write() as session:
@@ -116,10 +115,16 @@ class Arrival:
                 image.header, settings.rules, settings.pipeline_ae_titles.get(origin.called_ae_title)
             )
         file = self.syncing.result()
-        with self.reception.ledger.write() as session:
-            needed = intake.admit(session, header, image_route, file, settings.quiet_period, origin)
-            session.flush()
-            self.draft = None  # A commit that seems to fail may have succeeded, so the file must stay.
+        try:
+            needed = self.reception.clerk.write(
+                lambda session: intake.admit(
+                    session, header, image_route, file, settings.quiet_period, origin
+                )
+            )
+        except DoubtfulCommitError as error:
+            self.draft = None  # The file must stay, in case the ledger names it.
+            raise error.__cause__ or error from None
+        self.draft = None
         return (spool.entered if needed else spool.discard)(file.path)
 
     def _fail(self, error: Exception) -> None:

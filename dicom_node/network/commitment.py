@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 
+from pydicom import Dataset
 from pydicom.uid import UID, generate_uid
 from pynetdicom import build_context, evt
 from pynetdicom.dimse_messages import N_EVENT_REPORT_RSP
@@ -31,7 +32,11 @@ def request(settings: Settings, ledger: Ledger, peer: Destination, result_ids: S
         if isinstance(event.message, N_EVENT_REPORT_RSP):
             answered.set()
 
-    handlers = [(evt.EVT_N_EVENT_REPORT, on_report, [ledger, peer]), (evt.EVT_DIMSE_SENT, on_sent)]
+    def on_report(event: Event) -> tuple[int, None]:
+        take_report(ledger, peer, event.event_information)
+        return 0, None
+
+    handlers = [(evt.EVT_N_EVENT_REPORT, on_report), (evt.EVT_DIMSE_SENT, on_sent)]
     with associated(settings, peer, [build_context(PUSH_MODEL)], handlers) as association:
         if not association.is_established:
             raise UnavailableError("it refuses storage commitment; enable that, or set commitment = false")
@@ -48,13 +53,12 @@ def request(settings: Settings, ledger: Ledger, peer: Destination, result_ids: S
             answered.wait(LINGER_SECONDS)
 
 
-def on_report(event: Event, ledger: Ledger, peer: Destination) -> tuple[int, None]:
+def take_report(ledger: Ledger, peer: Destination, report: Dataset) -> None:
     answers: dict[str, Refusal | None] = {}
-    for item in items(event.event_information, "ReferencedSOPSequence"):
+    for item in items(report, "ReferencedSOPSequence"):
         answers[text(item, "ReferencedSOPInstanceUID")] = None
-    for item in items(event.event_information, "FailedSOPSequence"):
+    for item in items(report, "FailedSOPSequence"):
         reason = f"it does not commit to keeping it (reason 0x{number(item, 'FailureReason'):04X})"
         answers[text(item, "ReferencedSOPInstanceUID")] = Refusal(reason)
     with ledger.write() as session:
         outbox.commit(session, peer, answers)
-    return 0, None

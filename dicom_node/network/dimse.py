@@ -1,4 +1,4 @@
-"""Associations: what the receiving and the sending side share."""
+"""The associations that the node asks for."""
 
 import socket
 import ssl
@@ -22,6 +22,7 @@ from dicom_node.settings import Settings
 MAX_PDU_BYTES = 1 << 20
 TOLERATED_PDU_BYTES = 64 << 20
 """Some senders ignore the limit that was agreed."""
+IDLE_SECONDS = 300
 
 
 def application_entity(ae_title: str) -> AE:
@@ -34,7 +35,7 @@ def application_entity(ae_title: str) -> AE:
     entity.connection_timeout = 5
     entity.acse_timeout = 10
     entity.dimse_timeout = 30
-    entity.network_timeout = 300
+    entity.network_timeout = IDLE_SECONDS
     return entity
 
 

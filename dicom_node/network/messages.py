@@ -1,0 +1,117 @@
+"""DIMSE messages, put together from their fragments (PS3.8 annex E). An image goes straight to the spool."""
+
+import struct
+from dataclasses import dataclass, field
+from io import BytesIO
+
+from pydicom import Dataset
+from pydicom.filereader import data_element_generator, read_dataset
+from pydicom.uid import UID
+
+from dicom_node.imaging.image_file import MAX_HEADER_BYTES
+from dicom_node.ledger.intake import Origin
+from dicom_node.network.arrival import CANNOT_UNDERSTAND, Arrival, Receipt, Reception
+from dicom_node.results.encoding import file_start
+
+IS_COMMAND, IS_LAST = 1, 2
+MAX_COMMAND_BYTES = 1 << 16
+
+# Elements of a command, and their values: PS3.7 E.1.
+SOP_CLASS, COMMAND_FIELD, MESSAGE_ID, RESPONDING_TO, DATA_SET_TYPE = 0x0002, 0x0100, 0x0110, 0x0120, 0x0800
+STATUS, ERROR_COMMENT, SOP_INSTANCE, EVENT_TYPE, MOVE_ORIGINATOR = 0x0900, 0x0902, 0x1000, 0x1002, 0x1030
+C_STORE, C_ECHO, N_EVENT_REPORT, C_CANCEL, IS_RESPONSE = 0x0001, 0x0030, 0x0100, 0x0FFF, 0x8000
+NO_DATA_SET = b"\x01\x01"
+
+
+class ProtocolError(Exception):
+    """The peer breaks the protocol. The message says how, and holds no patient data."""
+
+
+@dataclass
+class Message:
+    context_id: int
+    syntax: UID
+    command: dict[int, bytes]
+    arrival: Arrival | None = None
+    content: bytearray = field(default_factory=bytearray)
+    """Its data set, unless it is a C-STORE request."""
+
+    @property
+    def operation(self) -> int:
+        return int.from_bytes(self.command.get(COMMAND_FIELD, b""), "little")
+
+    def data_set(self) -> Dataset:
+        return read_dataset(BytesIO(self.content), self.syntax.is_implicit_VR, self.syntax.is_little_endian)
+
+    def store(self, origin: Origin) -> Receipt:
+        return (
+            self.arrival.finish(origin) if self.arrival else Receipt(CANNOT_UNDERSTAND, "it has no data set")
+        )
+
+    def abandon(self) -> None:
+        if self.arrival:
+            self.arrival.abandon()
+
+    def response(self, status: int, comment: str = "") -> bytes:
+        """The command that answers this request."""
+        elements = {tag: self.command.get(tag) for tag in (SOP_CLASS, SOP_INSTANCE, EVENT_TYPE)} | {
+            COMMAND_FIELD: struct.pack("<H", self.operation | IS_RESPONSE),
+            RESPONDING_TO: self.command[MESSAGE_ID],
+            DATA_SET_TYPE: NO_DATA_SET,
+            STATUS: struct.pack("<H", status),
+            ERROR_COMMENT: comment.ljust(len(comment) + len(comment) % 2)[:64].encode("ascii", "replace"),
+        }
+        body = b"".join(
+            struct.pack("<HHI", 0, tag, len(value)) + value
+            for tag, value in sorted(elements.items())
+            if value
+        )
+        return struct.pack("<HHII", 0, 0, 4, len(body)) + body
+
+
+class Assembler:
+    """Follows what one association brings."""
+
+    def __init__(self, reception: Reception) -> None:
+        self.reception, self.command = reception, b""
+        self.unfinished: Message | None = None
+        """Its data set is on the way."""
+
+    def take(self, context_id: int, syntax: UID, fragment: memoryview) -> Message | None:
+        """Returns the message that this fragment completes. A fragment starts with its control byte."""
+        if bool(fragment[0] & IS_COMMAND) == bool(self.unfinished):
+            raise ProtocolError("a command and a data set are out of order")
+        if not (message := self.unfinished):
+            self.command += fragment[1:]
+            if len(self.command) > MAX_COMMAND_BYTES:
+                raise ProtocolError("a command is too long")
+            return self._begin(context_id, syntax) if fragment[0] & IS_LAST else None
+        if message.arrival:
+            message.arrival.write(fragment[1:])
+        elif len(message.content) + len(fragment) > MAX_HEADER_BYTES:
+            raise ProtocolError("a data set that is no image is too long")
+        else:
+            message.content += fragment[1:]
+        if fragment[0] & IS_LAST:
+            self.unfinished = None
+        return None if self.unfinished else message
+
+    def abandon(self) -> None:
+        if self.unfinished:
+            self.unfinished.abandon()
+
+    def _begin(self, context_id: int, syntax: UID) -> Message | None:
+        elements, self.command = data_element_generator(BytesIO(self.command), True, True), b""
+        message = Message(context_id, syntax, {int(each.tag): each.value or b"" for each in elements})
+        command = message.command
+        if command.get(DATA_SET_TYPE, NO_DATA_SET) == NO_DATA_SET:
+            return message
+        if message.operation == C_STORE:
+            uids = {
+                "SOPClassUID": command.get(SOP_CLASS, b""),
+                "SOPInstanceUID": command.get(SOP_INSTANCE, b""),
+            }
+            message.arrival = Arrival(self.reception)
+            message.arrival.write(file_start(uids, syntax))
+        self.unfinished = message
+        return None
