@@ -3,6 +3,7 @@
 import os
 import subprocess
 import time
+from statistics import median
 
 import torch
 
@@ -18,6 +19,7 @@ TITLES = {
     "paper": "colposcopies, with the five `paper` networks",
 }
 STUDIES_PER_WORKER = {"uc": 2, "colposcopy": 4, "paper": 1}
+INTAKE_ROUNDS = 5
 
 
 def backlog(rig, kind, gpu=False):
@@ -75,11 +77,14 @@ def intake(rig):
     with rig.scopenode("uc") as node, servers.orthanc(rig.folder()) as orthanc:
         orthanc.call("/modalities/sender", {"AET": "PACS", "Host": "127.0.0.1", "Port": 1}, "PUT")
         for senders in 1, 8:
-            studies = [inputs.study("uc", (16 if rig.small else 400) // senders) for _ in range(senders)]
-            for image in (image for images in studies for image in images):
-                del image.BodyPartExamined, image.StudyDescription
-            files = [rig.saved([images]) for images in studies]
-            ours, theirs = (images_per_second(port, files) for port in (node.port, orthanc.port))
+            rounds = []
+            for _ in range(1 if rig.small else INTAKE_ROUNDS):
+                studies = [inputs.study("uc", (16 if rig.small else 400) // senders) for _ in range(senders)]
+                for image in (image for images in studies for image in images):
+                    del image.BodyPartExamined, image.StudyDescription
+                files = [rig.saved([images]) for images in studies]
+                rounds.append([images_per_second(port, files) for port in (node.port, orthanc.port)])
+            ours, theirs = map(median, zip(*rounds, strict=True))
             yield (
                 f"Intake with fsync, 1080p stills from {senders} `storescu`",
                 "1x Orthanc",

@@ -87,21 +87,17 @@ class ImageFile:
         self.little_endian = self.syntax != uid.ExplicitVRBigEndian
         self.pixel_vr: str | None = None
         self.pixel_length = 0
-        small = self.size <= SMALL_BYTES
-        with (
-            io.BytesIO(self.peek(start, self.size))
-            if small
-            else self.excerpt([Span(start, MAX_HEADER_BYTES)]) as head
-        ):
-            implicit = self.syntax == uid.ImplicitVRLittleEndian
-            self.header: Dataset = read_dataset(head, implicit, self.little_endian, stop_when=self._at_pixels)
-            if head.tell() >= MAX_HEADER_BYTES:
-                raise HeaderError(f"header is larger than {MAX_HEADER_BYTES // 10**6} MB")
-            self.pixel_start = start + head.tell() + (12 if self.pixel_vr else 8)
+        file.seek(start)
+        head = file if self.size <= SMALL_BYTES else self.excerpt([Span(start, MAX_HEADER_BYTES)])
+        first, implicit = head.tell(), self.syntax == uid.ImplicitVRLittleEndian
+        self.header: Dataset = read_dataset(head, implicit, self.little_endian, stop_when=self._at_pixels)  # type: ignore[arg-type]
+        if (length := head.tell() - first) >= MAX_HEADER_BYTES:
+            raise HeaderError(f"header is larger than {MAX_HEADER_BYTES // 10**6} MB")
+        self.pixel_start = start + length + (12 if self.pixel_vr else 8)
         self.header.file_meta = meta
 
     def _at_pixels(self, tag: int, vr: str | None, length: int) -> bool:
-        if tag == PIXEL_DATA:
+        if (tag := int(tag)) == PIXEL_DATA:  # pydicom's own tags are slow to compare.
             self.pixel_vr, self.pixel_length = vr, length
         return tag >= PIXEL_DATA
 

@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+GATHERED_BYTES, GATHERED_PIECES = 1 << 19, 256
+
 
 class Stored(NamedTuple):
     path: str
@@ -76,7 +78,7 @@ class Draft:
 
     def __init__(self, spool: Spool, prefix: str) -> None:
         self.spool, self.path, self.size = spool, f"{prefix}{uuid.uuid4().hex}.dcm", 0
-        self.digest = hashlib.sha256()
+        self.digest, self.pieces, self.written = hashlib.sha256(), list[bytes | memoryview](), 0
         spool.mark(self.path)
         try:
             self.file = (spool.root / self.path).open("xb")
@@ -85,13 +87,22 @@ class Draft:
             raise
 
     def write(self, content: bytes | memoryview) -> None:
-        self.file.write(content)
-        self.digest.update(content)
+        """Small pieces are gathered, since threads change places at every call to the system."""
+        self.pieces.append(content)
         self.size += len(content)
+        if self.size - self.written >= GATHERED_BYTES or len(self.pieces) >= GATHERED_PIECES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self.pieces:
+            content, self.pieces, self.written = b"".join(self.pieces), [], self.size
+            self.file.write(content)
+            self.file.flush()
+            self.digest.update(content)
 
     def finish(self) -> Stored:
         with self.file:
-            self.file.flush()
+            self.flush()
             os.fsync(self.file.fileno())
         _sync((self.spool.root / self.path).parent)
         return Stored(self.path, self.digest.hexdigest())

@@ -96,7 +96,7 @@ class Arrival:
 
     def _admit(self, draft: Draft, origin: Origin, announced: str | None) -> None:
         settings, spool, receipt = self.reception.settings, self.reception.spool, self.receipt
-        draft.file.flush()
+        draft.flush()
         self.syncing = _SYNCS.submit(draft.finish)  # The disk works while the header is read.
         with open_image(spool.root / draft.path) as image:
             receipt.study_uid, receipt.sop_class_uid, receipt.sop_instance_uid = (
