@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, cast
 
-from sqlalchemy import bindparam, exists, insert, literal_column, select, update
+from sqlalchemy import String, bindparam, exists, insert, select, update
 from sqlalchemy.orm import Session
 
 from dicom_node.imaging.header import Header
@@ -21,6 +21,7 @@ PURGED = "its earlier images were purged. Send the whole study again"
 _STUDY = select(Study).where(Study.study_uid == bindparam("uid"))
 _TWINS = select(Image).where(Image.sop_instance_uid == bindparam("uid"))
 _ADD_IMAGE = insert(Image)
+_VERDICT = bindparam("verdict", type_=String)
 _JOIN_STUDY = (
     update(Study)
     .where(
@@ -28,9 +29,8 @@ _JOIN_STUDY = (
         Study.patient_id == bindparam("patient"),
         Study.patient_name == bindparam("name"),
         Study.bulk <= bindparam("in_bulk"),
-        (Study.route == bindparam("verdict")) | (bindparam("verdict") == literal_column("'unknown'")),
-        (Study.state == literal_column("'receiving'"))
-        | ((Study.state == literal_column("'held'")) & (Study.route == literal_column("'unknown'"))),
+        (Study.route == _VERDICT) | (_VERDICT == "unknown"),
+        (Study.state == State.RECEIVING) | ((Study.state == State.HELD) & (Study.route == "unknown")),
         ~exists().where(Image.sop_instance_uid == bindparam("image_uid")),
     )
     .values(closes_at=bindparam("until"))

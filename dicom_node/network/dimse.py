@@ -97,6 +97,11 @@ def _tune(event: Event) -> None:
         # Nagle's algorithm adds 40 ms to each small message.
         connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.recv = partial(_receive, event.assoc, connection.socket)  # type: ignore[method-assign]
+    if event.assoc.is_requestor:
+        # On a busy machine pynetdicom's own loop sometimes takes a response, and drops it. The request then
+        # times out. That loop alone asks without blocking, and a requestor has no use for it.
+        wait = event.assoc.dimse.get_msg
+        event.assoc.dimse.get_msg = lambda block=False: wait(True) if block else (None, None)  # type: ignore[method-assign]
 
 
 def _receive(association: Association, connection: socket.socket, length: int) -> bytearray:
