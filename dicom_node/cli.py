@@ -1,5 +1,7 @@
 """The `scopenode` command. It imports a subcommand only to run it, so that start-up stays quick."""
 
+import atexit
+import gc
 import logging
 import os
 import pkgutil
@@ -60,6 +62,9 @@ class Commands(click.Group):
 def main() -> None:
     """An AI node for hospital PACS: colonoscopy and colposcopy studies in, DICOM SR and SEG out."""
     protect_patient_data()
+    # Looking for garbage among the libraries' own objects would add a second to a command that loads torch.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
 
 
 def protect_patient_data() -> None:

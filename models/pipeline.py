@@ -108,6 +108,13 @@ class Pipeline(ABC):
             return Summary(NOTHING_ASSESSED, list(outcomes))
         return self.conclude(outcomes, clinical)
 
+    def warm_up(self) -> None:
+        """Have each lane read weights and compile its loops, so that the first study need not wait."""
+        encoder, runtime = self.screen.encoder, fastest_runtime()
+        blank = torch.zeros(1, 3, *encoder.architecture.input_size, device=DEVICE)
+        read = torch.inference_mode()(lambda _: encoder(blank))
+        list(runtime.map(read, range(runtime.lanes * runtime.batch_size)))
+
     def admit(self, picture: Picture) -> Subject | NotAssessed:
         if self.generated_only and not picture.generated:
             return NotAssessed(reason="the model learnt only from generated images, and this one is real")

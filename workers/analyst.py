@@ -31,8 +31,8 @@ from models.findings import (
 if TYPE_CHECKING:
     from models.pipeline import Pipeline
 
-BATCH_SIZE = 16
-"""Images between two writes to the ledger."""
+BATCH_SIZE = 64
+"""Images between two writes to the ledger, during which the lanes rest."""
 PICTURES_KEPT = 64
 """For overlays, which then need not decode them again."""
 

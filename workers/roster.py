@@ -74,7 +74,8 @@ class Roster:
             return known
         self._forget_retired(pipeline)
         analyst = self.analysts[pipeline][checksum] = load(self.settings, pipeline, checksum)
-        if analyst.bundle:
+        if analyst.bundle and analyst.model:
+            analyst.model.warm_up()
             log.info("The worker has loaded %s", analyst.bundle.card.title)
         elif not known:
             log.warning(

@@ -1,5 +1,6 @@
 """MPEG-2, H.264 and HEVC clips, streamed through FFmpeg's decoders."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import dropwhile
@@ -21,6 +22,8 @@ CONTAINERS = {
     "protocol_whitelist": "none",
 }
 DECODING = {"max_pixels": str(MAX_PIXELS)}
+# They cost a quarter more work, and on few cores the models leave none idle.
+THREADS = "AUTO" if (os.cpu_count() or 1) > 4 else "NONE"
 
 # By the matrix that a stream names (ITU-T H.273). With none, DICOM's YBR_PARTIAL_420 means BT.601.
 MATRICES = {1: Colorspace.ITU709, 7: Colorspace.SMPTE240M, 9: Colorspace.BT2020}
@@ -55,7 +58,7 @@ class Clip:
         numbers = {time: number for number, time in enumerate(self.times, 1)}
         with self._open() as container:
             stream = container.streams.video[0]
-            stream.codec_context.options, stream.codec_context.thread_type = dict(DECODING), "AUTO"
+            stream.codec_context.options, stream.codec_context.thread_type = dict(DECODING), THREADS
             if self.times and quick:
                 stream.codec_context.skip_frame = "NONREF"
             packets, counted = _packets(container), 0
@@ -100,5 +103,6 @@ def as_rgb(frame: av.VideoFrame, shorter_side: int) -> Pixels:
         format="rgb24",
         src_colorspace=MATRICES.get(frame.colorspace, Colorspace.ITU601),
         interpolation=Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT,
+        threads=1,
     )
     return np.ascontiguousarray(pixels, np.uint8)

@@ -55,10 +55,11 @@ class Colpophotograph(Subject):
         axes = np.c_[ELLIPSES[:, 2] * ELLIPSES[:, 3], ELLIPSES[:, 2]] * unit
 
         def along_rim(scale: float) -> tuple[NDArray[np.float32], Mask]:
-            points = middles[:, None] + scale * axes[:, None] * np.c_[np.cos(ANGLES), np.sin(ANGLES)]
-            inside = ((points >= [x, y]) & (points < [x + width, y + height])).all(axis=-1)
-            across, down = np.moveaxis(points.astype(int).clip(0, SEARCH_SHAPE[0] - 1), -1, 0)
-            return light[down, across], inside
+            across = middles[:, :1] + scale * axes[:, :1] * np.cos(ANGLES)
+            down = middles[:, 1:] + scale * axes[:, 1:] * np.sin(ANGLES)
+            inside = (across >= x) & (across < x + width) & (down >= y) & (down < y + height)
+            row, column = (each.astype(np.int32).clip(0, SEARCH_SHAPE[0] - 1) for each in (down, across))
+            return light.take(row * SEARCH_SHAPE[1] + column), inside
 
         (inner, _), (outer, visible) = along_rim(1 - RIM_WIDTH), along_rim(1 + RIM_WIDTH)
         # A rim beyond the picture counts a little, since a magnified cervix fills it.

@@ -45,7 +45,7 @@ def acetowhite_sites(
         x, y = _peak(merit)
         box = Box(*view.locate(x - radius, y - radius), *view.locate(x + radius, y + radius))
         yield _site("acetowhite", photograph, view, x, y, float(merit.max()), box)
-        merit = merit * (np.hypot(across - x, down - y) > SPACING * radius)
+        merit = merit * ((across - x) ** 2 + (down - y) ** 2 > (SPACING * radius) ** 2)
 
 
 def _site(
