@@ -8,6 +8,7 @@ from dicom_node.ledger.database import Ledger
 from dicom_node.settings import Settings
 from tests.support import servers
 from tests.support.programs import BIN, run, wait_for
+from tests.support.sites import Site
 
 
 def seconds(*arguments):
@@ -50,6 +51,12 @@ def commands(rig):
     def evaluate(patients):
         return ["evaluate", "colposcopy", "--data", cases / str(patients), "--out", rig.folder()]
 
+    def export(count):
+        site = Site(None, rig.folder())
+        for _ in range(count):
+            site.report(inputs.study("uc", 2))
+        return ["dataset", "export", "uc", "--data-dir", site.data_dir, "--out", rig.folder()]
+
     def verify(events):
         settings = Settings(data_dir=rig.folder())
         with Ledger(settings, create=True).write() as session:
@@ -64,6 +71,7 @@ def commands(rig):
         "`dataset check`, the same {}", 10, lambda patients: ["dataset", "check", cases / str(patients)]
     )
     yield growth("`evaluate`, the same {}", 10, evaluate)
+    yield growth("`dataset export`, {} studies of 2 stills", 10, export)
     yield growth("`audit verify`, {} events", 5000, verify)
 
 

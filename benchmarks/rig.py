@@ -1,6 +1,7 @@
 """A PACS with a stopwatch, and the two nodes that it times."""
 
 import json
+import re
 import sys
 import time
 from contextlib import ExitStack, contextmanager
@@ -26,6 +27,7 @@ from tests.support.studies import associate, save
 QUIET_PERIOD = 2
 CORES = torch.get_num_threads()
 PATIENCE = 900
+FAULT = re.compile("Traceback|ERROR")
 
 
 class Pacs:
@@ -48,7 +50,7 @@ class Pacs:
     def last_report(self, studies):
         """When it came. A node that declined an image did less work, so that spoils the run."""
         uids = [images[0].StudyInstanceUID for images in studies]
-        wait_for(lambda: self.reports.keys() >= set(uids) or "Traceback" in self.log.read_text(), PATIENCE)
+        wait_for(lambda: self.reports.keys() >= set(uids) or FAULT.search(self.log.read_text()), PATIENCE)
         assert self.reports.keys() >= set(uids), self.log.read_text()
         times, reports = zip(*map(self.reports.pop, uids), strict=True)
         for images, report in zip(studies, reports, strict=True):

@@ -1,7 +1,10 @@
 """The rows that say where a still's time goes on one core, and how far that is from the least it could be."""
 
 import time
+from functools import partial
 from io import BytesIO
+from operator import truediv
+from unittest.mock import patch
 
 import torch
 from PIL import Image
@@ -12,7 +15,8 @@ from benchmarks import inputs
 from benchmarks.rig import CORES
 from dicom_node.results.writer import write_results
 from models.findings import Clinical
-from models.runtime import DEVICE, fastest_precision, keep_freed_memory
+from models.products import Product
+from models.runtime import DEVICE, fastest_precision, fastest_runtime
 from workers.analyst import Analyst, AssessedImage, pictures
 
 CPU_ATTENTION = {
@@ -26,10 +30,12 @@ def stages(rig):
     if DEVICE.type != "cpu":
         yield "A still's stages", "", "Not run: set CUDA_VISIBLE_DEVICES to nothing"
         return
-    keep_freed_memory()
+    fastest_runtime()  # It sets memory and threads up as in a worker.
     torch.set_num_threads(1)
-    square = torch.rand(1024, 1024).to(fastest_precision())
-    operations_per_ms = 2 * 1024**3 / _milliseconds(lambda: square @ square, 10)
+    integers = fastest_precision() == torch.int16
+    square = torch.rand(1024, 1024).to(torch.float32 if integers else fastest_precision())
+    products = [square.matmul, Product(square)] if integers else [square.matmul]
+    operations_per_ms = [2 * 1024**3 / _milliseconds(partial(each, square), 10) for each in products]
     for kind in inputs.STILLS:
         yield from _of(rig, kind, operations_per_ms)
     torch.set_num_threads(CORES)
@@ -53,11 +59,10 @@ def _of(rig, kind, operations_per_ms):
 
     yield beside("decoding", _milliseconds(decode), _milliseconds(unpack), "to unpack the JPEG's bits")
     decoded = decode()
-    with FlopCounterMode(display=False, custom_mapping=CPU_ATTENTION) as counter:
-        analyst.model.assess_batch(decoded)
-    taken = _milliseconds(lambda: analyst.model.assess_batch(decoded), 1 if kind == "paper" else 5)
-    operations = counter.get_total_flops()
-    yield beside("models", taken, operations / operations_per_ms, f"for {operations / 1e9:.0f} GFLOP")
+    counts = _operations(lambda: analyst.model.assess_batch(decoded))
+    taken = _milliseconds(lambda: analyst.model.assess_batch(decoded), 2 if kind == "paper" else 5)
+    floor = sum(map(truediv, counts, operations_per_ms))
+    yield beside("models", taken, floor, f"for {sum(counts) / 1e9:.0f} billion operations")
     if kind != "paper":
         paths = rig.saved([inputs.study(kind, 2 if rig.small else None)])
         assessed = [
@@ -66,6 +71,17 @@ def _of(rig, kind, operations_per_ms):
         ]
         taken = _milliseconds(lambda: list(write_results(analyst.conclude(assessed, Clinical()))), 3)
         yield f"One {kind} study: building its results", "", f"{taken:.0f} ms"
+
+
+def _operations(work):
+    """In torch's products, and in those of 16-bit integers."""
+    with (
+        FlopCounterMode(display=False, custom_mapping=CPU_ATTENTION) as counter,
+        patch.object(Product, "forward", autospec=True, side_effect=Product.forward) as multiply,
+    ):
+        work()
+    calls = (call.args for call in multiply.call_args_list)
+    return counter.get_total_flops(), sum(2 * rows.numel() * layer.outputs for layer, rows, *_ in calls)
 
 
 def _milliseconds(work, repeats=5):

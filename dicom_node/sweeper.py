@@ -60,7 +60,7 @@ def advance_studies(ledger: Ledger, settings: Settings, advanced: Callable[[], N
             return
     with ledger.write() as session:
         for study in studies.quiet(session):
-            studies.close(session, study)
+            studies.close(session, study, settings.quiet_period)
         for study in outbox.reported(session):
             outbox.dispatch(session, study, settings.destinations)
     advanced()

@@ -5,10 +5,10 @@ import os
 import platform
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, cached_property
-from itertools import islice
+from functools import cache, cached_property, partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import torch
@@ -54,6 +54,19 @@ def to_device(array: NDArray[Any]) -> Tensor:
     return tensor.pin_memory().to(DEVICE, non_blocking=True) if DEVICE.type == "cuda" else tensor
 
 
+def ahead(
+    pool: Executor, work: Callable[[Item], Answer], items: Iterable[Item], lead: int
+) -> Iterator[Answer]:
+    """As the pool's own `map`, which would take all items at once."""
+    running = deque[Future[Answer]]()
+    for item in items:
+        running.append(pool.submit(work, item))
+        if len(running) > lead:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
+
+
 @dataclass
 class Runtime:
     """Lanes are threads. Each takes a batch from pixels to findings, so that no core waits for another."""
@@ -66,13 +79,11 @@ class Runtime:
         self, work: Callable[[Sequence[Item]], Sequence[Answer]], items: Iterable[Item]
     ) -> Iterator[Answer]:
         """In order. `items` are drawn while the lanes work, but only a few batches ahead."""
-        remaining, running = iter(items), deque[Future[Sequence[Answer]]]()
-        while batch := list(islice(remaining, self.batch_size)):
-            running.append(self._pool.submit(self._within_memory, work, batch))
-            if len(running) > 2 * self.lanes:
-                yield from running.popleft().result()
-        while running:
-            yield from running.popleft().result()
+        remaining = iter(items)
+        batches = iter(lambda: list(islice(remaining, self.batch_size)), [])
+        return chain.from_iterable(
+            ahead(self._pool, partial(self._within_memory, work), batches, 2 * self.lanes)
+        )
 
     def _within_memory(
         self, work: Callable[[Sequence[Item]], Sequence[Answer]], batch: Sequence[Item]

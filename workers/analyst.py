@@ -1,9 +1,12 @@
 """From a study's files to its assessment: the one path that tasks and `analyze` share."""
 
 import hashlib
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -35,6 +38,9 @@ BATCH_SIZE = 64
 """Images between two writes to the ledger, during which the lanes rest."""
 PICTURES_KEPT = 64
 """For overlays, which then need not decode them again."""
+DECODERS = min(max((os.cpu_count() or 1) // 2, 1), 8)
+"""One alone could not keep up with a GPU, or with many cores."""
+_DECODERS = ThreadPoolExecutor(DECODERS, "decoder")
 
 
 class AssessedImage(NamedTuple):
@@ -66,15 +72,22 @@ class Analyst:
 
     def assess(self, paths: Sequence[Path]) -> list[list[FrameAssessment]]:
         """Every frame of each file. The next are decoded while the model works, and few are held at once."""
+        from models.runtime import ahead
+
         size = self.model.working_size if self.model else WORKING_SIZE
         places: list[tuple[int, int, bool]] = []
 
+        def begun(path: Path) -> Iterator[tuple[int, Picture | NotAssessed]]:
+            """With its first frame decoded, which for a still is all."""
+            frames = pictures(path, size, self.video_sample_rate)
+            return chain([next(frames)], frames)
+
         def decoded() -> Iterator[Picture | NotAssessed]:
-            for index, path in enumerate(paths):
-                for frame, picture in pictures(path, size, self.video_sample_rate):
+            for index, frames in enumerate(ahead(_DECODERS, begun, paths, DECODERS)):
+                for frame, picture in frames:
                     places.append((index, frame, isinstance(picture, Picture)))
                     if isinstance(picture, Picture) and size == WORKING_SIZE:  # As overlays would decode it.
-                        self._recent.append(((path, frame), picture.pixels))
+                        self._recent.append(((paths[index], frame), picture.pixels))
                     yield picture
 
         outcomes = self._outcomes(decoded())

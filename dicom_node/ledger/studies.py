@@ -1,6 +1,7 @@
 """Moves studies between states, up to the point where a worker takes over."""
 
 import logging
+from datetime import datetime, timedelta
 
 from sqlalchemy import DateTime, bindparam, case, delete, insert, select, update
 from sqlalchemy.orm import Session
@@ -55,10 +56,11 @@ def is_purged(session: Session, study: Study) -> bool:
     return session.scalar(missing.limit(1)) is not None
 
 
-def close(session: Session, study: Study) -> None:
+def close(session: Session, study: Study, quiet_period: float = 0) -> None:
+    """It queues as of its last image, and so ahead of the studies that came during its quiet period."""
     study.enter(State.ANALYSING)
     audit.record(session, "study.closed", study.study_uid)
-    need_worker(session, study.id, study.route, study.bulk)
+    need_worker(session, study.id, study.route, study.bulk, study.closes_at - timedelta(seconds=quiet_period))
 
 
 def quiet(session: Session) -> list[Study]:
@@ -66,11 +68,12 @@ def quiet(session: Session) -> list[Study]:
     return list(session.scalars(_QUIET, {"now": now()}))
 
 
-def need_worker(session: Session, study_id: int, pipeline: str, bulk: bool) -> None:
+def need_worker(
+    session: Session, study_id: int, pipeline: str, bulk: bool, since: datetime | None = None
+) -> None:
     """A worker that holds the study's job looks for new work before it lets go."""
-    if (
-        not session.connection()
-        .execute(_KEEP_JOB, {"study": study_id, "in_bulk": bulk, "now": now()})
-        .rowcount
-    ):
-        session.connection().execute(_ADD_JOB, {"study_id": study_id, "pipeline": pipeline, "bulk": bulk})
+    connection, since = session.connection(), since or now()
+    if not connection.execute(_KEEP_JOB, {"study": study_id, "in_bulk": bulk, "now": since}).rowcount:
+        connection.execute(
+            _ADD_JOB, {"study_id": study_id, "pipeline": pipeline, "bulk": bulk, "due_at": since}
+        )

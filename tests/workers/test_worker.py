@@ -50,6 +50,17 @@ def test_images_are_assessed_and_results_drafted_before_their_study_closes(worke
     assert rows(worker, Study.state) == [("reported",)]
 
 
+def test_an_assessed_study_is_reported_before_those_that_came_during_its_quiet_period(worker):
+    receive(worker, study(), close=False)
+    worker.work("uc")
+    receive(worker, study(), close=False)
+    with worker.ledger.write() as session:
+        (first := session.get_one(Study, 1)).closes_at = now()
+        studies.close(session, first, quiet_period=30)
+    worker.work("uc")
+    assert rows(worker, Report.study_id) == [(1,)]
+
+
 def test_a_draft_is_dropped_if_another_image_comes(worker):
     first, late = study()
     receive(worker, [first], close=False)
