@@ -19,22 +19,24 @@ TITLES = {
     "paper": "colposcopies, with the five `paper` networks",
 }
 STUDIES_PER_WORKER = {"uc": 2, "colposcopy": 4, "paper": 1}
-INTAKE_ROUNDS = 5
+ROUNDS = 3
+"""The two sides take turns, since a machine's speed drifts."""
 
 
 def backlog(rig, kind, gpu=False):
     workers = fastest_runtime().lanes  # One process a core is the baseline's fastest way through a backlog.
     count = 1 if rig.small else workers * STUDIES_PER_WORKER[kind] * (5 if gpu else 1)
-    studies = [inputs.study(kind, 2 if rig.small else None) for _ in range(count)]
-    with rig.baseline(kind, workers, gpu) as port:
-        plain = 3600 * count / rig.backlog(port, studies)
-    with rig.scopenode(kind, gpu) as node:
-        ours = 3600 * count / rig.backlog(node.port, studies)
-        memory = f"; worker {_peak_megabytes(_worker(node))} MB" if kind == "paper" else ""
+    studies, rounds = [inputs.study(kind, 2 if rig.small else None) for _ in range(count)], []
+    for _ in range(1 if rig.small else ROUNDS):
+        with rig.baseline(kind, workers, gpu) as port:
+            plain = 3600 * count / rig.backlog(port, studies)
+        with rig.scopenode(kind, gpu) as node:
+            rounds.append((3600 * count / rig.backlog(node.port, studies), plain))
+            memory = f"; worker {_peak_megabytes(_worker(node))} MB" if kind == "paper" else ""
     yield (
         f"Backlog of {TITLES[kind]}{', on a GPU' * gpu}",
         "3x" if kind == "paper" and not gpu else "5x",
-        f"{ours / plain:.1f}x: {ours:.0f} studies an hour against {plain:.0f}{memory}",
+        _compared(rounds, "studies an hour") + memory,
     )
 
 
@@ -62,11 +64,11 @@ def wait(rig):
 
 def video(rig):
     seconds = inputs.SCENE_SECONDS * 2 if rig.small else 60
-    clip = inputs.clip(seconds)
+    clips = [inputs.clip(seconds) for _ in range(1 if rig.small else ROUNDS)]
     with rig.scopenode("uc") as node:
-        taken = rig.backlog(node.port, [[clip]])
+        taken = median(rig.backlog(node.port, [[clip]]) for clip in clips)
     yield (
-        f"{seconds} s of H.264 at 1080p, {len(clip.PixelData) / 1e6:.0f} MB",
+        f"{seconds} s of H.264 at 1080p, {len(clips[0].PixelData) / 1e6:.0f} MB",
         "10x real time",
         f"{seconds / taken:.1f}x: {taken:.1f} s, with a quiet period of {QUIET_PERIOD} s",
     )
@@ -78,17 +80,16 @@ def intake(rig):
         orthanc.call("/modalities/sender", {"AET": "PACS", "Host": "127.0.0.1", "Port": 1}, "PUT")
         for senders in 1, 8:
             rounds = []
-            for _ in range(1 if rig.small else INTAKE_ROUNDS):
+            for _ in range(1 if rig.small else ROUNDS):
                 studies = [inputs.study("uc", (16 if rig.small else 400) // senders) for _ in range(senders)]
                 for image in (image for images in studies for image in images):
                     del image.BodyPartExamined, image.StudyDescription
                 files = [rig.saved([images]) for images in studies]
                 rounds.append([images_per_second(port, files) for port in (node.port, orthanc.port)])
-            ours, theirs = map(median, zip(*rounds, strict=True))
             yield (
                 f"Intake with fsync, 1080p stills from {senders} `storescu`",
                 "1x Orthanc",
-                f"{ours / theirs:.2f}x: {ours:.0f} images/s against {theirs:.0f}",
+                _compared(rounds, "images/s"),
             )
 
 
@@ -113,6 +114,15 @@ def images_per_second(port, files):
     senders = [subprocess.Popen(storescu(port, each), env=env) for each in files]
     assert {sender.wait() for sender in senders} == {0}
     return sum(map(len, files)) / (time.perf_counter() - start)
+
+
+def _compared(rounds, unit):
+    """The middle round of our rate and theirs, and the range of the ratios."""
+    rounds = sorted(rounds, key=lambda rates: rates[0] / rates[1])
+    ratios, (ours, theirs) = [ours / theirs for ours, theirs in rounds], rounds[len(rounds) // 2]
+    return (
+        f"{ours / theirs:.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}): {ours:.0f} {unit} against {theirs:.0f}"
+    )
 
 
 def _worker(node):

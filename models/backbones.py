@@ -15,7 +15,6 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional
 
-from models.depthwise import convolve_depthwise
 from models.products import Product
 from models.runtime import DEVICE
 
@@ -79,16 +78,10 @@ class ConvNextTiny(FrozenBackbone):
                 grids.append(self.convolve(f"{name}.1", self.norm(f"{name}.0", grids[-1]), stride=2))
             for block in range(self.depths[stage]):
                 name = f"stages.{stage}.blocks.{block}"
-                mixed = self.mix(f"{name}.conv_dw", grids[-1])
+                mixed = self.convolve(f"{name}.conv_dw", grids[-1], padding=3, groups=self.widths[stage])
                 change = self.perceptron(f"{name}.mlp", self.norm(f"{name}.norm", mixed))
                 grids[-1].addcmul_(change, self.weight(f"{name}.gamma"))
         return [grid.movedim(-1, 1) for stage, grid in enumerate(grids) if stage in blocks]
-
-    def mix(self, name: str, grid: Tensor) -> Tensor:
-        if self.precision != torch.int16:
-            return self.convolve(name, grid, padding=3, groups=grid.shape[-1])
-        weight, bias = self.layer(name)
-        return convolve_depthwise(grid, weight[:, 0].movedim(0, -1), bias)
 
 
 class DinoV2Small(FrozenBackbone):

@@ -38,12 +38,6 @@ class Kernel(threading.local):
         return into
 
 
-def zeros_around(cells: Any) -> Any:
-    """A grid whose channels come last, with zeros beyond its edges."""
-    bounds = [(hl.Expr(), hl.Expr()), (0, cells.dim(1).extent()), (0, cells.dim(2).extent())]
-    return hl.BoundaryConditions.constant_exterior(cells, 0, bounds)
-
-
 def _parameter(example: Tensor | int) -> Any:
     if isinstance(example, Tensor):
         return hl.ImageParam(TYPES[example.dtype], example.dim())

@@ -11,7 +11,7 @@ import halide as hl
 import torch
 from torch import Tensor, nn
 
-from models.kernels import VECTOR, Kernel, zeros_around
+from models.kernels import VECTOR, Kernel
 from models.products import Product
 
 TILE, REACH = 4, 6
@@ -65,7 +65,8 @@ def _spectra(cells: Any, top: Any) -> Any:
     channel, x, y, across, down, picture, lane = (hl.Var() for _ in range(7))
     tile, halfway, spectra = (hl.Func() for _ in range(3))
     place = across, down, picture
-    padded = zeros_around(cells)
+    bounds = [(hl.Expr(), hl.Expr()), (0, cells.dim(1).extent()), (0, cells.dim(2).extent())]
+    padded = hl.BoundaryConditions.constant_exterior(cells, 0, bounds)
 
     tile[channel, x, y, *place] = padded[channel, TILE * across + x - 1, top + TILE * down + y - 1, picture]
     halfway[channel, x, y, *place] = _mixed(OF_INPUT, x, lambda each: tile[channel, each, y, *place])
