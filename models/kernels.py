@@ -5,13 +5,14 @@ Halide counts dimensions from the innermost, so its indices run the other way fr
 
 import threading
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
-import halide as hl
-import torch
 from torch import Tensor
 
-TYPES = {torch.float32: hl.Float(32), torch.int16: hl.Int(16)}
+hl: Any = find_spec("halide") and import_module("halide")
+"""None on the platforms that it has no build for, where torch does all the work."""
 VECTOR = 16
 """Channels are taken in runs of this many."""
 
@@ -40,5 +41,5 @@ class Kernel(threading.local):
 
 def _parameter(example: Tensor | int) -> Any:
     if isinstance(example, Tensor):
-        return hl.ImageParam(TYPES[example.dtype], example.dim())
+        return hl.ImageParam(hl.Float(32) if example.is_floating_point() else hl.Int(16), example.dim())
     return hl.Param(hl.Int(32))

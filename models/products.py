@@ -8,12 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import halide as hl
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from models.kernels import VECTOR, Kernel
+from models.kernels import VECTOR, Kernel, hl
 
 LARGEST = 32_000
 """A little less than 16 bits hold, since rounding can lengthen a row."""
@@ -28,16 +27,16 @@ class Product(nn.Module):
         super().__init__()
         self.outputs, self.inputs = weight.shape[-2:]
         stack = weight.detach().reshape(-1, self.outputs, self.inputs)
+        # A row of weights may be twice as long, if each value still fits: the sums have 32 bits.
         step = torch.maximum(stack.norm(dim=-1) / 2, stack.abs().amax(dim=-1)).clamp(min=1e-30) / LARGEST
         whole = (stack / step[..., None]).round().short().view(len(stack), -1, VECTOR, self.inputs // 2, 2)
         self.pairs, self.step = whole.transpose(2, 3).flatten(3).contiguous(), step
-        self.bias = (
-            torch.zeros(self.outputs) if bias is None else bias.detach().clone()
-        )  # A file's is unaligned.
+        # A copy, since one that lies in a file may be unaligned.
+        self.bias = torch.zeros(self.outputs) if bias is None else bias.detach().clone()
 
     @staticmethod
     def suits(weight: Tensor) -> bool:
-        return weight.is_cpu and not any(size % VECTOR for size in weight.shape[-2:])
+        return bool(hl) and weight.is_cpu and not any(size % VECTOR for size in weight.shape[-2:])
 
     def forward(self, features: Tensor, gelu: bool = False) -> Tensor:
         rows = features.reshape(len(self.step), -1, self.inputs)
@@ -63,15 +62,14 @@ def _multiply(features: Any, pairs: Any, weight_step: Any, bias: Any, gelu: Any)
     step[row, layer] = hl.sqrt(squares[row, layer]) / LARGEST + hl.f32(1e-30)
     scaled = features[column, hl.min(row, last), layer] * (1 / step[row, layer])
     whole[column, row, layer] = hl.i16(hl.i32(hl.round(scaled)))
-    sums[lane, run, row, layer] += hl.i32(whole[2 * pair.y + pair.x, row, layer]) * hl.i32(
-        pairs[2 * lane + pair.x, pair.y, run, layer]
-    )
+    feature, weight = whole[2 * pair.y + pair.x, row, layer], pairs[2 * lane + pair.x, pair.y, run, layer]
+    sums[lane, run, row, layer] += hl.i32(feature) * hl.i32(weight)
     total = sums[column % VECTOR, column // VECTOR, row, layer]
     value = hl.f32(total) * step[row, layer] * weight_step[column, layer] + bias[column]
-    result[column, row, layer] = hl.select(
-        gelu == 1, value * (1 + hl.erf(value * hl.f32(0.5**0.5))) / 2, value
-    )
+    activated = value * (1 + hl.erf(value * hl.f32(0.5**0.5))) / 2
+    result[column, row, layer] = hl.select(gelu == 1, activated, value)
 
+    # The schedule. It changes the order of the work, and no result.
     pairs.dim(0).set_min(0).dim(1).set_stride(2 * VECTOR)
     result.output_buffer().dim(0).set_min(0)
     result.split(column, run, lane, VECTOR, hl.TailStrategy.RoundUp).vectorize(lane)
@@ -80,6 +78,7 @@ def _multiply(features: Any, pairs: Any, weight_step: Any, bias: Any, gelu: Any)
     result.reorder(lane, row, block, run, band, layer).fuse(band, layer, band).parallel(band)
     result.specialize(gelu == 1)
     sums.compute_at(result, block).bound_extent(row, ROWS).vectorize(lane).unroll(row)
+    # The vectorised sum of a pair is one instruction.
     sums.update().reorder(pair.x, lane, row, pair.y).atomic().vectorize(pair.x).vectorize(lane).unroll(row)
     whole.compute_at(result, band).vectorize(column, VECTOR)
     step.compute_at(result, band)

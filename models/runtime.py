@@ -15,6 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from models.kernels import hl
+
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
@@ -32,7 +34,7 @@ def fastest_precision() -> torch.dtype:
         return torch.float16
     if torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
-    return torch.int16 if torch.backends.cpu.get_cpu_capability() == "AVX2" else torch.float32
+    return torch.int16 if hl and torch.backends.cpu.get_cpu_capability() == "AVX2" else torch.float32
 
 
 def keep_freed_memory() -> None:

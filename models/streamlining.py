@@ -12,6 +12,8 @@ from torch.nn.utils import fuse_conv_bn_eval
 from models.products import Product, linear_layer
 from models.winograd import Winograd
 
+RESNETS = "timm.models.resnet"
+
 
 class Streamlinable(nn.Module, ABC):
     @abstractmethod
@@ -64,7 +66,7 @@ def streamlined(network: nn.Module, precision: torch.dtype) -> nn.Module:
     """For inference only. `network` is used up."""
     for parent in list(network.modules()):
         # Only in these does the order of layers say which feeds which.
-        if isinstance(parent, nn.Sequential) or type(parent).__module__ == "timm.models.resnet":
+        if isinstance(parent, nn.Sequential) or type(parent).__module__ == RESNETS:
             for (name, layer), (next_name, next_layer) in pairwise(list(parent.named_children())):
                 if type(layer) is nn.Conv2d and type(next_layer) is nn.BatchNorm2d:
                     parent.set_submodule(name, fuse_conv_bn_eval(layer, next_layer))
@@ -72,6 +74,9 @@ def streamlined(network: nn.Module, precision: torch.dtype) -> nn.Module:
     network.to(memory_format=torch.channels_last)
     if precision in (torch.float16, torch.bfloat16):
         return HalfPrecision(network, precision)
+    families = {type(each).__module__ for each in network.modules()} - {RESNETS}
+    if any(family.startswith("timm.models") for family in families):
+        return network  # Some of these read their layers' weights, so the layers must stay.
     for name, layer in list(network.named_modules()):
         if type(layer) is nn.Linear and precision == torch.int16 and Product.suits(layer.weight):
             network.set_submodule(name, Product(layer.weight, layer.bias))

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import halide as hl
 import torch
 from torch import Tensor, nn
 
-from models.kernels import VECTOR, Kernel
+from models.kernels import VECTOR, Kernel, hl
 from models.products import Product
 
 TILE, REACH = 4, 6
@@ -72,11 +71,9 @@ def _spectra(cells: Any, top: Any) -> Any:
     halfway[channel, x, y, *place] = _mixed(OF_INPUT, x, lambda each: tile[channel, each, y, *place])
     spectra[channel, *place, x, y] = _mixed(OF_INPUT, y, lambda each: halfway[channel, x, each, *place])
 
-    spectra.bound(x, 0, REACH).bound(y, 0, REACH).split(
-        channel, channel, lane, VECTOR, hl.TailStrategy.RoundUp
-    )
-    spectra.reorder(lane, y, x, channel, *place).vectorize(lane).unroll(y)
-    spectra.parallel(down)
+    spectra.bound(x, 0, REACH).bound(y, 0, REACH)
+    spectra.split(channel, channel, lane, VECTOR, hl.TailStrategy.RoundUp).vectorize(lane)
+    spectra.reorder(lane, y, x, channel, *place).unroll(y).parallel(down)
     tile.compute_at(spectra, channel).vectorize(channel)
     halfway.compute_at(spectra, channel).vectorize(channel).unroll(x)
     return spectra

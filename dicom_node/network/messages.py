@@ -96,9 +96,11 @@ class Assembler:
             self.unfinished = None
         return None if self.unfinished else message
 
-    def abandon(self) -> None:
+    def close(self) -> None:
+        """Drops what has come only in part."""
         if self.unfinished:
             self.unfinished.abandon()
+        self.unfinished = None
 
     def _begin(self, context_id: int, syntax: UID) -> Message | None:
         elements, self.command = data_element_generator(BytesIO(self.command), True, True), b""

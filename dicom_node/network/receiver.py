@@ -148,23 +148,18 @@ class Receiver(ThreadingTCPServer):
             self.calls_changed.notify_all()
 
     def _serve(self, call: Call, terms: Terms, peer: Sender | Destination, origin: Origin) -> None:
-        assembler = Assembler(self.reception)
         try:
-            for message in call.accept(terms, assembler):
-                if message.operation != messages.C_CANCEL:
-                    call.answer(terms, message.context_id, self._response(message, peer, origin))
+            with closing(Assembler(self.reception)) as assembler:
+                for message in call.accept(terms, assembler):
+                    if message.operation != messages.C_CANCEL:
+                        call.answer(terms, message.context_id, self._response(message, peer, origin))
         except Exception as error:  # pydicom has no one error for a malformed command.
-            assembler.abandon()
             call.abort()
             if not isinstance(error, OSError):
-                reason = (
-                    error if isinstance(error, ProtocolError) else f"a message is malformed ({cause(error)})"
-                )
-                log.warning("Broke off with %s: %s.", origin.actor, reason)
+                fault = error if isinstance(error, ProtocolError) else f"it is malformed ({cause(error)})"
+                log.warning("Broke off an association with %s: %s.", origin.actor, fault)
             with suppress(SQLAlchemyError):
                 self.reception.record("association.aborted", actor=origin.actor, **origin.detail)
-        else:
-            assembler.abandon()
 
     def _response(self, message: Message, peer: Sender | Destination, origin: Origin) -> bytes:
         match message.operation:

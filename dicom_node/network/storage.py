@@ -10,7 +10,7 @@ from pynetdicom.pdu import P_DATA_TF
 
 from dicom_node.ledger.intake import Origin
 from dicom_node.network.arrival import CANNOT_UNDERSTAND, SUCCESS, Reception
-from dicom_node.network.messages import C_STORE, Assembler, Message
+from dicom_node.network.messages import C_STORE, Assembler, Message, ProtocolError
 
 
 class Storage:
@@ -23,7 +23,7 @@ class Storage:
         self.handlers: list[Any] = [
             (evt.EVT_PDU_RECV, self._divert),
             (evt.EVT_C_STORE, self._store),
-            (evt.EVT_CONN_CLOSE, lambda _: self.assembler.abandon()),
+            (evt.EVT_CONN_CLOSE, lambda _: self.assembler.close()),
         ]
 
     def _divert(self, event: Event) -> None:
@@ -32,7 +32,11 @@ class Storage:
             [context] = (each for each in event.assoc.accepted_contexts if each.context_id == context_id)
             if self.assembler.unfinished and self.assembler.unfinished.arrival:
                 item.presentation_data_value = fragment[:1]
-            message = self.assembler.take(context_id, context.transfer_syntax[0], memoryview(fragment))
+            try:
+                message = self.assembler.take(context_id, context.transfer_syntax[0], memoryview(fragment))
+            except ProtocolError:  # What follows must not be joined to half an image.
+                self.assembler.close()
+                return
             if message and message.operation == C_STORE:
                 self.arrived.append(message)
 

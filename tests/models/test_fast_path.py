@@ -17,6 +17,7 @@ from models.card import BACKBONES, PIPELINES, Architecture, Bundle, reference_fo
 from models.colposcopy.box_sampler import BoxSampler
 from models.encoder import Encoder, TimmReader, public_network
 from models.findings import Finding, Picture
+from models.kernels import hl
 from models.pipeline import load
 from models.runtime import DEVICE, Runtime, fastest_precision
 from models.streamlining import streamlined
@@ -31,7 +32,7 @@ REAL_IMAGES = {"uc": ("colon", 10), "colposcopy": ("annocerv", 38)}
 """A folder, and the step between the images that are taken from it."""
 
 FEATURE_ERRORS = {torch.float32: 1e-4, torch.bfloat16: 0.03, torch.float16: 0.004}
-if DEVICE.type == "cpu":
+if hl and DEVICE.type == "cpu":
     FEATURE_ERRORS[torch.int16] = 0.004
 
 
@@ -127,6 +128,26 @@ def test_a_streamlined_resnet_gives_the_same_features(precision, error):
     for found, expected in zip(fast(pictures), plain(pictures), strict=True):
         assert found.dtype == torch.float32
         assert (found - expected).norm() < error * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["edgenext_xx_small", "eva02_tiny_patch14_224"])
+@torch.no_grad()
+def test_an_encoder_that_reads_its_layers_weights_survives_streamlining(name):
+    encoder = Encoder(Architecture(encoder=name, blocks=(1,), input_size=(224, 224))).eval().to(DEVICE)
+    [expected] = encoder(pictures := torch.rand(1, 3, 224, 224).to(DEVICE))
+    encoder.streamline(fastest_precision())
+    assert (encoder(pictures)[0] - expected).norm() < 0.03 * expected.norm()
+
+
+def test_without_halide_torch_does_the_work():
+    script = (
+        "import sys, torch; sys.modules['halide'] = None\n"
+        "from models import runtime, streamlining\n"
+        "network = torch.nn.Sequential(torch.nn.Conv2d(64, 64, 3, padding=1))\n"
+        "network = streamlining.streamlined(network, torch.float32)\n"
+        "print(runtime.fastest_precision() == torch.int16, *network(torch.ones(1, 64, 8, 8)).shape)"
+    )
+    assert run(sys.executable, "-c", script, check=True).stdout == "False 1 64 8 8\n"
 
 
 @on_a_cpu

@@ -13,6 +13,8 @@ from models.products import Product
 from models.streamlining import Unfolded
 from models.winograd import Winograd
 
+pytest.importorskip("halide")
+
 ERRORS = {torch.float32: 1e-5, torch.int16: 1e-3}
 widths, sides = st.integers(1, 5).map(lambda runs: 16 * runs), st.integers(1, 70)
 
