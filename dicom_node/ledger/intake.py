@@ -22,20 +22,16 @@ _STUDY = select(Study).where(Study.study_uid == bindparam("uid"))
 _TWINS = select(Image).where(Image.sop_instance_uid == bindparam("uid"))
 _ADD_IMAGE = insert(Image)
 _VERDICT = bindparam("verdict", type_=String)
-_JOIN_STUDY = (
-    update(Study)
-    .where(
-        Study.study_uid == bindparam("uid"),
-        Study.patient_id == bindparam("patient"),
-        Study.patient_name == bindparam("name"),
-        Study.bulk <= bindparam("in_bulk"),
-        (Study.route == _VERDICT) | (_VERDICT == "unknown"),
-        (Study.state == State.RECEIVING) | ((Study.state == State.HELD) & (Study.route == "unknown")),
-        ~exists().where(Image.sop_instance_uid == bindparam("image_uid")),
-    )
-    .values(closes_at=bindparam("until"))
-    .returning(Study.id, Study.route, Study.bulk)
+_UNAFFECTED_STUDY = select(Study.id, Study.route, Study.bulk).where(
+    Study.study_uid == bindparam("uid"),
+    Study.patient_id == bindparam("patient"),
+    Study.patient_name == bindparam("name"),
+    Study.bulk <= bindparam("in_bulk"),
+    (Study.route == _VERDICT) | (_VERDICT == "unknown"),
+    (Study.state == State.RECEIVING) | ((Study.state == State.HELD) & (Study.route == "unknown")),
+    ~exists().where(Image.sop_instance_uid == bindparam("image_uid")),
 )
+_KEEP_OPEN = update(Study).where(Study.id == bindparam("study")).values(closes_at=bindparam("until"))
 
 
 @dataclass(frozen=True)
@@ -70,10 +66,10 @@ def admit(
         "name": header.patient_name,
         "verdict": route.verdict,
         "in_bulk": origin.bulk,
-        "until": closes_at,
     }
-    if row := session.connection().execute(_JOIN_STUDY, joining).first():
+    if row := session.connection().execute(_UNAFFECTED_STUDY, joining).first():
         add_image(row.id, None)
+        session.connection().execute(_KEEP_OPEN, {"study": row.id, "until": closes_at})
         if row.route in PIPELINES:
             studies.need_worker(session, row.id, row.route, row.bulk)
         return True

@@ -15,11 +15,12 @@ SETTLED = (State.DELIVERED, State.RETRACTED)
 
 _NOW = bindparam("now", type_=DateTime)
 _QUIET = select(Study).where(Study.state == State.RECEIVING, Study.closes_at <= _NOW).limit(100)
-_RESTING = Job.lease.is_(None) & (Job.due_at > _NOW)
+_SINCE = bindparam("since", type_=DateTime)
+_RESTING = Job.lease.is_(None) & (Job.due_at > _SINCE)
 _KEEP_JOB = (
     update(Job)
     .where(Job.study_id == bindparam("study"))
-    .values(bulk=bindparam("in_bulk"), due_at=case((_RESTING, _NOW), else_=Job.due_at))
+    .values(bulk=bindparam("in_bulk"), due_at=case((_RESTING, _SINCE), else_=Job.due_at))
 )
 _ADD_JOB = insert(Job)
 
@@ -73,7 +74,7 @@ def need_worker(
 ) -> None:
     """A worker that holds the study's job looks for new work before it lets go."""
     connection, since = session.connection(), since or now()
-    if not connection.execute(_KEEP_JOB, {"study": study_id, "in_bulk": bulk, "now": since}).rowcount:
+    if not connection.execute(_KEEP_JOB, {"study": study_id, "in_bulk": bulk, "since": since}).rowcount:
         connection.execute(
             _ADD_JOB, {"study_id": study_id, "pipeline": pipeline, "bulk": bulk, "due_at": since}
         )
