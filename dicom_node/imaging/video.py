@@ -22,7 +22,7 @@ CONTAINERS = {
     "protocol_whitelist": "none",
 }
 DECODING = {"max_pixels": str(MAX_PIXELS)}
-# They cost a quarter more work, and on few cores the models leave none idle.
+# FFmpeg's threads cost a quarter more work, and on few cores the models leave none idle.
 THREADS = "AUTO" if (os.cpu_count() or 1) > 4 else "NONE"
 
 # By the matrix that a stream names (ITU-T H.273). With none, DICOM's YBR_PARTIAL_420 means BT.601.
@@ -103,6 +103,5 @@ def as_rgb(frame: av.VideoFrame, shorter_side: int) -> Pixels:
         format="rgb24",
         src_colorspace=MATRICES.get(frame.colorspace, Colorspace.ITU601),
         interpolation=Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT,
-        threads=1,
     )
     return np.ascontiguousarray(pixels, np.uint8)

@@ -15,7 +15,10 @@ Entry = tuple[Callable[[Session], Any], Future[Any]]
 
 
 class DoubtfulCommitError(Exception):
-    """The commit seemed to fail, for the reason that this is raised from. It may yet have succeeded."""
+    """The commit seemed to fail, and may yet have succeeded."""
+
+    def __init__(self, fault: Exception) -> None:
+        self.fault = fault
 
 
 class Clerk:
@@ -43,14 +46,13 @@ class Clerk:
                     session.expire_all()  # The next may change the same rows, and not through the ORM.
                 committing = True
         except Exception as error:
-            if committing:
-                doubt = DoubtfulCommitError()
-                doubt.__cause__, error = error, doubt
-            for entry in entries:
-                if committing or len(entries) == 1 or isinstance(error, OperationalError):
-                    entry[1].set_exception(error)
+            for work, answer in entries:
+                if committing:
+                    answer.set_exception(DoubtfulCommitError(error))
+                elif len(entries) == 1 or isinstance(error, OperationalError):
+                    answer.set_exception(error)
                 else:  # Only the one at fault shall fail.
-                    self._commit([entry])
+                    self._commit([(work, answer)])
         else:
             for (_, answer), result in zip(entries, results, strict=True):
                 answer.set_result(result)

@@ -121,9 +121,9 @@ class Arrival:
                     session, header, image_route, file, settings.quiet_period, origin
                 )
             )
-        except DoubtfulCommitError as error:
+        except DoubtfulCommitError as doubt:
             self.draft = None  # The file must stay, in case the ledger names it.
-            raise error.__cause__ or error from None
+            raise doubt.fault from None
         self.draft = None
         return (spool.entered if needed else spool.discard)(file.path)
 
