@@ -20,6 +20,8 @@ from tests.support.studies import picture, save, study, uncompressed
 
 RGB = picture("uc", True).pixels[181:300, 240:401]  # Odd sizes, which need padding.
 YBR = convert_color_space(RGB, "RGB", "YBR_FULL")
+INDEXED = Image.fromarray(RGB).quantize(256)
+QUANTISED = np.asarray(INDEXED.convert("RGB"))
 
 
 def error(path, expected=RGB, frame=1):
@@ -64,10 +66,9 @@ def wide(bits):
 
 
 def palette(entry_bits, shift):
-    indexed = Image.fromarray(RGB).quantize(256)
-    image = native(np.asarray(indexed), "PALETTE COLOR")
+    image = native(np.asarray(INDEXED), "PALETTE COLOR")
     for name, table in zip(
-        ["Red", "Green", "Blue"], np.reshape(indexed.getpalette(), (-1, 3)).T, strict=True
+        ["Red", "Green", "Blue"], np.reshape(INDEXED.getpalette(), (-1, 3)).T, strict=True
     ):
         image.add_new(f"{name}PaletteColorLookupTableDescriptor", "US", [256, 0, entry_bits])
         image.add_new(
@@ -109,7 +110,7 @@ CONVERSIONS = [
 def test_dcmtks_lossless_encodings_give_the_same_picture(source, conversion, tmp_path):
     [plain] = save([SOURCES[source]()], tmp_path)
     run(program(conversion[0]), *conversion[1:], plain, tmp_path / "encoded.dcm", check=True)
-    assert error(plain) <= {"YBR": 0.5, "palette": 2}.get(source, 0)
+    assert error(plain, QUANTISED if source == "palette" else RGB) <= (0.5 if source == "YBR" else 0)
     assert error(tmp_path / "encoded.dcm", decode(plain)) == 0
 
 
@@ -173,8 +174,6 @@ FIELD_CASES = {
     ),
     "bits missing": lambda: native(RGB, "RGB", BitsStored=None, HighBit=None, PlanarConfiguration=None),
     "12 high bits": lambda: native(wide(16), "RGB", 16, BitsStored=12, HighBit=15),
-    "8-bit palette": lambda: palette(8, 0),
-    "8-bit colours in 16-bit entries": lambda: palette(16, 0),
 }
 
 
@@ -183,6 +182,12 @@ def test_odd_encodings_and_wrong_headers_give_the_same_picture(case, tmp_path):
     [path] = save([FIELD_CASES[case]()], tmp_path)
     assert error(path) < 2.5
     assert (read_header(path).Rows, read_header(path).Columns) == RGB.shape[:2]
+
+
+@pytest.mark.parametrize("entry_bits", [8, 16])
+def test_a_palette_of_8_bit_colours_gives_the_quantised_picture(entry_bits, tmp_path):
+    [path] = save([palette(entry_bits, 0)], tmp_path)
+    assert error(path, QUANTISED) == 0
 
 
 @pytest.mark.parametrize("conversion", ["+ti", "+te"])
