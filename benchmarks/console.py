@@ -14,10 +14,21 @@ from pathlib import Path
 
 from sqlalchemy import insert, text
 
-from dicom_node.ledger import bundle_store
-from dicom_node.ledger.findings import Conclusion, Particulars, ReportedFrame
-from dicom_node.ledger.reviews import Review
-from dicom_node.ledger.tables import AuditEvent, Delivery, Image, Report, Result, State, Study, now
+from dicom_node.ledger.registry import bundle_store
+from dicom_node.ledger.studies.findings import Particulars
+from dicom_node.ledger.tables import (
+    AuditEvent,
+    Conclusion,
+    Delivery,
+    Image,
+    Report,
+    ReportedFrame,
+    Result,
+    Review,
+    State,
+    Study,
+    now,
+)
 from models.findings import Box, Finding
 from tests.support import servers
 from tests.support.consoles import Console

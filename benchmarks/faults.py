@@ -27,9 +27,9 @@ from redis import Redis, RedisError
 from sqlalchemy import func, select
 from sqlalchemy.exc import SQLAlchemyError
 
-from dicom_node.cli import protect_patient_data
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import AuditEvent, Image, Job, Study
+from dicom_node.logs import protect_patient_data
 from dicom_node.settings import Settings
 from tests.support import servers
 from tests.support.programs import BIN, children, free_port, program, run, wait_for, wait_for_port

@@ -10,7 +10,7 @@ import numpy as np
 from tests.support import clips
 from tests.support.studies import picture
 from training.colposcopy.generate import Lesion, photograph
-from training.wrapping import as_study
+from training.synthetic.wrapping import as_study
 
 STILLS = {"uc": 40, "colposcopy": 6, "paper": 6}
 """In a usual study of each kind. `paper` is a colposcopy with both stains, for the full-size networks."""

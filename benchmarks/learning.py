@@ -11,13 +11,13 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from benchmarks import inputs
-from models.encoder import Encoder, fuse
+from models.nets.encoder import Encoder, fuse
 from models.pipeline import pipeline_type
 from models.runtime import DEVICE
-from training.feed import Feed
-from training.loop import optimise
-from training.manifest import Sample
-from training.pictures import picture_of
+from training.data.manifest import Sample
+from training.data.pictures import picture_of
+from training.fit.feed import Feed
+from training.fit.loop import optimise
 from training.recipe import Recipe
 
 IMAGES = 12

@@ -15,10 +15,10 @@ from sqlalchemy import insert, text
 from benchmarks import inputs
 from benchmarks.faults import Hospital, Traffic
 from benchmarks.serving import images_per_second
-from dicom_node.cli import protect_patient_data
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import AuditEvent, Delivery, Image, Job, Report, Result, Study, now
+from dicom_node.logs import protect_patient_data
 from dicom_node.settings import Settings
 from tests.support import servers
 from tests.support.programs import free_port, memory_kib, wait_for

@@ -20,7 +20,7 @@ from pydicom.uid import ComprehensiveSRStorage, SegmentationStorage
 from pynetdicom import ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts, build_context, evt
 from pynetdicom.status import Status
 
-from dicom_node.network import dimse
+from dicom_node.network.clients.association import TUNING, application_entity
 from dicom_node.results import codes
 from models.card import Bundle
 from models.findings import Clinical, Finding, Picture
@@ -45,10 +45,10 @@ def receive():
         timers[folder].start()
         return Status.SUCCESS
 
-    entity = dimse.application_entity("SCOPENODE")
+    entity = application_entity("SCOPENODE")
     for context in AllStoragePresentationContexts:
         entity.add_supported_context(context.abstract_syntax, ALL_TRANSFER_SYNTAXES)
-    entity.start_server(("127.0.0.1", settings.port), evt_handlers=[dimse.TUNING, (evt.EVT_C_STORE, store)])
+    entity.start_server(("127.0.0.1", settings.port), evt_handlers=[TUNING, (evt.EVT_C_STORE, store)])
 
 
 @cache
@@ -74,8 +74,8 @@ def analyse(folder):
     results.append(report(images, found))
 
     contexts = [build_context(each) for each in (SegmentationStorage, ComprehensiveSRStorage)]
-    association = dimse.application_entity("SCOPENODE").associate(
-        "127.0.0.1", settings.pacs_port, contexts, "PACS", evt_handlers=[dimse.TUNING]
+    association = application_entity("SCOPENODE").associate(
+        "127.0.0.1", settings.pacs_port, contexts, "PACS", evt_handlers=[TUNING]
     )
     for result in results:
         association.send_c_store(result)

@@ -15,7 +15,7 @@ from benchmarks import inputs
 from benchmarks.rig import CORES
 from dicom_node.results.writer import write_results
 from models.findings import Clinical
-from models.products import Product
+from models.nets.products import Product
 from models.runtime import DEVICE, fastest_precision, fastest_runtime
 from workers.analyst import Analyst, AssessedImage, pictures
 

@@ -2,37 +2,38 @@
 
 import atexit
 import gc
-import logging
-import os
 import pkgutil
-import warnings
 from typing import Any
 
 import click
 
 from dicom_node import __version__
 from dicom_node.errors import UserError
+from dicom_node.logs import protect_patient_data
 
 COMMANDS = {
-    "demo": ("training.demo:demo", "Send studies through a node and a small PACS."),
-    "init": ("dicom_node.init:init", "Write a commented settings file."),
-    "doctor": ("dicom_node.doctor:doctor", "Check the set-up, and say how to mend it."),
-    "serve": ("dicom_node.serve:serve", "Receive studies, analyse them and deliver the results."),
-    "analyze": ("workers.analyze:analyze", "Analyse DICOM files, with no server."),
-    "pull": ("dicom_node.pull:pull", "Fetch studies from the PACS, behind live work."),
-    "status": ("dicom_node.ledger.cli:status", "Show studies and their states."),
-    "route": ("dicom_node.ledger.cli:route", "Release a held study to a pipeline."),
-    "retry": ("dicom_node.ledger.cli:retry", "Analyse or deliver a study again."),
-    "retract": ("dicom_node.ledger.cli:retract", "Withdraw wrong or superseded results."),
-    "clinical": ("dicom_node.ledger.cli:clinical", "Import HPV, cytology, zone and histology."),
-    "users": ("dicom_node.console.users:users", "Manage the console's logins and API tokens."),
-    "backup": ("dicom_node.backup:backup", "Write or restore a backup of the ledger and its files."),
-    "audit": ("dicom_node.ledger.audit_cli:audit", "Search, export and verify the audit log."),
-    "models": ("training.bundle_cli:models", "Install, validate, activate and roll back models."),
-    "dataset": ("training.cli:dataset", "Export, check, import and generate data sets."),
-    "evaluate": ("training.cli:evaluate", "Measure a bundle, and write a page about it."),
-    "experiment": ("training.cli:experiment", "Compare the order-guided UC method with its baselines."),
-    "train": ("training.cli:train", "Train a bundle on labelled images."),
+    "demo": ("training.demo.command:demo", "Send studies through a node and a small PACS."),
+    "init": ("dicom_node.commands.init:init", "Write a commented settings file."),
+    "doctor": ("dicom_node.commands.doctor:doctor", "Check the set-up, and say how to mend it."),
+    "serve": ("dicom_node.commands.serve:serve", "Receive studies, analyse them and deliver the results."),
+    "analyze": ("workers.offline.analyze:analyze", "Analyse DICOM files, with no server."),
+    "pull": ("dicom_node.commands.pull:pull", "Fetch studies from the PACS, behind live work."),
+    "status": ("dicom_node.commands.status:status", "Show studies and their states."),
+    "route": ("dicom_node.commands.studies:route", "Release a held study to a pipeline."),
+    "retry": ("dicom_node.commands.studies:retry", "Analyse or deliver a study again."),
+    "retract": ("dicom_node.commands.studies:retract", "Withdraw wrong or superseded results."),
+    "clinical": ("dicom_node.commands.clinical:clinical", "Import HPV, cytology, zone and histology."),
+    "users": ("dicom_node.commands.users:users", "Manage the console's logins and API tokens."),
+    "backup": ("dicom_node.commands.backup:backup", "Write or restore a backup of the ledger and its files."),
+    "audit": ("dicom_node.commands.audit:audit", "Search, export and verify the audit log."),
+    "models": ("training.commands.bundles:models", "Install, validate, activate and roll back models."),
+    "dataset": ("training.commands.learning:dataset", "Export, check, import and generate data sets."),
+    "evaluate": ("training.commands.learning:evaluate", "Measure a bundle, and write a page about it."),
+    "experiment": (
+        "training.commands.learning:experiment",
+        "Compare the order-guided UC method with its baselines.",
+    ),
+    "train": ("training.commands.learning:train", "Train a bundle on labelled images."),
 }
 
 
@@ -65,11 +66,3 @@ def main() -> None:
     # Looking for garbage among the libraries' own objects would add a second to a command that loads torch.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
-
-
-def protect_patient_data() -> None:
-    """Keep new files private, and silence the DICOM libraries, whose messages quote header values."""
-    os.umask(0o077)
-    for library in "pydicom", "pynetdicom":
-        logging.getLogger(library).setLevel(logging.CRITICAL + 1)
-        warnings.filterwarnings("ignore", module=library)

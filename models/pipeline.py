@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from models.card import WEIGHTS_FILE, Architecture, Bundle, BundleError, Figure, PipelineName
-from models.encoder import Encoder, fuse, pictures_of, tissue_mean, tissue_of
 from models.findings import (
     NOTHING_ASSESSED,
     WORKING_SIZE,
@@ -23,9 +22,10 @@ from models.findings import (
     Pixels,
     Summary,
 )
+from models.nets.encoder import Encoder, fuse, pictures_of, tissue_mean, tissue_of
+from models.nets.streamlining import Streamlinable
 from models.runtime import DEVICE, fastest_precision, fastest_runtime, return_freed_memory
 from models.screen import Screen
-from models.streamlining import Streamlinable
 from models.view import View, cut
 
 

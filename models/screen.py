@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from models.card import Architecture
-from models.encoder import Encoder
+from models.nets.encoder import Encoder
 
 PROTOTYPES = 12
 

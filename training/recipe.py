@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from dicom_node.errors import UserError
-from dicom_node.toml_file import explaining_faults, read_toml
+from dicom_node.settings.toml_file import explaining_faults, read_toml
 from models.card import BACKBONES, Architecture, Label, PipelineName, Section, Source
 
 Augmentation = Literal["none", "rotation", "weak", "colour", "device"]

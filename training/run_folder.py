@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dicom_node.errors import UserError
 from models.card import file_sha256
-from training.manifest import Sample
+from training.data.manifest import Sample
 
 
 def hashes_of(samples: Sequence[Sample]) -> list[str]:

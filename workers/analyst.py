@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pydicom import Dataset
 
-from dicom_node.imaging import clinical
+from dicom_node.clinical import records
 from dicom_node.imaging.frames import open_frames, read_header
-from dicom_node.imaging.header import caption, captured_at, number, text
+from dicom_node.imaging.headers import caption, captured_at, number, text
 from dicom_node.imaging.samples import DecodeError
 from dicom_node.imaging.sampling import sample
 from dicom_node.results.assessment import FrameAssessment, Still, StudyAssessment
@@ -105,7 +105,7 @@ class Analyst:
         """`exported` values, from a laboratory, override those in the headers."""
         stills = in_capture_order(images)
         outcomes = [still.outcome for still in stills]
-        known = clinical.combined(clinical.from_headers(still.header for still in stills), exported)
+        known = records.combined(records.from_headers(still.header for still in stills), exported)
         summary = self.model.summarise(outcomes, known) if self.model else Summary(NOTHING_ASSESSED, outcomes)
         kept = dict(self._recent)
         stills = [

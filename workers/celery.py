@@ -12,10 +12,10 @@ from celery import Celery, signals
 from kombu.exceptions import KombuError
 from sqlalchemy.exc import SQLAlchemyError
 
-from dicom_node.cli import protect_patient_data
+from dicom_node.errors import cause
 from dicom_node.ledger import broker, heartbeats
-from dicom_node.ledger.database import cause
-from dicom_node.service import Duty
+from dicom_node.logs import protect_patient_data
+from dicom_node.periodic import PeriodicTask
 from dicom_node.settings import Settings
 from models.card import PIPELINES, PipelineName
 from workers.worker import Worker
@@ -47,7 +47,9 @@ def work(pipeline: PipelineName) -> None:
 def load_models(**_: Any) -> None:
     """Before the first study, and after any fork."""
     served = [pipeline for pipeline in PIPELINES if pipeline in app.amqp.queues.consume_from]
-    Duty("The worker's heartbeat", partial(worker.beat, served), heartbeats.INTERVAL_SECONDS).start(stopping)
+    PeriodicTask("The worker's heartbeat", partial(worker.beat, served), heartbeats.INTERVAL_SECONDS).start(
+        stopping
+    )
     with suppress(SQLAlchemyError):  # They are then loaded for the first study.
         for pipeline in served:
             worker.analyst(pipeline)

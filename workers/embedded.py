@@ -9,7 +9,7 @@ from typing import Any
 from celery import signals
 from celery.exceptions import SecurityWarning
 
-from dicom_node.serve import start_logging
+from dicom_node.logs import start_logging
 
 
 def exit_with_node() -> None:

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from dicom_node.ledger import audit, clinical, findings, reports
-from dicom_node.ledger.jobs import Lease
-from dicom_node.ledger.shadow import follow_report
+from dicom_node.ledger import audit
+from dicom_node.ledger.registry.shadow import follow_report
 from dicom_node.ledger.spool import Spool
+from dicom_node.ledger.studies import clinical, findings, reports
+from dicom_node.ledger.studies.jobs import Lease
 from dicom_node.ledger.tables import Image, Report, Result, State, Study
 from dicom_node.results.assessment import FRAMES, StudyAssessment
 from dicom_node.results.writer import write_results
 from models.findings import Clinical
-from workers import roster
+from workers import model_cache
 from workers.analyst import Analyst, AssessedImage
-from workers.roster import Standing
+from workers.model_cache import Standing
 
 ACTOR = "worker"
 DRAFT_SECONDS = 60
@@ -107,7 +108,7 @@ def inputs_of(session: Session, study: Study, analyst: Analyst) -> Inputs:
             for row in session.execute(images.filter_by(study_id=study.id, conflict=None).order_by(Image.id))
         ],
         clinical.on_file(session, study),
-        roster.standing(session, analyst.pipeline),
+        model_cache.standing(session, analyst.pipeline),
         session.scalar(select(func.count()).where(Report.study_id == study.id)),
     )
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from sqlalchemy import select, update
 
-from dicom_node.ledger import bundles, clinical, jobs, shadow
-from dicom_node.ledger.bundles import ShadowRun
-from dicom_node.ledger.database import cause
-from dicom_node.ledger.tables import Image, Study, now
+from dicom_node.errors import cause
+from dicom_node.ledger.registry import bundles, shadow
+from dicom_node.ledger.studies import clinical, jobs
+from dicom_node.ledger.tables import Image, ShadowRun, Study, now
 from dicom_node.results.assessment import FRAMES, StudyAssessment
 from models.card import PipelineName
 from workers.analyst import BATCH_SIZE, AssessedImage
-from workers.roster import Roster
+from workers.model_cache import ModelCache
 
 LEASE = timedelta(minutes=5)
 MAX_ATTEMPTS = 2
@@ -23,18 +23,18 @@ MAX_ATTEMPTS = 2
 log = logging.getLogger(__name__)
 
 
-def work(roster: Roster, pipeline: PipelineName) -> bool:
+def work(models: ModelCache, pipeline: PipelineName) -> bool:
     """Compare the two bundles on one study. Returns whether there was one."""
-    with roster.ledger.read() as session:
+    with models.ledger.read() as session:
         if not shadow.due(session, pipeline, limit=1):
             return False
-    with roster.ledger.write() as session:
+    with models.ledger.write() as session:
         candidate, waiting = bundles.in_shadow(session, pipeline), shadow.due(session, pipeline, limit=1)
         if not candidate or not waiting:
             return False
         run = session.get_one(ShadowRun, (candidate.checksum, waiting[0][0]))
         run.due_at, run.attempts = now() + LEASE, run.attempts + 1
-    trial = Trial(roster, pipeline, run)
+    trial = Trial(models, pipeline, run)
     try:
         outcome = trial.outcome()
     except Exception as error:  # A candidate's failure is a finding, and must not disturb live work.
@@ -47,24 +47,24 @@ def work(roster: Roster, pipeline: PipelineName) -> bool:
 
 @dataclass(frozen=True)
 class Trial:
-    roster: Roster
+    models: ModelCache
     pipeline: PipelineName
     run: ShadowRun
 
     def outcome(self) -> dict[str, Any]:
         """The run's new values."""
-        roster, run, spool = self.roster, self.run, self.roster.settings.spool
+        models, run, spool = self.models, self.run, self.models.settings.spool
         if run.attempts > MAX_ATTEMPTS:
             return {"fault": "the worker stopped"}
-        with roster.ledger.read() as session:
+        with models.ledger.read() as session:
             images = session.scalars(select(Image).filter_by(study_id=run.study_id, conflict=None)).all()
             exported = clinical.on_file(session, session.get_one(Study, run.study_id))
-        active, _ = roster.active(self.pipeline)
+        active, _ = models.active(self.pipeline)
         if any(image.purged for image in images):
             return {"fault": "its images were purged"}
         if {run.against} != {active.checksum, *(image.bundle_checksum for image in images)}:
             return {"fault": "the study or the active bundle changed first"}
-        candidate = roster.analyst(self.pipeline, run.checksum)
+        candidate = models.analyst(self.pipeline, run.checksum)
         if candidate.fault:
             return {"fault": candidate.fault}
 
@@ -85,11 +85,11 @@ class Trial:
         """Unless a new report has queued the study again, or another worker has taken it."""
         run = self.run
         mine = update(ShadowRun).filter_by(checksum=run.checksum, study_id=run.study_id, due_at=run.due_at)
-        with self.roster.ledger.write() as session:
+        with self.models.ledger.write() as session:
             session.execute(mine.values(values))
 
     def _live_work_waits(self) -> bool:
-        with self.roster.ledger.read() as session:
+        with self.models.ledger.read() as session:
             return bool(jobs.due(session, self.pipeline, limit=1))
 
 

@@ -12,18 +12,20 @@ from datetime import timedelta
 from sqlalchemy import Select, select, update
 from sqlalchemy.orm import Session
 
-from dicom_node.ledger import audit, heartbeats, jobs
-from dicom_node.ledger.database import Ledger, cause
-from dicom_node.ledger.jobs import Lease, LeaseLostError
+from dicom_node.errors import cause
+from dicom_node.ledger import audit, heartbeats
+from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.spool import Spool
+from dicom_node.ledger.studies import jobs
+from dicom_node.ledger.studies.jobs import Lease, LeaseLostError
 from dicom_node.ledger.tables import Image, Job, State, Study, now
 from dicom_node.results.assessment import FRAMES
 from dicom_node.settings import Settings
 from models.card import PipelineName
-from workers import roster, shadow
+from workers import model_cache, shadow
 from workers.analyst import BATCH_SIZE, Analyst
+from workers.model_cache import ModelCache
 from workers.reporter import ACTOR, Reporter, inputs_of
-from workers.roster import Roster
 
 DRAFTING_LEAD = timedelta(seconds=0.7)
 
@@ -34,23 +36,23 @@ class Worker:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.ledger, self.spool = Ledger(settings, create=True), Spool(settings.spool)
-        self.roster, self.reporter = Roster(settings, self.ledger), Reporter(self.spool)
+        self.models, self.reporter = ModelCache(settings, self.ledger), Reporter(self.spool)
 
     def analyst(self, pipeline: PipelineName) -> Analyst:
-        return self.roster.active(pipeline)[0]
+        return self.models.active(pipeline)[0]
 
     def beat(self, pipelines: Iterable[PipelineName]) -> None:
         with self.ledger.write() as session:
-            serving: dict[str, str] = {each: self.roster.state(session, each) for each in pipelines}
+            serving: dict[str, str] = {each: self.models.state(session, each) for each in pipelines}
             heartbeats.beat(session, f"{socket.gethostname()}:{os.getpid()}", serving)
 
     def work(self, pipeline: PipelineName) -> bool:
         """Attend to one study. Returns whether there was one."""
-        if self.roster.stands_aside(pipeline):
+        if self.models.stands_aside(pipeline):
             return False
         lease = jobs.claim(self.ledger, pipeline)
         if lease is None:
-            return shadow.work(self.roster, pipeline)
+            return shadow.work(self.models, pipeline)
         with lease.kept_alive(), suppress(LeaseLostError):
             try:
                 self._attend(lease, pipeline)
@@ -65,7 +67,7 @@ class Worker:
     def _attend(self, lease: Lease, pipeline: PipelineName) -> None:
         """Assess what has arrived, and report if the study has closed. Images may arrive at any step."""
         while True:
-            analyst, standing = self.roster.active(pipeline)
+            analyst, standing = self.models.active(pipeline)
             with lease.write() as (session, job, study):
                 waiting = session.scalars(_unassessed(study, analyst).limit(BATCH_SIZE)).all()
                 if (
@@ -74,7 +76,7 @@ class Worker:
                     and not _is_about_to_close(session, job, study)
                 ):
                     return _leave(session, job, study)
-                if analyst.fault and roster.another_can_serve(session, pipeline):
+                if analyst.fault and model_cache.another_can_serve(session, pipeline):
                     return jobs.put_back(job)
                 if job.bulk and jobs.live_work_waits(session, pipeline):
                     return jobs.put_back(job)

@@ -17,7 +17,6 @@ from starlette.exceptions import HTTPException
 
 from dicom_node import __version__
 from dicom_node.console import pages, stow
-from dicom_node.console.access import VIEW_SECONDS, Recent
 from dicom_node.console.api import (
     accounts,
     actions,
@@ -30,13 +29,15 @@ from dicom_node.console.api import (
     review,
     studies,
 )
-from dicom_node.console.guard import Guard
+from dicom_node.console.auth.access import VIEW_SECONDS, Recent
+from dicom_node.console.auth.guard import Guard
 from dicom_node.console.metrics import Metrics
 from dicom_node.console.rendering import render
-from dicom_node.ledger.database import Ledger, cause
+from dicom_node.errors import cause
+from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.tables import Study
-from dicom_node.network.arrival import Reception
+from dicom_node.network.ingest import Ingest
 from dicom_node.settings import Settings
 
 DESCRIPTION = (
@@ -56,7 +57,7 @@ def create_app(settings: Settings, ledger: Ledger, spool: Spool) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.settings, app.state.ledger, app.state.spool = settings, ledger, spool
-    app.state.reception = Reception(settings, ledger, spool)
+    app.state.ingest = Ingest(settings, ledger, spool)
     app.state.views, app.state.failures = Recent(VIEW_SECONDS), Recent(login.THROTTLE_SECONDS)
     app.include_router(_monitoring(settings, ledger))
     for part in studies, pictures, actions, review, clinical, models, quality, health, accounts, login:

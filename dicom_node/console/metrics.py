@@ -11,8 +11,9 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from dicom_node import __version__
-from dicom_node.ledger import audit, bundles, heartbeats
+from dicom_node.ledger import audit, heartbeats
 from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.registry import bundles
 from dicom_node.ledger.tables import AuditEvent, Delivery, Job, State, Study, now
 from dicom_node.settings import Settings
 from models.card import PIPELINES

@@ -8,14 +8,14 @@ from urllib.parse import urlencode
 from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import RedirectResponse
 
-from dicom_node.console.access import Administrator, Anyone, Reviewer, Viewer
 from dicom_node.console.api import Id, accounts, health, models, quality, review, studies
 from dicom_node.console.api.clinical import Sender
 from dicom_node.console.api.studies import GROUPS, Search
+from dicom_node.console.auth.access import Administrator, Anyone, Reviewer, Viewer
 from dicom_node.console.reference import operations
 from dicom_node.console.rendering import render
-from dicom_node.ledger.accounts import Role
-from dicom_node.ledger.reviews import QUESTIONS
+from dicom_node.ledger.review.reviews import QUESTIONS
+from dicom_node.ledger.tables.accounts import Role
 from models.card import PipelineName
 from models.findings import Cytology, Hpv, Zone
 

@@ -9,7 +9,7 @@ from fastapi.responses import HTMLResponse
 from markupsafe import Markup, escape
 
 from dicom_node import __version__
-from dicom_node.console.access import Visitor
+from dicom_node.console.auth.access import Visitor
 from dicom_node.results import codes
 from models.findings import percent
 

@@ -13,9 +13,9 @@ from sqlalchemy import select
 from dicom_node.console import address
 from dicom_node.console.app import create_app
 from dicom_node.errors import UserError
-from dicom_node.ledger.accounts import Account
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.spool import Spool
+from dicom_node.ledger.tables import Account
 from dicom_node.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def _certificate(settings: Settings) -> tuple[Path | None, Path | None]:
     if settings.http_certificate or not address.is_encrypted(settings):
         return settings.http_certificate, settings.http_private_key
 
-    from dicom_node.console.certificate import self_signed
+    from dicom_node.console.auth.certificate import self_signed
 
     certificate, key, fingerprint = self_signed(settings)
     log.warning(

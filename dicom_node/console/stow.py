@@ -6,11 +6,11 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from dicom_node.console.access import Visitor, allowed
-from dicom_node.ledger.intake import Origin
-from dicom_node.network.arrival import OUT_OF_RESOURCES, Receipt, Reception
+from dicom_node.console.auth.access import Visitor, allowed
+from dicom_node.imaging.headers import dataset
+from dicom_node.ledger.studies.intake import Origin
+from dicom_node.network.ingest import OUT_OF_RESOURCES, Ingest, Receipt
 from dicom_node.network.multipart import BodyError, MediaTypeError, Parts
-from dicom_node.results.content import dataset
 
 router = APIRouter(prefix="/dicomweb", tags=["DICOMweb"])
 Sender = Annotated[Visitor, allowed("send images")]
@@ -29,10 +29,10 @@ async def store_instances_of_study(request: Request, visitor: Sender, study_uid:
 
 
 async def _store(request: Request, visitor: Visitor, study_uid: str | None) -> Response:
-    reception: Reception = request.app.state.reception
+    ingest: Ingest = request.app.state.ingest
     origin = Origin(visitor.actor, detail={"address": visitor.address})
     try:
-        with Parts(reception, origin, request.headers.get("Content-Type", ""), study_uid) as parts:
+        with Parts(ingest, origin, request.headers.get("Content-Type", ""), study_uid) as parts:
             async for chunk in request.stream():
                 await run_in_threadpool(parts.write, chunk)
     except (BodyError, ClientDisconnect) as error:

@@ -13,7 +13,7 @@ from pydicom import Dataset, uid
 from pydicom.pixels import get_decoder
 
 from dicom_node.imaging import codestreams
-from dicom_node.imaging.header import MAX_FRAMES, frame_count, number, text
+from dicom_node.imaging.headers import MAX_FRAMES, frame_count, number, text
 from dicom_node.imaging.image_file import ImageFile, Span, open_image
 from dicom_node.imaging.samples import DecodeError, Samples, reduction
 from models.findings import WORKING_SIZE, Pixels

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from pydicom import Dataset, FileMetaDataset, uid
 from pydicom.filereader import read_dataset, read_preamble
 
-from dicom_node.imaging.header import MAX_FRAMES, HeaderError, text
+from dicom_node.imaging.headers import MAX_FRAMES, HeaderError, text
 
 MAX_BYTES = 32 * 10**9
 MAX_HEADER_BYTES = 16 * 10**6

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from pydicom import Dataset
 
-from dicom_node.imaging.header import text
+from dicom_node.imaging.headers import text
 from dicom_node.settings import Rule
 from models.card import PipelineName
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dicom_node.imaging.frames import Frames
-from dicom_node.imaging.header import frame_count, number, text
+from dicom_node.imaging.headers import frame_count, number, text
 from dicom_node.imaging.samples import DecodeError
 from models.findings import Pixels
 

@@ -11,7 +11,7 @@ import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import Colorspace, Interpolation
 
-from dicom_node.imaging.header import MAX_FRAMES
+from dicom_node.imaging.headers import MAX_FRAMES
 from dicom_node.imaging.samples import MAX_PIXELS, DecodeError, reduction
 from models.findings import Pixels
 

@@ -5,29 +5,19 @@ import re
 import secrets
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import cache
-from typing import Literal, get_args
 
 from argon2 import PasswordHasher
 from argon2.exceptions import VerificationError
-from sqlalchemy import ForeignKey, String, delete, select
-from sqlalchemy.orm import Mapped, Session, mapped_column, relationship
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit
-from dicom_node.ledger.tables import Base, now
+from dicom_node.ledger.tables import Account, Credential, now
+from dicom_node.ledger.tables.accounts import Kind, Role
 
-Role = Literal["viewer", "reviewer", "administrator", "sender"]
-Right = Literal["view", "review", "administer", "send images", "send clinical data"]
-Kind = Literal["session", "token", "link"]
-
-RIGHTS: dict[Role, set[Right]] = {
-    "viewer": {"view"},
-    "reviewer": {"view", "review", "send clinical data"},
-    "administrator": set(get_args(Right)),
-    "sender": {"send images", "send clinical data"},
-}
 LINK_LIFETIME = timedelta(hours=24)
 TOKEN_DAYS = 365
 PASSWORD_LENGTHS = range(12, 201)
@@ -35,48 +25,6 @@ PASSWORD_LENGTHS = range(12, 201)
 # One of OWASP's settings for Argon2id. Always on one thread, as the allocator keeps that memory for each.
 _HASHER = PasswordHasher(time_cost=3, memory_cost=12 * 1024, parallelism=1)
 _hashing = ThreadPoolExecutor(1)
-
-
-class Account(Base):
-    __tablename__ = "account"
-
-    name: Mapped[str] = mapped_column(primary_key=True)
-    role: Mapped[Role] = mapped_column(String)
-    password_hash: Mapped[str | None]
-
-    credentials: Mapped[list["Credential"]] = relationship(back_populates="account", cascade="all, delete")
-
-    @property
-    def actor(self) -> str:
-        return f"account {self.name}"
-
-    @property
-    def access(self) -> str:
-        """How it can log in, in words."""
-        ways = ["password"] if self.password_hash else []
-        for each in self.credentials:
-            if each.kind != "session":
-                ways.append(
-                    f"{each.kind} {'until' if each.expires_at > now() else 'expired'} {each.expires_at:%F}"
-                )
-        return ", ".join(ways) or "no password or token"
-
-    def may(self, right: Right) -> bool:
-        return right in RIGHTS[self.role]
-
-
-class Credential(Base):
-    """A browser's session, an API token, or a link that logs in once."""
-
-    __tablename__ = "credential"
-
-    sha256: Mapped[str] = mapped_column(primary_key=True)
-    account_name: Mapped[str] = mapped_column(ForeignKey("account.name"), index=True)
-    kind: Mapped[Kind] = mapped_column(String)
-    issued_at: Mapped[datetime] = mapped_column(default=now)
-    expires_at: Mapped[datetime]
-
-    account: Mapped[Account] = relationship(back_populates="credentials", lazy="joined")
 
 
 def plain_name(typed: str) -> str:

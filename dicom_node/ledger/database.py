@@ -12,7 +12,7 @@ from sqlalchemy import URL, create_engine, event, func, make_url, select, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
-from dicom_node.errors import UserError
+from dicom_node.errors import UserError, cause
 from dicom_node.settings import Settings
 
 MIGRATIONS = Path(__file__).parent / "migrations"
@@ -100,15 +100,6 @@ class Ledger:
                 raise UserError(
                     f"A newer ScopeNode wrote the database {self.engine.url}. Upgrade this one."
                 ) from error
-
-
-def cause(error: Exception) -> str:
-    """An error in a few words that are safe to log: other messages may quote a header."""
-    if isinstance(error, DBAPIError):
-        return str(error.orig).partition("\n")[0]
-    if isinstance(error, OSError) and error.strerror:
-        return error.strerror
-    return type(error).__name__
 
 
 def _make_durable(connection: Any, _: object) -> None:

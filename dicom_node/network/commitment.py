@@ -9,15 +9,14 @@ from pynetdicom import build_context, evt
 from pynetdicom.dimse_messages import N_EVENT_REPORT_RSP
 from pynetdicom.events import Event
 
-from dicom_node.imaging.header import items, number, text
-from dicom_node.ledger import outbox
+from dicom_node.imaging.headers import dataset, items, number, text
 from dicom_node.ledger.database import Ledger
-from dicom_node.ledger.outbox import Refusal
-from dicom_node.network.dimse import associated
-from dicom_node.network.link import UnavailableError
-from dicom_node.peers import Destination
-from dicom_node.results.content import dataset
+from dicom_node.ledger.studies import outbox
+from dicom_node.ledger.studies.outbox import Refusal
+from dicom_node.network.clients.association import associated
+from dicom_node.network.clients.base import UnavailableError
 from dicom_node.settings import Settings
+from dicom_node.settings.peers import Destination
 
 PUSH_MODEL, WELL_KNOWN_INSTANCE = UID("1.2.840.10008.1.20.1"), UID("1.2.840.10008.1.20.1.1")
 REQUEST_COMMITMENT = 1

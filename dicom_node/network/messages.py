@@ -9,8 +9,8 @@ from pydicom.filereader import data_element_generator, read_dataset
 from pydicom.uid import UID
 
 from dicom_node.imaging.image_file import MAX_HEADER_BYTES
-from dicom_node.ledger.intake import Origin
-from dicom_node.network.arrival import CANNOT_UNDERSTAND, Arrival, Receipt, Reception
+from dicom_node.ledger.studies.intake import Origin
+from dicom_node.network.ingest import CANNOT_UNDERSTAND, IncomingObject, Ingest, Receipt
 from dicom_node.results.encoding import file_start
 
 IS_COMMAND, IS_LAST = 1, 2
@@ -32,7 +32,7 @@ class Message:
     context_id: int
     syntax: UID
     command: dict[int, bytes]
-    arrival: Arrival | None = None
+    arrival: IncomingObject | None = None
     content: bytearray = field(default_factory=bytearray)
     """Its data set, unless it is a C-STORE request."""
 
@@ -72,8 +72,8 @@ class Message:
 class Assembler:
     """Follows what one association brings."""
 
-    def __init__(self, reception: Reception) -> None:
-        self.reception, self.command = reception, b""
+    def __init__(self, ingest: Ingest) -> None:
+        self.ingest, self.command = ingest, b""
         self.unfinished: Message | None = None
         """Its data set is on the way."""
 
@@ -113,7 +113,7 @@ class Assembler:
                 "SOPClassUID": command.get(SOP_CLASS, b""),
                 "SOPInstanceUID": command.get(SOP_INSTANCE, b""),
             }
-            message.arrival = Arrival(self.reception)
+            message.arrival = IncomingObject(self.ingest)
             message.arrival.write(file_start(uids, syntax))
         self.unfinished = message
         return None

@@ -7,8 +7,8 @@ from typing import Self
 from python_multipart import MultipartParser
 from python_multipart.exceptions import MultipartParseError
 
-from dicom_node.ledger.intake import Origin
-from dicom_node.network.arrival import Arrival, Receipt, Reception
+from dicom_node.ledger.studies.intake import Origin
+from dicom_node.network.ingest import IncomingObject, Ingest, Receipt
 
 MAX_PARTS = 10_000
 MAX_PREAMBLE_BYTES = 1 << 16
@@ -23,10 +23,8 @@ class MediaTypeError(BodyError):
 
 
 class Parts:
-    def __init__(
-        self, reception: Reception, origin: Origin, content_type: str, study_uid: str | None
-    ) -> None:
-        self.reception, self.origin, self.study_uid = reception, origin, study_uid
+    def __init__(self, ingest: Ingest, origin: Origin, content_type: str, study_uid: str | None) -> None:
+        self.ingest, self.origin, self.study_uid = ingest, origin, study_uid
         header = Message()
         header["Content-Type"] = content_type
         boundary, holds = header.get_boundary(), header.get_param("type", "application/dicom")
@@ -39,7 +37,7 @@ class Parts:
                 'its type is not multipart/related; type="application/dicom", with a boundary'
             )
         self.receipts: list[Receipt] = []
-        self.arrival: Arrival | None = None
+        self.arrival: IncomingObject | None = None
         self.preamble: bytes | None = b""
         self.delimiter, self.complete = f"--{boundary}".encode(), False
         self.parser = MultipartParser(
@@ -77,7 +75,7 @@ class Parts:
     def _begin(self) -> None:
         if len(self.receipts) >= MAX_PARTS:
             raise BodyError(f"it has more than {MAX_PARTS:,} parts")
-        self.arrival = Arrival(self.reception)
+        self.arrival = IncomingObject(self.ingest)
 
     def _write(self, data: bytes, start: int, end: int) -> None:
         if self.arrival:

@@ -10,12 +10,13 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from sqlalchemy import select
 
-from dicom_node.ledger.database import Ledger, cause
+from dicom_node.errors import cause
+from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import AuditEvent, Study
 from dicom_node.network import tls
-from dicom_node.peers import Syslog
-from dicom_node.service import PausedError
+from dicom_node.periodic import PausedError
 from dicom_node.settings import Settings
+from dicom_node.settings.peers import Syslog
 
 BATCH = 1000
 PRIORITY = 85

@@ -3,7 +3,7 @@
 import ssl
 
 from dicom_node.errors import UserError
-from dicom_node.peers import Tls
+from dicom_node.settings.peers import Tls
 
 
 def context(tls: Tls, *, server: bool = False) -> ssl.SSLContext:

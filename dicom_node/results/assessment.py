@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, TypeAdapter
 from pydicom import Dataset
 
-from dicom_node.imaging.header import frame_count, number
+from dicom_node.imaging.headers import frame_count, number
 from dicom_node.results.codes import DISCLAIMER, NOT_VALIDATED
 from models.card import Bundle, PipelineName
 from models.findings import Finding, Outcome, Pixels, Summary

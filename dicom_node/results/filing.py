@@ -8,11 +8,11 @@ from typing import Any, Literal
 from pydicom import uid
 
 from dicom_node import __version__
-from dicom_node.imaging.header import MANUFACTURER
+from dicom_node.imaging.headers import MANUFACTURER
 from dicom_node.results.assessment import Still, StudyAssessment
 from dicom_node.results.codes import RESEARCH_USE
 from dicom_node.results.encoding import dicom_file
-from dicom_node.results.identity import identity
+from dicom_node.results.patient_study import identity
 
 NAMESPACE = uuid.UUID("6f1d3c0e-5b7a-4c57-9d0b-2a8e4f61c9b3")
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from dicom_node.results.assessment import StudyAssessment
 from dicom_node.results.filing import Filing, ResultFile
-from dicom_node.results.overlay import overlays
-from dicom_node.results.report import structured_report
-from dicom_node.results.segmentation import segmentations
+from dicom_node.results.overlay.captures import overlays
+from dicom_node.results.seg import segmentations
+from dicom_node.results.sr.report import structured_report
 
 
 def write_results(study: StudyAssessment) -> Iterator[ResultFile]:

@@ -7,10 +7,10 @@ from typing import get_args
 import torch
 from torch import Tensor, nn
 
-from models.calibration import Calibration
 from models.card import Architecture
-from models.encoder import Encoder, fuse, tissue_mean
 from models.findings import Clinical, Hpv, Stain, Zone
+from models.nets.calibration import Calibration
+from models.nets.encoder import Encoder, fuse, tissue_mean
 
 STAINS: tuple[Stain, ...] = ("acetic", "iodine")
 CODED_CYTOLOGY = ("NILM", "ASC-US", "LSIL", "ASC-H", "HSIL", "SCC")

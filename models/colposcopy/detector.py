@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from models.card import Architecture
 from models.colposcopy.box_sampler import BoxSampler
-from models.encoder import Encoder
+from models.nets.encoder import Encoder
+from models.nets.streamlining import Streamlinable, streamlined
 from models.runtime import DEVICE
-from models.streamlining import Streamlinable, streamlined
 
 MAX_SITES = 3
 CLASSES = 2

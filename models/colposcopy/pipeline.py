@@ -16,7 +16,6 @@ from models.colposcopy.detector import Detector
 from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, PPV, REGION_KINDS
 from models.colposcopy.segmenter import Segmenter
 from models.colposcopy.sites import acetowhite_sites, detected_sites
-from models.encoder import pictures_of
 from models.findings import (
     NO_MODEL,
     Clinical,
@@ -29,6 +28,7 @@ from models.findings import (
     Stain,
     Summary,
 )
+from models.nets.encoder import pictures_of
 from models.pipeline import Batch, Pipeline, Subject
 
 MIN_SHARE = 0.005

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from models.card import Architecture
-from models.encoder import Encoder, fuse
-from models.streamlining import Streamlinable, streamlined
+from models.nets.encoder import Encoder, fuse
+from models.nets.streamlining import Streamlinable, streamlined
 
 
 class Segmenter(Streamlinable):

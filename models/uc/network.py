@@ -6,10 +6,10 @@ from typing import get_args
 import torch
 from torch import Tensor, nn
 
-from models.calibration import Calibration
 from models.card import Architecture
-from models.encoder import Encoder, fuse, tissue_mean
 from models.findings import Location
+from models.nets.calibration import Calibration
+from models.nets.encoder import Encoder, fuse, tissue_mean
 
 LOCATIONS: tuple[Location, ...] = get_args(Location)
 

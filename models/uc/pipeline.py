@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from models.card import Architecture
-from models.encoder import coarsen, tissue_mean
 from models.findings import (
     NO_MODEL,
     Clinical,
@@ -22,6 +21,7 @@ from models.findings import (
     Summary,
     Trait,
 )
+from models.nets.encoder import coarsen, tissue_mean
 from models.pipeline import Batch, Pipeline, Subject
 from models.uc.network import LOCATIONS, UcNetwork
 from models.uc.smoothing import smooth

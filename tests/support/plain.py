@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 from models.card import CARD_FILE, WEIGHTS_FILE, Bundle, file_sha256, reference_folder
 from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
 from models.colposcopy.pipeline import ColposcopyPipeline
-from models.encoder import Encoder, TimmReader, public_network
+from models.nets.encoder import Encoder, TimmReader, public_network
 from models.pipeline import as_trained
 from models.runtime import DEVICE
 from models.screen import Screen
@@ -25,8 +25,8 @@ def plain_pipeline(bundle):
 
 def untrained_paper_bundle(folder):
     """The five full-size networks, which do the work of trained ones, behind a screen that passes all."""
+    from training.fit.task import initialised
     from training.recipe import Recipe
-    from training.task import initialised
 
     recipe = Recipe.read("colposcopy", "paper")
     architectures = {name: each.architecture for name, each in recipe.networks.items()}

@@ -5,9 +5,10 @@ import shutil
 
 from sqlalchemy import select
 
-from dicom_node.imaging.header import Header
+from dicom_node.imaging.headers import Header
 from dicom_node.imaging.routing import Route
-from dicom_node.ledger import findings, intake, reviews, studies
+from dicom_node.ledger.review import reviews
+from dicom_node.ledger.studies import findings, intake, lifecycle
 from dicom_node.ledger.tables import AuditEvent, Study
 from dicom_node.settings import Settings
 from models.card import CARD_FILE, reference_folder
@@ -52,8 +53,8 @@ class Site:
                 header = Header.of(image, file.sha256)
                 intake.admit(session, header, Route(pipeline, "by test"), file, 0, intake.Origin("test"))
                 spool.entered(file.path)
-            for quiet in studies.quiet(session) if close else []:
-                studies.close(session, quiet)
+            for quiet in lifecycle.quiet(session) if close else []:
+                lifecycle.close(session, quiet)
 
     def report(self, images, pipeline="uc"):
         self.receive(images, pipeline)

@@ -8,9 +8,9 @@ from pydicom import dcmwrite
 from pydicom.uid import ExplicitVRLittleEndian, MultiFrameTrueColorSecondaryCaptureImageStorage
 from pynetdicom import build_context
 
-from dicom_node.network import dimse
-from training.generated import generate
-from training.wrapping import as_study
+from dicom_node.network.clients.association import TUNING, application_entity
+from training.synthetic.generated import generate
+from training.synthetic.wrapping import as_study
 
 
 @cache
@@ -54,8 +54,8 @@ def associate(port, images, calling="PACS", called="SCOPENODE", **options):
     contexts = [
         build_context(*kind) for kind in {(i.SOPClassUID, i.file_meta.TransferSyntaxUID) for i in images}
     ]
-    entity = dimse.application_entity(calling)
-    return entity.associate("127.0.0.1", port, contexts, called, evt_handlers=[dimse.TUNING], **options)
+    entity = application_entity(calling)
+    return entity.associate("127.0.0.1", port, contexts, called, evt_handlers=[TUNING], **options)
 
 
 def send(port, images, **options):

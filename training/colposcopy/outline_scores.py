@@ -12,11 +12,11 @@ from torchvision.ops import box_iou
 from models.card import Figure
 from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, PPV
 from models.findings import Finding, Mask, Outcome, Stain
-from training import metrics
-from training.manifest import Sample
-from training.metrics import Scorer, Table
-from training.pictures import Lesions, lesions_of
-from training.prediction import Examined
+from training.data.manifest import Sample
+from training.data.pictures import Lesions, lesions_of
+from training.scoring import metrics
+from training.scoring.metrics import Scorer, Table
+from training.scoring.prediction import Examined
 
 MATCH = 0.5
 BLOB_RADII = np.arange(0.1, 0.75, 0.025)

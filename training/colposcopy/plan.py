@@ -9,13 +9,14 @@ from models.card import Figure
 from models.colposcopy.classifier import STAINS
 from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, LSIL
 from models.findings import Finding, percent
-from training import metrics, plots
+from training import plots
 from training.colposcopy.outline_scores import MATCH, compare, detection_figures, outline_figures
 from training.colposcopy.tasks import ClassifierTask, DetectorTask, SegmenterTask
-from training.manifest import Sample
-from training.metrics import Scorer
-from training.prediction import Examined, Exhibits, Mistake
-from training.task import Plan
+from training.data.manifest import Sample
+from training.fit.task import Plan
+from training.scoring import metrics
+from training.scoring.metrics import Scorer
+from training.scoring.prediction import Examined, Exhibits, Mistake
 
 CALLS = {False: "normal", True: "LSIL+"}
 

@@ -16,17 +16,17 @@ from models.colposcopy.classifier import STAINS, CaseClassifier, clinical_code
 from models.colposcopy.detector import Detector
 from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, LSIL
 from models.colposcopy.segmenter import Segmenter
-from models.encoder import coarsen
 from models.findings import Clinical, NotAssessed, Stain
+from models.nets.encoder import coarsen
 from models.runtime import DEVICE
-from training import metrics
-from training.feed import Feed, Prepared
-from training.loop import optimise
-from training.manifest import Sample, examinations
-from training.pictures import lesions_of, picture_of
+from training.data.manifest import Sample, examinations
+from training.data.pictures import lesions_of, picture_of
+from training.data.splits import Split
+from training.fit.feed import Feed, Prepared
+from training.fit.loop import optimise
+from training.fit.task import Task, calibrate, chunks, draw, initialised
 from training.recipe import Augmentation, NetworkRecipe
-from training.splits import Split
-from training.task import Task, calibrate, chunks, draw, initialised
+from training.scoring import metrics
 
 THRESHOLDS = torch.arange(0.15, 0.8, 0.05)
 

@@ -15,11 +15,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dicom_node.errors import UserError
-from training import metrics, plots
-from training.manifest import Sample
+from training import plots
+from training.data.manifest import Sample
+from training.data.splits import Splitter
 from training.recipe import NetworkRecipe, Recipe
 from training.run_folder import claim, hashes_of
-from training.splits import Splitter
+from training.scoring import metrics
 from training.uc.losses import MISSING
 from training.uc.task import UcTask
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from models.findings import Location, Pixels
-from training.painting import Canvas, Generated
+from training.synthetic.painting import Canvas, Generated
 
 # Colour, folds along the tunnel, how triangular they are, and how plain the vessels are.
 SEGMENTS: dict[Location, tuple[tuple[int, int, int], float, float, float]] = {

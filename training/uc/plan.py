@@ -9,10 +9,11 @@ from models.card import Figure
 from models.findings import percent
 from models.uc.network import LOCATIONS
 from models.uc.pipeline import LOCATION, MAYO, UC
-from training import metrics, plots
-from training.metrics import Scorer
-from training.prediction import Examined, Exhibits, Mistake, findings
-from training.task import Plan
+from training import plots
+from training.fit.task import Plan
+from training.scoring import metrics
+from training.scoring.metrics import Scorer
+from training.scoring.prediction import Examined, Exhibits, Mistake, findings
 from training.uc.task import UcTask
 
 CALLS = {False: "normal", True: "UC", None: "indeterminate"}

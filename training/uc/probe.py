@@ -1,6 +1,7 @@
 """Ridge regression on a frozen encoder's mean features: the most that a few hundred labels support."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,10 +13,10 @@ from torch import Tensor, nn
 
 from models.uc.network import LOCATIONS, UcNetwork
 from models.uc.pipeline import LOCATION, MAYO
+from training.data.manifest import Sample
+from training.fit.feed import Feed
+from training.recipe import NetworkRecipe
 from training.uc.losses import MISSING
-
-if TYPE_CHECKING:
-    from training.uc.task import UcTask
 
 PENALTIES = np.logspace(-1, 1.5, 6)
 """Per feature."""
@@ -23,7 +24,23 @@ INNER_FOLDS = 5
 GENERATED_WEIGHT = 0.2
 
 
-def fit_probe(task: "UcTask", network: UcNetwork, rows: list[int], seed: int) -> tuple[list[int], Tensor]:
+class LabelledImages(Protocol):
+    """The part of `UcTask` that a probe learns from."""
+
+    samples: Sequence[Sample]
+    recipe: NetworkRecipe
+    feed: Feed
+    uc: Tensor
+    mayo: Tensor
+    location: Tensor
+
+    @staticmethod
+    def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]: ...
+
+
+def fit_probe(
+    task: LabelledImages, network: UcNetwork, rows: list[int], seed: int
+) -> tuple[list[int], Tensor]:
     """Returns the rows that count for calibration, and their scores from folds that did not see them."""
 
     def regress(layer: nn.Linear, labels: Tensor, targets: Tensor) -> tuple[list[int], Any]:

@@ -14,13 +14,13 @@ from models.runtime import DEVICE
 from models.uc.network import LOCATIONS, UcNetwork
 from models.uc.pipeline import LOCATION, MAYO, UC, UcPipeline
 from models.uc.smoothing import smooth
-from training.feed import Feed, Prepared
-from training.loop import optimise
-from training.manifest import Sample, examinations
-from training.pictures import picture_of
+from training.data.manifest import Sample, examinations
+from training.data.pictures import picture_of
+from training.data.splits import Split
+from training.fit.feed import Feed, Prepared
+from training.fit.loop import optimise
+from training.fit.task import Task, calibrate, chunks, draw, initialised
 from training.recipe import NetworkRecipe
-from training.splits import Split
-from training.task import Task, calibrate, chunks, draw, initialised
 from training.uc import losses
 from training.uc.losses import MISSING, OrderGuidedNetwork
 from training.uc.probe import fit_probe

@@ -6,12 +6,13 @@ from fastapi import APIRouter
 from pydantic import Field
 from sqlalchemy.orm import Session
 
-from dicom_node.console.access import Administrator, Visitor
 from dicom_node.console.address import login_link
 from dicom_node.console.api import Answer, Body, Done, Line
+from dicom_node.console.auth.access import Administrator, Visitor
 from dicom_node.errors import UserError
 from dicom_node.ledger import accounts
-from dicom_node.ledger.accounts import Account, Role
+from dicom_node.ledger.tables import Account
+from dicom_node.ledger.tables.accounts import Role
 
 router = APIRouter(prefix="/accounts", tags=["Accounts"])
 

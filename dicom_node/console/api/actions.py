@@ -4,10 +4,10 @@ from typing import Literal
 
 from fastapi import APIRouter
 
-from dicom_node.console.access import Administrator
 from dicom_node.console.api import Body, Done, Id, Line
 from dicom_node.console.api.studies import find
-from dicom_node.ledger import actions
+from dicom_node.console.auth.access import Administrator
+from dicom_node.ledger.studies import actions
 from models.card import PipelineName
 
 router = APIRouter(prefix="/studies/{study_id}", tags=["Studies"])
@@ -32,7 +32,7 @@ def route_a_study(study_id: Id, routing: Routing, visitor: Administrator) -> Don
     with visitor.ledger.write() as session:
         study = find(session, study_id)
         if routing.keep == "corrected":
-            from dicom_node.ledger.retraction import adopt_correction
+            from dicom_node.ledger.studies.retraction import adopt_correction
 
             adopt_correction(session, visitor.spool, study, visitor.actor)
         actions.route(session, study, routing.pipeline, visitor.actor, routing.keep is not None)
@@ -58,7 +58,7 @@ def resend_a_report(study_id: Id, visitor: Administrator) -> Done:
 @router.post("/retract")
 def retract_reports(study_id: Id, why: Retraction, visitor: Administrator) -> Done:
     """Withdraw the study's reports from each destination that has them. For administrators."""
-    from dicom_node.ledger.retraction import retract  # Brings in the writers of results.
+    from dicom_node.ledger.studies.retraction import retract  # Brings in the writers of results.
 
     with visitor.ledger.write() as session:
         count = retract(

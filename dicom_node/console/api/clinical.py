@@ -9,14 +9,14 @@ from typing import Annotated
 from fastapi import APIRouter, UploadFile
 from pydantic import ConfigDict, Field
 
-from dicom_node.console.access import Reviewer, Visitor, allowed
+from dicom_node.clinical.records import parse_record, read_export, read_rows
 from dicom_node.console.api import Body, Done, Id, Line
 from dicom_node.console.api.studies import find
-from dicom_node.console.aside import aside
+from dicom_node.console.auth.access import Reviewer, Visitor, allowed
 from dicom_node.errors import UserError
-from dicom_node.imaging.clinical import parse_record, read_export, read_rows
-from dicom_node.ledger import clinical
-from dicom_node.ledger.cli import opened
+from dicom_node.isolation import in_subprocess
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.studies import clinical
 from dicom_node.settings import Settings
 
 MAX_UNPACKED_BYTES = 30_000_000
@@ -71,7 +71,7 @@ def post_results(results: Annotated[list[Result], Field(max_length=1000)], visit
 def upload_an_export(file: UploadFile, visitor: Sender) -> Imported:
     """A CSV or Excel file of up to 2 MB, as `scopenode clinical` reads it. For senders too."""
     content, name = file.file.read(), file.filename or "The file"
-    return _answer(visitor, *aside(_import_file, visitor.settings, content, name, visitor.actor))
+    return _answer(visitor, *in_subprocess(_import_file, visitor.settings, content, name, visitor.actor))
 
 
 @router.post("/studies/{study_id}/clinical")
@@ -98,7 +98,7 @@ def _import_file(settings: Settings, content: bytes, name: str, actor: str) -> t
             records = read_export(path)
         except UserError as error:
             raise UserError(error.message.replace(str(path), name)) from error
-    with opened(settings, write=True) as session:
+    with Ledger(settings).write() as session:
         return len(records), *clinical.enter(session, records, hashlib.sha256(content).hexdigest(), actor)
 
 

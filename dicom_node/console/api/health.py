@@ -6,14 +6,14 @@ from fastapi import APIRouter
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from dicom_node.console.access import Administrator, Viewer
 from dicom_node.console.api import Answer, Body, Done, Line, Time
+from dicom_node.console.auth.access import Administrator, Viewer
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit
 from dicom_node.ledger.heartbeats import SILENCE
 from dicom_node.ledger.tables import Delivery, Heartbeat, Job, now
-from dicom_node.network.probe import probe
-from dicom_node.peers import Destination, Sender
+from dicom_node.network.clients.connect import probe
+from dicom_node.settings.peers import Destination, Sender
 from models.card import PIPELINES
 
 router = APIRouter(tags=["Monitoring"])

@@ -11,7 +11,8 @@ from pydantic import Field
 from sqlalchemy import delete
 from sqlalchemy.orm import Session
 
-from dicom_node.console.access import (
+from dicom_node.console.api import Answer, Body, Done
+from dicom_node.console.auth.access import (
     CSRF_HEADER,
     Anyone,
     Recent,
@@ -20,10 +21,10 @@ from dicom_node.console.access import (
     ledger_of,
     settings_of,
 )
-from dicom_node.console.api import Answer, Body, Done
 from dicom_node.errors import UserError
 from dicom_node.ledger import accounts, audit
-from dicom_node.ledger.accounts import Account, Credential, Role
+from dicom_node.ledger.tables import Account, Credential
+from dicom_node.ledger.tables.accounts import Role
 
 THROTTLE_SECONDS = 900
 # Guesses from one place do not lock a person out everywhere, and spreading them out gains little.

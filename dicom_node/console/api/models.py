@@ -6,11 +6,10 @@ from fastapi import APIRouter, Path
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from dicom_node.console.access import Administrator, Viewer
 from dicom_node.console.api import Answer, Body, Done, Line, Time
-from dicom_node.ledger import bundles
-from dicom_node.ledger.bundles import InstalledBundle
-from dicom_node.ledger.tables import Study
+from dicom_node.console.auth.access import Administrator, Viewer
+from dicom_node.ledger.registry import bundles
+from dicom_node.ledger.tables import InstalledBundle, Study
 from models.card import Card, PipelineName
 
 Checksum = Annotated[str, Path(pattern=r"^[0-9a-f]{6,64}$")]

@@ -8,13 +8,13 @@ from typing import Any, Literal
 from fastapi import APIRouter, HTTPException, Response
 from sqlalchemy import select
 
-from dicom_node.console import drawing
-from dicom_node.console.access import Viewer, Visitor
 from dicom_node.console.api import Id
-from dicom_node.console.aside import aside
+from dicom_node.console.auth.access import Viewer, Visitor
+from dicom_node.console.pictures import drawing
 from dicom_node.imaging.samples import DecodeError
-from dicom_node.ledger.findings import OUTCOME, ReportedFrame
-from dicom_node.ledger.tables import Image, Study
+from dicom_node.isolation import in_subprocess
+from dicom_node.ledger.studies.findings import OUTCOME
+from dicom_node.ledger.tables import Image, ReportedFrame, Study
 from models.findings import Finding
 
 SHORTER_SIDES = {"small": 160, "large": 1080}
@@ -32,7 +32,9 @@ def read_a_picture(
 ) -> Response:
     """As JPEG, with no overlay. It is for review, not for diagnosis."""
     with _source(image_id, visitor) as path:
-        return Response(aside(drawing.picture, path, frame, SHORTER_SIDES[size]), media_type="image/jpeg")
+        return Response(
+            in_subprocess(drawing.picture, path, frame, SHORTER_SIDES[size]), media_type="image/jpeg"
+        )
 
 
 @router.get("/{layer}", **_returns("image/png"))
@@ -43,7 +45,7 @@ def read_an_overlay(image_id: Id, frame: Id, layer: drawing.Layer, visitor: View
     if not reported or not isinstance(finding := OUTCOME.validate_json(reported), Finding):
         raise HTTPException(404, "No current report has a finding for this frame.")
     with _source(image_id, visitor) as path:
-        return Response(aside(drawing.overlay, path, finding, layer), media_type="image/png")
+        return Response(in_subprocess(drawing.overlay, path, finding, layer), media_type="image/png")
 
 
 @contextmanager

@@ -4,9 +4,9 @@ from fastapi import APIRouter
 from pydantic import computed_field
 from sqlalchemy import func, select
 
-from dicom_node.console.access import Viewer
 from dicom_node.console.api import Answer
-from dicom_node.ledger.findings import Conclusion
+from dicom_node.console.auth.access import Viewer
+from dicom_node.ledger.tables import Conclusion
 
 # Where a month is marked for a look. They are prompts, and no clinical limits.
 MOST_NOT_ASSESSED, FEWEST_IMAGES = 0.2, 20

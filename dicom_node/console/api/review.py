@@ -6,13 +6,14 @@ from fastapi import APIRouter, HTTPException, Query
 from pydantic import Field
 from sqlalchemy import select
 
-from dicom_node.console.access import Reviewer
 from dicom_node.console.api import Answer, Body, Done, Id
 from dicom_node.console.api.studies import FrameRow, find, frame_row
-from dicom_node.ledger import findings, reviews
-from dicom_node.ledger.findings import OUTCOME, Frame, ReportedFrame
-from dicom_node.ledger.reviews import Labels
-from dicom_node.ledger.tables import Image, Study
+from dicom_node.console.auth.access import Reviewer
+from dicom_node.ledger.review import reviews
+from dicom_node.ledger.review.reviews import Labels
+from dicom_node.ledger.studies import findings
+from dicom_node.ledger.studies.findings import OUTCOME, Frame
+from dicom_node.ledger.tables import Image, ReportedFrame, Study
 from models.card import PipelineName
 
 router = APIRouter(tags=["Review"])
@@ -77,7 +78,7 @@ def label_images(study_id: Id, verdict: Verdict, visitor: Reviewer) -> list[Fram
         if len(frames) < len(places):
             raise HTTPException(404, f"Study {study_id} has no such image or frame.")
         reviews.enter(session, study, frames, verdict.labels, visitor.actor)
-        reviewed = reviews.labels(session, study)
+        reviewed = findings.labels(session, study)
         return [frame_row(each, reviewed[each.image.id, each.frame]) for each in frames]
 
 

@@ -11,13 +11,13 @@ from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import Session
 
-from dicom_node.console.access import Viewer
+from dicom_node.clinical.records import Record
 from dicom_node.console.api import MAX_ID, PRINTABLE, Answer, Id, Time
-from dicom_node.imaging.clinical import Record
-from dicom_node.ledger import audit, clinical, findings, reviews
-from dicom_node.ledger.findings import Conclusion, Frame, Particulars
-from dicom_node.ledger.reviews import Review
-from dicom_node.ledger.tables import Delivery, Image, Report, Result, State, Study
+from dicom_node.console.auth.access import Viewer
+from dicom_node.ledger import audit
+from dicom_node.ledger.studies import clinical, findings
+from dicom_node.ledger.studies.findings import Frame, Particulars
+from dicom_node.ledger.tables import Conclusion, Delivery, Image, Report, Result, Review, State, Study
 from models.card import PipelineName
 from models.findings import Location, Measure, NotAssessed, RegionKind, Site, Stain, Trait
 
@@ -160,7 +160,7 @@ def read_a_study(study_id: Id, visitor: Viewer) -> StudyDetail:
     with visitor.ledger.read() as session:
         study = find(session, study_id)
         [row] = _rows(session, [study])
-        reviewed = reviews.labels(session, study)
+        reviewed = findings.labels(session, study)
         conclusion = session.get(Conclusion, study.id) if row.summary else None
         conflicts = select(Image.conflict).where(Image.study_id == study.id).distinct()
         detail = StudyDetail(

@@ -1,0 +1,1 @@
+"""Clinical and laboratory data, as headers and spreadsheets state them."""

@@ -1,0 +1,1 @@
+"""The subcommands of `scopenode` that run and administer a node."""

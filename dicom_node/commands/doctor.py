@@ -1,0 +1,229 @@
+"""`scopenode doctor`."""
+
+import os
+import shutil
+import socket
+import ssl
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import click
+from cryptography import x509
+from kombu import Connection
+from kombu.exceptions import KombuError
+from sqlalchemy import func, select
+from sqlalchemy.exc import DBAPIError
+
+from dicom_node.commands.options import config_option, data_dir_option, destination_option, destinations_from
+from dicom_node.errors import cause
+from dicom_node.ledger import broker, heartbeats
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.registry import bundle_store, bundles
+from dicom_node.ledger.spool import reserve
+from dicom_node.ledger.tables import State, Study
+from dicom_node.network import tls
+from dicom_node.network.clients.connect import probe
+from dicom_node.network.scp.server import addresses
+from dicom_node.settings import Settings
+from dicom_node.settings.peers import Destination, Sender
+from models.card import PIPELINES, Bundle, PipelineName, check_installed
+
+LOW_SPACE = 10 * 10**9
+EXPIRY_NOTICE = timedelta(days=30)
+NEEDS_A_PERSON = (State.HELD, State.FAILED, State.INCOMPLETE)
+
+
+class Verdict(NamedTuple):
+    level: Literal["ok", "note", "FAIL"]
+    words: str
+
+
+Check = Callable[[], Verdict]
+
+
+@click.command()
+@destination_option
+@config_option
+@data_dir_option
+def doctor(destination: str | None, config: Path | None, data_dir: Path | None) -> None:
+    """Check settings, disk, database, broker, workers, bundles and peers. Exits 1 if any fails."""
+    settings = Settings.load(config, data_dir=data_dir, destinations=destinations_from(destination))
+    checks, failures = dict(_checks(settings)), 0
+    width = max(map(len, checks))
+    with ThreadPoolExecutor(16) as pool:  # Each dead peer takes seconds.
+        for name, (level, words) in zip(checks, pool.map(_run, checks.values()), strict=True):
+            colour = {"ok": "green", "note": "yellow", "FAIL": "red"}[level]
+            click.echo(f"{click.style(level.ljust(4), colour)}  {name:{width}}  {words}")
+            failures += level == "FAIL"
+    if failures:
+        raise click.ClickException(f"{failures} of {len(checks)} checks failed.")
+
+
+def _checks(settings: Settings) -> Iterator[tuple[str, Check]]:
+    yield "Settings", partial(_settings, settings)
+    yield "Node", partial(_node, settings)
+    yield "Data folder", partial(_folder, settings.data_dir)
+    if settings.spool_dir:
+        yield "Spool", partial(_folder, settings.spool_dir)
+    yield "Database", partial(_database, settings)
+    yield "Broker", partial(_broker, settings)
+    for pipeline in PIPELINES:
+        yield f"Bundle for {pipeline}", partial(_bundle, settings, pipeline)
+        yield f"Workers for {pipeline}", partial(_workers, settings, pipeline)
+    if settings.tls.certificate:
+        yield "TLS", partial(_certificate, settings, settings.tls.certificate)
+    for destination in settings.destinations:
+        yield f"Destination {destination.ae_title}", partial(_destination, settings, destination)
+    for sender in settings.senders:
+        yield f"Sender {sender.ae_title}@{sender.host}", partial(_sender, sender)
+    if settings.syslog:
+        yield "Audit repository", partial(_syslog, settings, settings.syslog.host, settings.syslog.port)
+
+
+def _run(check: Check) -> Verdict:
+    try:
+        return check()
+    except click.ClickException as error:
+        return Verdict("FAIL", error.message)
+    except (OSError, DBAPIError) as error:
+        place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
+        return Verdict("FAIL", f"{place}{cause(error)}. Check that it is there, and open to this user.")
+
+
+def _settings(settings: Settings) -> Verdict:
+    peers: list[Destination | Sender] = [*settings.destinations, *settings.senders]
+    if not peers:
+        return Verdict("FAIL", "No peer is named, so every caller is refused. `scopenode init` shows how.")
+    remote = [peer for peer in peers if (found := addresses(peer.host)) and not any(map(_is_loopback, found))]
+    if remote and any(map(_is_loopback, addresses(settings.host))):
+        return Verdict("FAIL", f'{remote[0].ae_title} cannot reach {settings.host}. Set host = "0.0.0.0".')
+    return Verdict("ok", f"{settings.ae_title} at {settings.host}:{settings.port}")
+
+
+def _node(settings: Settings) -> Verdict:
+    if _is_running(settings):
+        return Verdict("ok", f"Port {settings.port} is open")
+    return Verdict("note", f"Nothing listens at port {settings.port}. Start `scopenode serve`.")
+
+
+def _folder(folder: Path) -> Verdict:
+    existing = next(each for each in (folder, *folder.parents) if each.exists())
+    if not os.access(existing, os.W_OK | os.X_OK) or not existing.is_dir():
+        return Verdict("FAIL", f"This user cannot write to {existing}. Choose another folder, or its owner.")
+    tempfile.TemporaryFile(dir=existing).close()
+    disk = shutil.disk_usage(existing)
+    free = f"{folder} has {disk.free / 10**9:.1f} GB free"
+    if disk.free < reserve(disk.total):
+        return Verdict("FAIL", f"{free}, so images are refused. Make room, or lower purge_after_days.")
+    if folder.exists() and any(each.stat().st_mode & 0o004 for each in folder.glob("scopenode.db*")):
+        return Verdict("FAIL", f"Other users can read the database. Run `chmod -R go= {folder}`.")
+    return Verdict("note", f"{free}. Make room soon.") if disk.free < LOW_SPACE else Verdict("ok", free)
+
+
+def _database(settings: Settings) -> Verdict:
+    if not _has_ledger(settings):
+        return Verdict("ok", "SQLite, which `scopenode serve` will create")
+    ledger = Ledger(settings)
+    stuck = select(Study.state, func.count()).where(Study.state.in_(NEEDS_A_PERSON)).group_by(Study.state)
+    with ledger.write() as session:
+        counts = ", ".join(f"{count} {state}" for state, count in session.execute(stuck))
+    if counts:
+        return Verdict("note", f"Studies need a person: {counts}. `scopenode status` says why.")
+    return Verdict("ok", str(ledger.engine.url))
+
+
+def _broker(settings: Settings) -> Verdict:
+    if not settings.broker_url:
+        return Verdict("ok", "A folder, with one worker that `scopenode serve` runs")
+    options = broker.configuration(settings)["broker_transport_options"]
+    with Connection(settings.broker_url, transport_options=options) as connection:
+        try:
+            connection.ensure_connection(max_retries=0)
+        except KombuError as error:
+            return Verdict("FAIL", f"{str(error).rstrip('.')}. Check broker_url, and that Redis is running.")
+        return Verdict("ok", connection.as_uri())
+
+
+def _bundle(settings: Settings, pipeline: PipelineName) -> Verdict:
+    folder, status = settings.bundle_folder(pipeline), "for research use"
+    if _has_ledger(settings):
+        with Ledger(settings).read() as session:
+            if active := bundles.active(session, pipeline):
+                folder, status = bundle_store.folder(settings.spool, active.checksum), active.status
+    card = Bundle.open(folder, pipeline).card
+    if not settings.broker_url:
+        shared = bundle_store.backbones(settings.spool)
+        check_installed(each for each in card.backbones if not (shared / each.path.name).exists())
+    return Verdict("ok", f"{card.title}, {status}")
+
+
+def _workers(settings: Settings, pipeline: PipelineName) -> Verdict:
+    if not settings.broker_url and not (_has_ledger(settings) and _is_running(settings)):
+        return Verdict("ok", "`scopenode serve` will start one")
+    with Ledger(settings).read() as session:
+        alive, active = heartbeats.alive(session, pipeline), bundles.active(session, pipeline)
+    if not alive:
+        remedy = "Start `celery -A workers worker`." if settings.broker_url else "Read the node's log."
+        return Verdict("FAIL", f"None has been heard from. {remedy}")
+    if odd := [each for each in alive if active and each.bundle != active.title]:
+        return Verdict("note", f"{odd[0].worker}: {odd[0].bundle}")
+    return Verdict("ok", ", ".join(each.worker for each in alive))
+
+
+def _certificate(settings: Settings, path: Path) -> Verdict:
+    tls.context(settings.tls, server=True)
+    expiry = x509.load_pem_x509_certificates(path.read_bytes())[0].not_valid_after_utc
+    if (left := expiry - datetime.now(UTC)) > EXPIRY_NOTICE:
+        return Verdict("ok", f"The certificate is valid until {expiry:%Y-%m-%d}")
+    return Verdict(
+        "note" if left > timedelta() else "FAIL", f"The certificate ends on {expiry:%Y-%m-%d}. Renew it."
+    )
+
+
+def _destination(settings: Settings, destination: Destination) -> Verdict:
+    if fault := probe(settings, destination):
+        return Verdict("FAIL", f"{destination}: {fault.rstrip('.')}.")
+    if destination.results and not destination.allow_research:
+        return Verdict(
+            "note", f"{destination} answers. It gets no research results until allow_research = true."
+        )
+    return Verdict("ok", f"{destination} answers")
+
+
+def _sender(sender: Sender) -> Verdict:
+    if found := addresses(sender.host):
+        return Verdict("ok", f"May call from {min(found, key=len)}")
+    return Verdict("FAIL", f"{sender.host} cannot be looked up. Check the name, or give its address.")
+
+
+def _syslog(settings: Settings, host: str, port: int) -> Verdict:
+    try:
+        with socket.create_connection((host, port), 5) as plain:
+            tls.context(settings.tls).wrap_socket(plain, server_hostname=host).close()
+    except OSError as error:
+        remedy = "tls.authority" if isinstance(error, ssl.SSLError) else "its host and port"
+        return Verdict("FAIL", f"{host}:{port}: {cause(error)}. Check {remedy}.")
+    return Verdict("ok", f"{host}:{port} answers")
+
+
+def _has_ledger(settings: Settings) -> bool:
+    return bool(settings.database_url) or (settings.data_dir / "scopenode.db").exists()
+
+
+def _is_running(settings: Settings) -> bool:
+    try:
+        socket.create_connection(
+            ({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host), settings.port), 2
+        ).close()
+    except OSError:
+        return False
+    return True
+
+
+def _is_loopback(address: str) -> bool:
+    return address.removeprefix("::ffff:").startswith("127.") or address == "::1"

@@ -1,0 +1,42 @@
+"""Opens the ledger for a command, finds the study that it names, and says who runs it."""
+
+import getpass
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import select
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Session
+
+from dicom_node.errors import UserError, cause
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.tables import Study
+from dicom_node.settings import Settings
+
+
+@contextmanager
+def opened(settings: Settings, write: bool = False) -> Iterator[Session]:
+    ledger = Ledger(settings)
+    try:
+        with ledger.write() if write else ledger.read() as session:
+            yield session
+    except DBAPIError as error:
+        raise UserError(f"The database fails: {cause(error)}. Check it, or restore a backup.") from error
+
+
+def find(session: Session, name: str) -> Study:
+    matches = (Study.study_uid == name) | (Study.accession_number == name)
+    if name.isdecimal() and len(name) < 10:
+        matches |= Study.id == int(name)
+    match session.scalars(select(Study).where(matches).limit(10)).all():
+        case [study]:
+            return study
+        case []:
+            raise UserError(f"There is no study {name}. `scopenode status` lists them.")
+        case several:
+            uids = ", ".join(study.study_uid for study in several)
+            raise UserError(f"{name} fits several studies. Name one by its UID: {uids}")
+
+
+def user() -> str:
+    return f"user {getpass.getuser()}"

@@ -1,0 +1,151 @@
+"""`scopenode pull`."""
+
+from collections.abc import Iterator, Sequence
+from datetime import date, timedelta
+from pathlib import Path
+
+import click
+from pydicom import Dataset
+from sqlalchemy import select
+
+from dicom_node.commands.ledger_access import user
+from dicom_node.commands.options import config_option, data_dir_option, destination_option, destinations_from
+from dicom_node.errors import UserError
+from dicom_node.imaging.headers import text
+from dicom_node.ledger import audit
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.spool import Spool
+from dicom_node.ledger.studies import lifecycle
+from dicom_node.ledger.tables import AuditEvent, State, Study, now
+from dicom_node.network.clients.base import Client, RetrievalError, UnavailableError
+from dicom_node.network.clients.connect import client_for
+from dicom_node.network.ingest import Ingest
+from dicom_node.settings import Settings
+from dicom_node.settings.peers import Destination
+from dicom_node.typed_dates import typed_days
+
+MODALITIES = ("ES", "XC")
+FEWEST_CUT_OFF = 50
+
+
+@click.command()
+@click.option("--accession", "accessions", multiple=True, metavar="NUMBER", help="A study. May be repeated.")
+@click.option("--date", "dates", metavar="DAY[..DAY]", help="The studies of a day, or of a range of days.")
+@click.option(
+    "--modality",
+    "modalities",
+    multiple=True,
+    default=MODALITIES,
+    help="With --date: which studies [ES and XC].",
+)
+@click.option("--from", "source", metavar="AE", help="The destination to pull from, if there are several.")
+@click.option("--for-training", is_flag=True, help="Spare the studies from the purge.")
+@click.option("--dry-run", is_flag=True, help="List the studies, and fetch nothing.")
+@destination_option
+@config_option
+@data_dir_option
+def pull(
+    accessions: tuple[str, ...],
+    dates: str | None,
+    modalities: tuple[str, ...],
+    source: str | None,
+    for_training: bool,
+    dry_run: bool,
+    destination: str | None,
+    config: Path | None,
+    data_dir: Path | None,
+) -> None:
+    """Fetch studies from the PACS. They are analysed whenever no live study waits."""
+    if bool(accessions) == bool(dates):
+        raise click.UsageError("Name the studies with either --accession or --date.")
+    if odd := [each for each in accessions if not each.strip() or set(each) & set("*?\\,")]:
+        raise UserError(
+            f'"{odd[0]}" is no accession number. Give each in full, with an --accession of its own.'
+        )
+    days = typed_days(dates) if dates else None
+    settings = Settings.load(config, data_dir=data_dir, destinations=destinations_from(destination))
+    client, failures = client_for(settings, _source(settings, source)), []
+    try:
+        if days:
+            found = dict(_by_date(client, *days, [each.upper() for each in modalities]))
+        else:
+            found = dict(_by_accession(client, [each.strip() for each in accessions]))
+            failures = [f"{each}: not found" for each in accessions if each.strip() not in found.values()]
+        ingest = None if dry_run else Ingest(settings, Ledger(settings), Spool(settings.spool))
+        for study_uid, accession_number in found.items():
+            name = accession_number or study_uid
+            try:
+                click.echo(
+                    f"{name}: {_fetch(client, ingest, study_uid, for_training) if ingest else 'found'}"
+                )
+            except RetrievalError as error:
+                failures.append(f"{name}: {error}")
+    except UnavailableError as error:
+        raise UserError(
+            f"Cannot pull from {client.peer}: {error}. A second run goes on from here."
+        ) from error
+    if failures:
+        raise UserError("\n  ".join(["Some studies were not pulled:", *failures]))
+    click.echo(
+        f"Studies found: {len(found)}." + (" `scopenode status` follows them." if found and ingest else "")
+    )
+
+
+def _source(settings: Settings, title: str | None) -> Destination:
+    match [each for each in settings.destinations if title in (None, each.ae_title)]:
+        case [source]:
+            return source
+        case _ if not settings.destinations:
+            raise UserError(
+                "No PACS is configured. Name the node's settings with --config, or use --destination."
+            )
+        case _:
+            titles = ", ".join(each.ae_title for each in settings.destinations)
+            raise UserError(f"Name the PACS with --from. The destinations are: {titles}.")
+
+
+def _by_accession(client: Client, accessions: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for accession_number in accessions:
+        for study in client.find(accession_number):
+            # A PACS may match loosely, and another patient's study must not come with it.
+            if text(study, "AccessionNumber").casefold() == accession_number.casefold():
+                yield text(study, "StudyInstanceUID"), accession_number
+
+
+def _by_date(client: Client, first: date, last: date, modalities: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Many a PACS cuts a long answer short without a word, so a range that finds much is halved."""
+    found: list[Dataset] = []
+    for modality in modalities:
+        found += client.find(dates=f"{first:%Y%m%d}-{last:%Y%m%d}", modality=modality)
+    if len(found) >= FEWEST_CUT_OFF and first < last:
+        middle = first + (last - first) // 2
+        yield from _by_date(client, first, middle, modalities)
+        yield from _by_date(client, middle + timedelta(days=1), last, modalities)
+    else:
+        yield from ((text(study, "StudyInstanceUID"), text(study, "AccessionNumber")) for study in found)
+
+
+def _fetch(client: Client, ingest: Ingest, study_uid: str, for_training: bool) -> str:
+    this_study = select(Study).filter_by(study_uid=study_uid)
+    with ingest.ledger.read() as session:
+        study = session.scalar(this_study)
+        pulled = session.scalar(select(AuditEvent.id).filter_by(study_uid=study_uid, action="study.pulled"))
+        here = study and pulled and not lifecycle.is_purged(session, study)
+    if not here:
+        client.retrieve(study_uid, ingest)
+    with ingest.ledger.write() as session:
+        if not (study := session.scalar(this_study)):
+            return "it holds no image of a kind that is analysed"
+        if study.bulk and study.state == State.RECEIVING:  # It is whole, and need not wait for more.
+            study.closes_at = now()
+        if not here or for_training > study.for_training:
+            study.for_training |= for_training
+            audit.record(
+                session,
+                "study.pulled",
+                study_uid,
+                user(),
+                destination=str(client.peer),
+                for_training=for_training,
+            )
+    return f"{'already here' if here else 'pulled'}, as study {study.id}"

@@ -1,0 +1,122 @@
+"""`scopenode users`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import get_args
+
+import click
+from sqlalchemy.orm import Session
+
+from dicom_node.commands.ledger_access import opened, user
+from dicom_node.commands.options import config_option, data_dir_option
+from dicom_node.commands.output import print_table
+from dicom_node.console.address import login_link, noted_url
+from dicom_node.ledger import accounts
+from dicom_node.ledger.tables import Account
+from dicom_node.ledger.tables.accounts import Role
+from dicom_node.settings import Settings
+
+ROLES = click.Choice(get_args(Role))
+
+
+@click.group()
+def users() -> None:
+    """Manage the console's logins, and tokens for its API.
+
+    \b
+    viewer         sees studies, models and the node's health
+    reviewer       also labels images and enters clinical data
+    administrator  also routes, resends and retracts, and manages models and accounts
+    sender         a program that only sends images and clinical data, and reads nothing
+    """
+
+
+@users.command()
+@click.argument("name")
+@click.option("--role", required=True, type=ROLES)
+@config_option
+@data_dir_option
+def add(name: str, role: Role, config: Path | None, data_dir: Path | None) -> None:
+    """Add a person, and print a link with which they log in once and choose a password."""
+    with _opened(config, data_dir) as (session, settings, actor):
+        invitation = _invitation(session, settings, accounts.add(session, name, role, actor), actor)
+    click.echo(invitation)
+
+
+@users.command()
+@click.argument("name")
+@click.option("--role", default="sender", type=ROLES, show_default=True)
+@click.option("--days", default=accounts.TOKEN_DAYS, type=click.IntRange(1, 3650), show_default=True)
+@config_option
+@data_dir_option
+def token(name: str, role: Role, days: int, config: Path | None, data_dir: Path | None) -> None:
+    """Print an API token for the program NAME. Its earlier token stops working."""
+    with _opened(config, data_dir) as (session, _, actor):
+        secret = accounts.new_token(session, name, role, timedelta(days=days), actor)
+    click.echo(f"The token of {name} ({role}), for {days} days. It is shown only now:", err=True)
+    click.echo(secret)
+
+
+@users.command("list")
+@config_option
+@data_dir_option
+def list_accounts(config: Path | None, data_dir: Path | None) -> None:
+    """Show each account, its role, and how it can log in."""
+    with _opened(config, data_dir) as (session, _, __):
+        rows = [(account.name, account.role, account.access) for account in accounts.everyone(session)]
+    if rows:
+        print_table(["NAME", "ROLE", "LOGS IN BY"], rows)
+    else:
+        click.echo("No accounts yet. Add one with `scopenode users add`.")
+
+
+@users.command()
+@click.argument("name")
+@click.argument("role", type=ROLES)
+@config_option
+@data_dir_option
+def role(name: str, role: Role, config: Path | None, data_dir: Path | None) -> None:
+    """Give an account another role."""
+    with _opened(config, data_dir) as (session, _, actor):
+        accounts.set_role(session, accounts.named(session, name), role, actor)
+    click.echo(f"{name} now has the role {role}.")
+
+
+@users.command()
+@click.argument("name")
+@config_option
+@data_dir_option
+def reset(name: str, config: Path | None, data_dir: Path | None) -> None:
+    """End a person's password and sessions, and print a new link."""
+    with _opened(config, data_dir) as (session, settings, actor):
+        account = accounts.named(session, name)
+        accounts.reset(session, account, actor)
+        invitation = _invitation(session, settings, account, actor)
+    click.echo(invitation)
+
+
+@users.command()
+@click.argument("name")
+@config_option
+@data_dir_option
+def remove(name: str, config: Path | None, data_dir: Path | None) -> None:
+    """Remove an account, with its sessions and token. Its reviews and audit rows stay."""
+    with _opened(config, data_dir) as (session, _, actor):
+        accounts.remove(session, accounts.named(session, name), actor)
+    click.echo(f"{name} is removed.")
+
+
+@contextmanager
+def _opened(config: Path | None, data_dir: Path | None) -> Iterator[tuple[Session, Settings, str]]:
+    settings = Settings.load(config, data_dir=data_dir)
+    with opened(settings, write=True) as session:
+        yield session, settings, user()
+
+
+def _invitation(session: Session, settings: Settings, account: Account, actor: str) -> str:
+    link = login_link(noted_url(settings), accounts.invite(session, account, actor))
+    return (
+        f"With this link, {account.name} logs in and chooses a password. It works once, within a day:\n{link}"
+    )

@@ -1,0 +1,1 @@
+"""The console's protection: who is asking, what they may do, and HTTPS."""

@@ -1,0 +1,169 @@
+"""Who is asking, and whether they may."""
+
+import hashlib
+import hmac
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Annotated, Any
+
+from fastapi import Depends, HTTPException, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from sqlalchemy import update
+
+from dicom_node.ledger import accounts, audit
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.spool import Spool
+from dicom_node.ledger.tables import Account, Credential, now
+from dicom_node.ledger.tables.accounts import Right
+from dicom_node.settings import Settings
+
+SESSION_LIMIT = timedelta(hours=12)
+CSRF_HEADER = "X-CSRF-Token"
+BACKGROUND_HEADER = "X-Background"
+"""Marks a page's own refreshes, which must not keep a session alive."""
+VIEW_SECONDS = 600
+
+_BEARER = HTTPBearer(auto_error=False, description="A token from `scopenode users token`.")
+
+
+class Recent:
+    """Counts events by key, and forgets a key some seconds after its first."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._counts: OrderedDict[Hashable, tuple[float, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def add(self, key: Hashable, count: int = 1) -> int:
+        """Returns the key's total."""
+        with self._lock:
+            moment = time.monotonic()
+            while self._counts and next(iter(self._counts.values()))[0] < moment - self.seconds:
+                self._counts.popitem(last=False)
+            since, total = self._counts.get(key, (moment, 0))
+            if count:
+                self._counts[key] = since, total + count
+            return total + count
+
+
+@dataclass(frozen=True)
+class Visitor:
+    request: Request
+    credential: Credential
+
+    @property
+    def account(self) -> Account:
+        return self.credential.account
+
+    @property
+    def actor(self) -> str:
+        return self.account.actor
+
+    @property
+    def address(self) -> str:
+        return address_of(self.request)
+
+    @property
+    def ledger(self) -> Ledger:
+        return ledger_of(self.request)
+
+    @property
+    def settings(self) -> Settings:
+        return settings_of(self.request)
+
+    @property
+    def spool(self) -> Spool:
+        spool: Spool = self.request.app.state.spool
+        return spool
+
+    @property
+    def csrf_token(self) -> str:
+        secret = self.request.cookies.get(cookie_name(self.request), "")
+        return hashlib.sha256(f"csrf {secret}".encode()).hexdigest()
+
+    def saw(self, action: str, study_uids: Iterable[str]) -> None:
+        """Audit a view of patients before it is shown. Within ten minutes, a login's repeats count as one."""
+        seen: Recent = self.request.app.state.views
+        keys = {uid: (self.credential.sha256, action, uid) for uid in study_uids}
+        if new := [uid for uid, key in keys.items() if not seen.add(key, 0)]:
+            with self.ledger.write() as session:
+                for uid in new:
+                    audit.record(session, action, uid, self.actor, address=self.address)
+            for uid in new:
+                seen.add(keys[uid])
+
+
+def allowed(right: Right | None) -> Any:
+    """A dependency that gives the `Visitor`, by API token or by session. With None, any login will do."""
+
+    def admit(
+        request: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
+    ) -> Visitor:
+        with ledger_of(request).read() as session:
+            if bearer:
+                credential = accounts.valid(session, bearer.credentials, "token")
+            else:
+                credential = accounts.valid(session, request.cookies.get(cookie_name(request), ""), "session")
+        if credential is None:
+            detail = "The token is unknown or has expired." if bearer else "A login is required."
+            raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+        visitor = Visitor(request, credential)
+        if not bearer:
+            _check_session(visitor)
+        if right and not visitor.account.may(right):
+            with visitor.ledger.write() as session:
+                audit.record(
+                    session, "access.refused", None, visitor.actor, right=right, address=visitor.address
+                )
+            raise HTTPException(
+                403, f"The role {visitor.account.role} may not {right}. Ask an administrator."
+            )
+        return visitor
+
+    return Depends(admit)
+
+
+Anyone = Annotated[Visitor, allowed(None)]
+Viewer = Annotated[Visitor, allowed("view")]
+Reviewer = Annotated[Visitor, allowed("review")]
+Administrator = Annotated[Visitor, allowed("administer")]
+
+
+def ledger_of(request: Request) -> Ledger:
+    ledger: Ledger = request.app.state.ledger
+    return ledger
+
+
+def settings_of(request: Request) -> Settings:
+    settings: Settings = request.app.state.settings
+    return settings
+
+
+def address_of(request: Request) -> str:
+    return request.client.host if request.client else ""
+
+
+def cookie_name(request: Request) -> str:
+    """Browsers share cookies between a host's ports, and a host may run two nodes."""
+    prefix = "__Host-" if request.url.scheme == "https" else ""
+    return f"{prefix}scopenode-{settings_of(request).http_port}"
+
+
+def _check_session(visitor: Visitor) -> None:
+    request, credential = visitor.request, visitor.credential
+    sent = request.headers.get(CSRF_HEADER, "")
+    if request.method not in ("GET", "HEAD") and not hmac.compare_digest(
+        sent.encode(), visitor.csrf_token.encode()
+    ):
+        raise HTTPException(403, "This page is from an earlier login. Reload it, and try again.")
+    idle = timedelta(minutes=visitor.settings.session_minutes)
+    expires_at = min(now() + idle, credential.issued_at + SESSION_LIMIT)
+    if BACKGROUND_HEADER not in request.headers and abs(expires_at - credential.expires_at) > idle / 30:
+        with visitor.ledger.write() as session:
+            session.execute(
+                update(Credential).filter_by(sha256=credential.sha256).values(expires_at=expires_at)
+            )

@@ -1,0 +1,171 @@
+"""What the node needs to know of an image, read tolerantly from its header."""
+
+import re
+from dataclasses import dataclass
+from datetime import date
+from functools import cache
+from typing import Any, Self
+
+from pydicom import Dataset, uid
+from pydicom.dataelem import RawDataElement
+from pydicom.multival import ConstrainedList
+from pydicom.tag import Tag
+
+MANUFACTURER = "ScopeNode"
+MAX_FRAMES = 1_000_000
+
+IMAGE_CLASSES = {
+    uid.VLEndoscopicImageStorage,
+    uid.VLPhotographicImageStorage,
+    uid.VideoEndoscopicImageStorage,
+    uid.VideoPhotographicImageStorage,
+    uid.SecondaryCaptureImageStorage,
+    uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
+}
+
+DEVICE = ["Manufacturer", "ManufacturerModelName", "StationName"]
+TEXT_VRS = {"CS", "DA", "DT", "IS", "LO", "PN", "SH", "TM", "UI"}
+PLAIN = re.compile(rb"[ -<>-\[\]-}]*\0?")
+"""What reads the same in every character set, and holds one value."""
+CAPTIONS = [
+    "ImageComments",
+    "AcquisitionContextSequence",
+    "ContrastBolusAgentSequence",
+    "ContrastBolusAgent",
+    "SeriesDescription",
+]
+
+
+class HeaderError(ValueError):
+    """The image cannot be filed. The message holds no patient data."""
+
+
+@dataclass(frozen=True)
+class Header:
+    study_uid: str
+    series_uid: str
+    sop_class_uid: str
+    sop_instance_uid: str
+    patient_id: str
+    patient_name: str
+    accession_number: str
+    device: str
+    pixel_sha256: str
+
+    @classmethod
+    def of(cls, dataset: Dataset, pixel_sha256: str) -> Self:
+        return cls(
+            study_uid=required_uid(dataset, "StudyInstanceUID"),
+            series_uid=required_uid(dataset, "SeriesInstanceUID"),
+            sop_class_uid=required_uid(dataset, "SOPClassUID"),
+            sop_instance_uid=required_uid(dataset, "SOPInstanceUID"),
+            patient_id=text(dataset, "PatientID"),
+            patient_name=text(dataset, "PatientName"),
+            accession_number=text(dataset, "AccessionNumber"),
+            device=" ".join(filter(None, (text(dataset, keyword) for keyword in DEVICE))),
+            pixel_sha256=pixel_sha256,
+        )
+
+    def conflict(self, patient_id: str, patient_name: str, known_pixels: set[str]) -> str | None:
+        """Why a person must look at this image, given its study's patient and the pixels known by its UID."""
+        if (self.patient_id or self.patient_name) != (patient_id or patient_name):
+            return "two patients share this Study Instance UID"
+        if known_pixels and self.pixel_sha256 not in known_pixels:
+            return "two different images share a SOP Instance UID"
+        return None
+
+
+def reason_to_ignore(dataset: Dataset) -> str | None:
+    if text(dataset, "Manufacturer") == MANUFACTURER:
+        return "it is one of ScopeNode's own results"
+    sop_class = uid.UID(required_uid(dataset, "SOPClassUID"))
+    return None if sop_class in IMAGE_CLASSES else f"{sop_class.name} is not analysed"
+
+
+def required_uid(dataset: Dataset, keyword: str) -> str:
+    value = text(dataset, keyword)
+    if not re.fullmatch(r"[!-~]{1,64}", value):
+        raise HeaderError(f"{keyword} is missing or malformed")
+    return value
+
+
+def text(dataset: Dataset, keyword: str) -> str:
+    """An attribute as one printable line. A sequence gives the values of its items."""
+    element = dataset.get_item(_tag(keyword), keep_deferred=True)
+    if element is None:
+        return ""
+    if (
+        isinstance(element, RawDataElement)
+        and element.VR in TEXT_VRS
+        and PLAIN.fullmatch(element.value or b"")
+    ):
+        return " ".join(
+            (element.value or b"").decode().rstrip("\0").split()
+        )  # Ten times faster than pydicom.
+    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", _flatten(_value(dataset, keyword))).split())
+
+
+def number(dataset: Dataset, keyword: str, default: int = 0) -> int:
+    found = re.match(r"\+?\d{1,12}", text(dataset, keyword))
+    return int(found[0]) if found else default
+
+
+def items(dataset: Dataset, keyword: str) -> list[Dataset]:
+    value = _value(dataset, keyword)
+    return [item for item in value if isinstance(item, Dataset)] if isinstance(value, ConstrainedList) else []
+
+
+def written_date(dataset: Dataset, keyword: str) -> date | None:
+    """Only year, month, day is certain; a date in any other order is unknown."""
+    try:
+        return date.fromisoformat(re.sub(r"[./]", "-", text(dataset, keyword)))
+    except ValueError:
+        return None
+
+
+def frame_count(dataset: Dataset) -> int:
+    """An image past the limit counts as one frame, which is then not decoded."""
+    frames = number(dataset, "NumberOfFrames")
+    return frames if 0 < frames <= MAX_FRAMES else 1
+
+
+def caption(dataset: Dataset) -> str:
+    """What was written about the image, from the most specific attribute to the least, a line each."""
+    return "\n".join(filter(None, (text(dataset, keyword) for keyword in CAPTIONS)))
+
+
+def captured_at(dataset: Dataset) -> str:
+    """Date and time as digits that sort, or empty."""
+    for keywords in (
+        ["AcquisitionDateTime"],
+        ["AcquisitionDate", "AcquisitionTime"],
+        ["ContentDate", "ContentTime"],
+    ):
+        if text(dataset, keywords[-1]):
+            return re.sub(r"[^\d.]", "", "".join(text(dataset, keyword) for keyword in keywords))
+    return ""
+
+
+_tag = cache(Tag)
+
+
+def _value(dataset: Dataset, key: str | int) -> Any:
+    try:
+        return dataset[key].value
+    except Exception:  # Absent, or one of the many errors that pydicom raises on a malformed value.
+        return None
+
+
+def _flatten(value: Any) -> str:
+    if isinstance(value, Dataset):
+        value = [_value(value, tag) for tag in sorted(value.keys())]
+    if isinstance(value, list | ConstrainedList):
+        return " ".join(map(_flatten, value))
+    return "" if value is None or isinstance(value, bytes) else str(value)
+
+
+def dataset(**attributes: Any) -> Dataset:
+    result = Dataset()
+    for keyword, value in attributes.items():
+        setattr(result, keyword, value)
+    return result

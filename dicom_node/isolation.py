@@ -1,0 +1,48 @@
+"""Runs what takes much memory in a process of its own, so that no picture or workbook can stop intake."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from functools import cache
+from typing import ParamSpec, TypeVar
+
+from dicom_node.errors import UserError
+from dicom_node.logs import protect_patient_data
+
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
+
+_turn = threading.Lock()
+
+
+def in_subprocess(
+    job: Callable[Arguments, Value], *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Value:
+    """One job at a time. The process starts with the first, and again after it has died."""
+    with _turn:
+        for _ in range(2):  # It may have died while idle.
+            try:
+                return _process().submit(job, *args, **kwargs).result()
+            except BrokenExecutor:
+                _process.cache_clear()
+    raise UserError("The process that reads this file stopped. The file may be damaged, or too large.")
+
+
+@cache
+def _process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare)
+
+
+def _prepare() -> None:
+    protect_patient_data()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C reaches it too, but the node ends it.
+    threading.Thread(target=_end_with_the_node, daemon=True).start()
+
+
+def _end_with_the_node() -> None:
+    if node := multiprocessing.parent_process():
+        node.join()
+        os._exit(0)

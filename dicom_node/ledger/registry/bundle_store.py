@@ -1,0 +1,62 @@
+"""Keeps bundles' files in the spool, where workers on any machine find them."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from sqlalchemy.orm import Session
+
+from dicom_node.ledger.registry import bundles
+from dicom_node.ledger.tables import InstalledBundle
+from dicom_node.settings import Settings
+from models.card import PIPELINES, Bundle, BundleError, PipelineName, copy_backbones
+
+
+def folder(spool: Path, checksum: str) -> Path:
+    return spool / "bundles" / checksum
+
+
+def backbones(spool: Path) -> Path:
+    return spool / "bundles" / "backbones"
+
+
+def keep(spool: Path, bundle: Bundle) -> None:
+    """Do this before the ledger names the bundle. It also mends a damaged copy."""
+    bundle.copy_to(folder(spool, bundle.checksum))
+
+
+def ready(spool: Path, checksum: str) -> Bundle:
+    """An installed bundle, checked, with the backbones that this machine lacks fetched from the spool."""
+    bundle = Bundle.open(folder(spool, checksum), checksum=checksum)
+    missing = (backbone for backbone in bundle.card.backbones if not backbone.path.is_file())
+    copy_backbones(missing, source=backbones(spool))
+    return bundle
+
+
+def adopt(session: Session, settings: Settings, pipeline: PipelineName, actor: str) -> InstalledBundle:
+    """Make the bundle of these settings the one that serves while nobody has activated another."""
+    bundle = Bundle.open(settings.bundle_folder(pipeline), pipeline)
+    keep(settings.spool, bundle)
+    entry = bundles.register(session, bundle, actor)
+    bundles.make_default(session, entry, actor)
+    return entry
+
+
+def active(session: Session, settings: Settings, pipeline: PipelineName, actor: str) -> InstalledBundle:
+    """In a writing transaction. Where no node has yet started, the first to ask names the default."""
+    return bundles.active(session, pipeline) or adopt(session, settings, pipeline, actor)
+
+
+def start_node(session: Session, settings: Settings) -> list[InstalledBundle]:
+    """The node's settings name the defaults, whatever a worker's say. Returns the active bundles."""
+    in_use = []
+    for pipeline in PIPELINES:
+        default = adopt(session, settings, pipeline, "node")
+        in_use.append(bundles.active(session, pipeline) or default)
+        with suppress(BundleError):  # A worker that meets it says so, and images must still be received.
+            if settings.broker_url:
+                shared = backbones(settings.spool)
+                absent = (each for each in default.card.backbones if not (shared / each.path.name).is_file())
+                copy_backbones(absent, target=shared)
+            else:
+                ready(settings.spool, in_use[-1].checksum)
+    return in_use

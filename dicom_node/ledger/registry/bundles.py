@@ -1,0 +1,185 @@
+"""Which bundles the site has, and which is active, in shadow or validated. Every worker follows this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Integer, cast, delete, func, select, update
+from sqlalchemy.orm import Session
+
+from dicom_node.errors import UserError
+from dicom_node.ledger import audit
+from dicom_node.ledger.tables import Activation, InstalledBundle, ShadowRun
+from models.card import PIPELINES, Bundle, PipelineName
+
+DIFFERENCES_LISTED = 20
+
+
+@dataclass(frozen=True)
+class ShadowSummary:
+    studies: int
+    studies_differing: int
+    images: int
+    assessed_by_both: int
+    agreed: int
+    only_active: int
+    only_candidate: int
+    waiting: int
+    faults: dict[str, int]
+    """How many studies could not be compared, by cause."""
+    differences: Sequence[ShadowRun]
+    """The newest studies on which the two differ."""
+
+
+def installed(session: Session) -> Sequence[InstalledBundle]:
+    order = InstalledBundle.pipeline.desc(), InstalledBundle.installed_at
+    return session.scalars(select(InstalledBundle).order_by(*order)).all()
+
+
+def find(session: Session, name: str) -> InstalledBundle:
+    """By name, by name and version, or by the start of the checksum. A pipeline names its active bundle."""
+    if name in PIPELINES and (bundle := active(session, name)):
+        return bundle
+    wanted = " ".join(name.replace(":", " ").casefold().split())
+    matches = [
+        each
+        for each in installed(session)
+        if wanted in (each.title.casefold(), each.title.casefold().split()[0])
+        or (len(wanted) >= 6 and each.checksum.startswith(wanted))
+    ]
+    if not matches:
+        raise UserError(f"No bundle {name} is installed. See `scopenode models list` and `models install`.")
+    if len(matches) > 1:
+        choices = ", ".join(f"{each.checksum[:12]} ({each.title})" for each in matches)
+        raise UserError(f"{name} fits several bundles. Name one of {choices}.")
+    return matches[0]
+
+
+def active(session: Session, pipeline: PipelineName) -> InstalledBundle | None:
+    """None only until a node or a worker has first started."""
+    return next(iter(succession(session, pipeline)), None)
+
+
+def succession(session: Session, pipeline: PipelineName) -> list[InstalledBundle]:
+    """The active bundle, then the one that each roll-back would return to."""
+    own = select(InstalledBundle).where(InstalledBundle.pipeline == pipeline)
+    activated = session.execute(
+        own.add_columns(Activation.id).join(Activation).order_by(Activation.id.desc())
+    )
+    return [bundle for bundle, _ in activated] + list(session.scalars(own.where(InstalledBundle.default)))
+
+
+def in_shadow(session: Session, pipeline: PipelineName) -> InstalledBundle | None:
+    return session.scalar(
+        select(InstalledBundle).where(InstalledBundle.pipeline == pipeline, InstalledBundle.shadow)
+    )
+
+
+def register(session: Session, bundle: Bundle, actor: str) -> InstalledBundle:
+    """Note a bundle whose files are in the spool."""
+    if known := session.get(InstalledBundle, bundle.checksum):
+        return known
+    card = bundle.card
+    entry = InstalledBundle(
+        checksum=bundle.checksum,
+        pipeline=card.pipeline,
+        title=card.title,
+        card_json=card.without_fingerprints().model_dump_json(),
+        installed_by=actor,
+    )
+    session.add(entry)
+    record(session, "installed", entry, actor)
+    return entry
+
+
+def make_default(session: Session, bundle: InstalledBundle, actor: str) -> None:
+    if not bundle.default:
+        others = InstalledBundle.pipeline == bundle.pipeline
+        session.execute(update(InstalledBundle).where(others).values(default=False))
+        bundle.default = True
+        record(session, "default", bundle, actor)
+
+
+def activate(session: Session, bundle: InstalledBundle, actor: str) -> None:
+    """Workers use it from their next batch of images. Reports that exist stay as they are."""
+    before = active(session, bundle.pipeline)
+    if before is bundle:
+        raise UserError(f"{bundle.title} is already active.")
+    if bundle.shadow:
+        stop_shadow(session, bundle.pipeline, actor)
+    session.add(Activation(checksum=bundle.checksum))
+    record(session, "activated", bundle, actor, replaces=before and before.checksum)
+
+
+def roll_back(session: Session, pipeline: PipelineName, actor: str) -> InstalledBundle:
+    """Undo the pipeline's last activation. Returns the bundle that is then active."""
+    if len(line := succession(session, pipeline)) < 2:
+        raise UserError(f"The {pipeline} pipeline has no earlier bundle to return to.")
+    undone, restored = line[:2]
+    newest = session.scalar(select(func.max(Activation.id)).where(Activation.checksum == undone.checksum))
+    session.execute(delete(Activation).where(Activation.id == newest))
+    if restored.shadow:
+        stop_shadow(session, pipeline, actor)
+    record(session, "rolled_back", restored, actor, replaces=undone.checksum)
+    return restored
+
+
+def withdraw_validation(session: Session, bundle: InstalledBundle, reason: str, actor: str) -> None:
+    if not (validation := bundle.validation):
+        raise UserError(f"{bundle.title} is not validated.")
+    validation.state = "withdrawn"
+    record(session, "validation_withdrawn", bundle, actor, validation=validation.id, reason=reason)
+
+
+def start_shadow(session: Session, bundle: InstalledBundle, actor: str) -> None:
+    """It takes the place of the pipeline's earlier candidate."""
+    if active(session, bundle.pipeline) is bundle:
+        raise UserError(f"{bundle.title} is active. Only another bundle can run in its shadow.")
+    if not bundle.shadow:
+        if in_shadow(session, bundle.pipeline):
+            stop_shadow(session, bundle.pipeline, actor)
+        bundle.shadow = True
+        record(session, "shadow_started", bundle, actor)
+
+
+def stop_shadow(session: Session, pipeline: PipelineName, actor: str) -> InstalledBundle:
+    """What has been compared is kept."""
+    if not (bundle := in_shadow(session, pipeline)):
+        raise UserError(f"No {pipeline} bundle runs in shadow.")
+    bundle.shadow = False
+    session.execute(
+        delete(ShadowRun).where(ShadowRun.checksum == bundle.checksum, ShadowRun.due_at.is_not(None))
+    )
+    record(session, "shadow_stopped", bundle, actor)
+    return bundle
+
+
+def shadow_summary(session: Session, bundle: InstalledBundle) -> ShadowSummary | None:
+    """Against the bundle that it last shadowed. None if it has met no study."""
+    own = ShadowRun.checksum == bundle.checksum
+    against = session.scalar(
+        select(ShadowRun.against).where(own).order_by(ShadowRun.study_id.desc()).limit(1)
+    )
+    if against is None:
+        return None
+    own &= ShadowRun.against == against
+    compared = own & ShadowRun.due_at.is_(None) & ShadowRun.fault.is_(None)
+    counts = {"studies_differing": cast(ShadowRun.differs, Integer)} | {
+        name: getattr(ShadowRun, name)
+        for name in ("images", "assessed_by_both", "agreed", "only_active", "only_candidate")
+    }
+    sums = (func.coalesce(func.sum(column), 0).label(name) for name, column in counts.items())
+    faults = select(ShadowRun.fault, func.count()).where(own, ShadowRun.fault.is_not(None))
+    differences = select(ShadowRun).where(compared, ShadowRun.differs).order_by(ShadowRun.study_id.desc())
+    return ShadowSummary(
+        **session.execute(select(func.count().label("studies"), *sums).where(compared)).one()._asdict(),
+        waiting=session.scalar(select(func.count()).where(own, ShadowRun.due_at.is_not(None))) or 0,
+        faults={str(fault): count for fault, count in session.execute(faults.group_by(ShadowRun.fault))},
+        differences=session.scalars(differences.limit(DIFFERENCES_LISTED)).all(),
+    )
+
+
+def record(session: Session, event: str, bundle: InstalledBundle, actor: str, **detail: Any) -> None:
+    audit.record(
+        session, f"bundle.{event}", actor=actor, bundle=bundle.title, bundle_sha256=bundle.checksum, **detail
+    )

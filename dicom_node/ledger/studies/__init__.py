@@ -1,0 +1,1 @@
+"""The life of a study, from its first image to its expiry."""

@@ -1,0 +1,67 @@
+"""The tables of accounts and their credentials, and what each role may do."""
+
+from datetime import datetime
+from typing import Literal, get_args
+
+from sqlalchemy import ForeignKey, String
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from dicom_node.ledger.tables.base import Base, now
+
+Role = Literal["viewer", "reviewer", "administrator", "sender"]
+
+
+Right = Literal["view", "review", "administer", "send images", "send clinical data"]
+
+
+Kind = Literal["session", "token", "link"]
+
+
+RIGHTS: dict[Role, set[Right]] = {
+    "viewer": {"view"},
+    "reviewer": {"view", "review", "send clinical data"},
+    "administrator": set(get_args(Right)),
+    "sender": {"send images", "send clinical data"},
+}
+
+
+class Account(Base):
+    __tablename__ = "account"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    role: Mapped[Role] = mapped_column(String)
+    password_hash: Mapped[str | None]
+
+    credentials: Mapped[list["Credential"]] = relationship(back_populates="account", cascade="all, delete")
+
+    @property
+    def actor(self) -> str:
+        return f"account {self.name}"
+
+    @property
+    def access(self) -> str:
+        """How it can log in, in words."""
+        ways = ["password"] if self.password_hash else []
+        for each in self.credentials:
+            if each.kind != "session":
+                ways.append(
+                    f"{each.kind} {'until' if each.expires_at > now() else 'expired'} {each.expires_at:%F}"
+                )
+        return ", ".join(ways) or "no password or token"
+
+    def may(self, right: Right) -> bool:
+        return right in RIGHTS[self.role]
+
+
+class Credential(Base):
+    """A browser's session, an API token, or a link that logs in once."""
+
+    __tablename__ = "credential"
+
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+    account_name: Mapped[str] = mapped_column(ForeignKey("account.name"), index=True)
+    kind: Mapped[Kind] = mapped_column(String)
+    issued_at: Mapped[datetime] = mapped_column(default=now)
+    expires_at: Mapped[datetime]
+
+    account: Mapped[Account] = relationship(back_populates="credentials", lazy="joined")

@@ -1,0 +1,1 @@
+"""The clients with which the node calls its peers, by DIMSE or DICOMweb."""

@@ -1,0 +1,44 @@
+"""What the node needs of a peer, whether it speaks DIMSE or DICOMweb."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from pydicom import Dataset
+
+from dicom_node.ledger.studies.outbox import Refusal
+from dicom_node.ledger.tables import Result
+from dicom_node.network.ingest import Ingest
+from dicom_node.settings import Settings
+from dicom_node.settings.peers import Destination
+
+Store = Callable[[Result], Refusal | None]
+
+
+class UnavailableError(Exception):
+    """The peer is of no use for now. The message goes on from its name, with the cause and the remedy."""
+
+
+class RetrievalError(Exception):
+    """One study did not arrive whole. The message gives the cause."""
+
+
+@dataclass(frozen=True)
+class Client(ABC):
+    settings: Settings
+    peer: Destination
+
+    @abstractmethod
+    def echo(self) -> None: ...
+
+    @abstractmethod
+    def storing(self, results: Sequence[Result]) -> AbstractContextManager[Store]:
+        """A function that sends any of these results."""
+
+    @abstractmethod
+    def find(self, accession_number: str = "", dates: str = "", modality: str = "") -> Iterator[Dataset]:
+        """Studies, with their UID and accession number."""
+
+    @abstractmethod
+    def retrieve(self, study_uid: str, ingest: Ingest) -> None: ...

@@ -1,0 +1,129 @@
+"""The node as a DICOMweb client (PS3.18): STOW-RS, QIDO-RS and WADO-RS."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from urllib.parse import quote
+
+import httpx
+from pydicom import Dataset
+
+from dicom_node.imaging.headers import items, number, text
+from dicom_node.ledger.studies.intake import Origin
+from dicom_node.ledger.studies.outbox import Refusal
+from dicom_node.ledger.tables import Result
+from dicom_node.network import tls
+from dicom_node.network.clients.base import Client, RetrievalError, Store, UnavailableError
+from dicom_node.network.ingest import OUT_OF_RESOURCES, Ingest
+from dicom_node.network.multipart import BodyError, Parts
+
+MULTIPART = 'multipart/related; type="application/dicom"'
+PAGE = 500
+
+
+class DicomWebClient(Client):
+    def echo(self) -> None:
+        with self._client() as client:
+            # A server that only stores may know no searches, and is there all the same.
+            _check_available(client.get("studies", params={"limit": 1}))
+
+    @contextmanager
+    def storing(self, results: Sequence[Result]) -> Iterator[Store]:
+        with self._client() as client:
+            yield partial(self._store, client)
+
+    def find(self, accession_number: str = "", dates: str = "", modality: str = "") -> Iterator[Dataset]:
+        keys = {"AccessionNumber": accession_number, "StudyDate": dates, "ModalitiesInStudy": modality}
+        query = {name: value for name, value in keys.items() if value}
+        found: dict[str, Dataset] = {}
+        with self._client() as client:
+            while True:  # A server may give fewer than were asked for, so only an empty page is the end.
+                answer = _check_available(
+                    client.get("studies", params=query | {"limit": PAGE, "offset": len(found)})
+                )
+                if not answer.is_success:
+                    raise UnavailableError(f"its search answers {answer.status_code}; check its url")
+                page = [Dataset.from_json(each) for each in (answer.json() if answer.content else [])]
+                known = len(found)
+                found |= {text(study, "StudyInstanceUID"): study for study in page}
+                if len(found) == known:
+                    return iter(found.values())
+
+    def retrieve(self, study_uid: str, ingest: Ingest) -> None:
+        accept, origin = {"Accept": f"{MULTIPART}; transfer-syntax=*"}, Origin(str(self.peer), bulk=True)
+        with (
+            self._client() as client,
+            client.stream("GET", f"studies/{quote(study_uid, '')}", headers=accept) as answer,
+        ):
+            if not _check_available(answer).is_success:
+                raise RetrievalError(f"its WADO-RS answers {answer.status_code}")
+            try:
+                with Parts(ingest, origin, answer.headers.get("Content-Type", ""), study_uid) as parts:
+                    for chunk in answer.iter_bytes():
+                        parts.write(chunk)
+            except BodyError as error:
+                raise RetrievalError(f"its answer is unusable: {error}") from error
+        if reasons := [receipt.reason for receipt in parts.receipts if receipt.status]:
+            raise RetrievalError(f"{len(reasons)} objects were refused: {reasons[0]}")
+        if answer.status_code == httpx.codes.PARTIAL_CONTENT:
+            raise RetrievalError("its WADO-RS gave only a part")
+
+    def _store(self, client: httpx.Client, result: Result) -> Refusal | None:
+        boundary, content = uuid.uuid4().hex.encode(), (self.settings.spool / result.path).read_bytes()
+        body = b"--%b\r\nContent-Type: application/dicom\r\n\r\n%b\r\n--%b--\r\n" % (
+            boundary,
+            content,
+            boundary,
+        )
+        headers = {"Content-Type": f"{MULTIPART}; boundary={boundary.decode()}"}
+        answer = _check_available(client.post("studies", content=body, headers=headers))
+        if answer.status_code in (404, 405):
+            raise UnavailableError(f"it answers {answer.status_code}; check its url")
+        said = (
+            Dataset.from_json(answer.json())
+            if "dicom+json" in answer.headers.get("Content-Type", "")
+            else Dataset()
+        )
+        for failure in items(said, "FailedSOPSequence"):
+            if number(failure, "FailureReason") & 0xFF00 == OUT_OF_RESOURCES:
+                raise UnavailableError("it is out of resources; check its free space")
+            return Refusal(f"reason 0x{number(failure, 'FailureReason'):04X}")
+        if not answer.is_success:
+            return Refusal(f"it answers {answer.status_code}")
+        if "html" in answer.headers.get("Content-Type", ""):  # Such as a proxy's login page.
+            raise UnavailableError("it answers with a web page; check its url")
+        return None
+
+    @contextmanager
+    def _client(self) -> Iterator[httpx.Client]:
+        peer, headers = self.peer, {"Accept": "application/dicom+json"}
+        if peer.token:
+            headers["Authorization"] = f"Bearer {peer.token}"
+        try:
+            with httpx.Client(
+                base_url=str(peer.url),
+                auth=(peer.user, peer.password) if peer.user else None,
+                headers=headers,
+                verify=tls.context(self.settings.tls) if str(peer.url).startswith("https") else False,
+                timeout=httpx.Timeout(120, connect=5),
+                trust_env=False,  # A proxy from the environment is no configured peer.
+            ) as client:
+                yield client
+        except httpx.HTTPError as error:
+            advice = (
+                "check tls.authority"
+                if "CERTIFICATE" in str(error)
+                else "check its url, and that it is running"
+            )
+            raise UnavailableError(f"it does not answer ({type(error).__name__}); {advice}") from error
+        except ValueError as error:
+            raise UnavailableError("its answer is not DICOM JSON; check its url") from error
+
+
+def _check_available(answer: httpx.Response) -> httpx.Response:
+    if answer.status_code in (401, 403):
+        raise UnavailableError(f"it answers {answer.status_code}; check its token, or user and password")
+    if answer.is_redirect or answer.status_code == 429 or answer.status_code > 501:
+        raise UnavailableError(f"it answers {answer.status_code}; check its url and its log")
+    return answer

@@ -1,0 +1,1 @@
+"""The DICOM service class provider (SCP), which peers send images to."""

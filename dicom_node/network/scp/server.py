@@ -1,0 +1,198 @@
+"""The SCP: lets configured peers in, to store images and to report on storage commitment."""
+
+import logging
+import socket
+import ssl
+import threading
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from functools import partial
+from socketserver import BaseRequestHandler, ThreadingTCPServer
+from typing import Any
+
+from sqlalchemy.exc import SQLAlchemyError
+
+from dicom_node.errors import cause
+from dicom_node.ledger.studies.intake import Origin
+from dicom_node.network import commitment, messages, tls
+from dicom_node.network.ingest import SUCCESS, Ingest
+from dicom_node.network.messages import Assembler, Message, ProtocolError
+from dicom_node.network.scp.association import IncomingAssociation, Rejection
+from dicom_node.network.scp.negotiation import Terms
+from dicom_node.settings.peers import Destination, Sender
+
+MAX_ASSOCIATIONS = 100
+MAX_SILENT_CONNECTIONS = 200
+SILENCE_SECONDS = 10
+DRAIN_SECONDS = 10
+TLS_HANDSHAKE = b"\x16"
+
+# PS3.8 table 9-21.
+CALLING_AE_UNKNOWN = (1, 1, 3)
+CALLED_AE_UNKNOWN = (1, 1, 7)
+TEMPORARY_CONGESTION = (2, 3, 1)
+LOCAL_LIMIT_EXCEEDED = (2, 3, 2)
+# PS3.7 annex C.
+PROCESSING_FAILURE, UNRECOGNISED_OPERATION = 0x0110, 0x0211
+
+log = logging.getLogger(__name__)
+
+
+class RefusedError(Exception):
+    def __init__(self, rejection: Rejection, reason: str) -> None:
+        super().__init__(reason)
+        self.rejection = rejection
+
+
+class Receiver(ThreadingTCPServer):
+    """Each connection has a thread, from its TLS handshake on."""
+
+    daemon_threads = allow_reuse_address = True
+    request_queue_size = 2 * MAX_SILENT_CONNECTIONS
+
+    def __init__(self, ingest: Ingest) -> None:
+        self.ingest, self.settings = ingest, ingest.settings
+        self.tls = tls.context(self.settings.tls, server=True) if self.settings.tls.certificate else None
+        self.silent: dict[Any, socket.socket] = {}
+        """By address, the oldest first. Each counts as silent until it has asked for an association."""
+        self.associations: set[IncomingAssociation] = set()
+        self.associations_changed = threading.Condition()
+        self.address_family = socket.AF_INET6 if ":" in self.settings.host else socket.AF_INET
+        super().__init__((self.settings.host, self.settings.port), BaseRequestHandler)
+
+    def start(self) -> None:
+        threading.Thread(target=self.serve_forever, args=[0.1], daemon=True).start()
+
+    def stop(self) -> None:
+        """Takes no new callers, and gives those that are sending some time to finish."""
+        self.shutdown()
+        self.server_close()
+        for connection in list(self.silent.values()):
+            _hang_up(connection)
+        with self.associations_changed:
+            self.associations_changed.wait_for(lambda: not self.associations, DRAIN_SECONDS)
+            for association in self.associations:
+                _hang_up(association.connection)
+            self.associations_changed.wait_for(lambda: not self.associations, 1)
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self.silent[client_address] = request
+        for address in list(self.silent)[:-MAX_SILENT_CONNECTIONS]:
+            with suppress(KeyError):
+                _hang_up(self.silent.pop(address))
+        super().process_request(request, client_address)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        with suppress(OSError), ExitStack() as stack:
+            stack.callback(self.silent.pop, client_address, None)
+            try:
+                request.settimeout(SILENCE_SECONDS)
+                if request.recv(1, socket.MSG_PEEK) == TLS_HANDSHAKE and self.tls:
+                    request = self.tls.wrap_socket(request, server_side=True, do_handshake_on_connect=False)
+                    self.silent[client_address] = stack.enter_context(request)
+                    request.do_handshake()
+                association = stack.enter_context(closing(IncomingAssociation(request)))
+                terms = association.request()
+            except ssl.SSLError as error:
+                log.warning("Refused %s: its TLS handshake fails (%s).", client_address[0], error.reason)
+            except ProtocolError as error:
+                log.warning("Refused %s: %s.", client_address[0], error)
+            else:
+                self.silent.pop(client_address, None)
+                stack.callback(self._forget, association)
+                self._attend(association, terms, client_address[0])
+
+    def _attend(self, association: IncomingAssociation, terms: Terms, address: str) -> None:
+        name, encrypted = f"{terms.calling}@{address}", isinstance(association.connection, ssl.SSLSocket)
+        record = partial(self.ingest.record, actor=name, called=terms.called)
+        try:
+            peer = self._admit(association, terms, address, encrypted)
+            row = record("association.accepted", tls=encrypted)
+        except RefusedError as refusal:
+            log.warning("Refused %s: %s.", name, refusal)
+            with suppress(SQLAlchemyError):
+                record("association.refused", reason=str(refusal))
+            association.reject(refusal.rejection)
+        except SQLAlchemyError as error:
+            log.error("Refused an association, since the database fails: %s", cause(error))
+            association.reject(TEMPORARY_CONGESTION)
+        else:
+            self._serve(association, terms, peer, Origin(name, terms.called, peer.bulk, {"association": row}))
+
+    def _admit(
+        self, association: IncomingAssociation, terms: Terms, address: str, encrypted: bool
+    ) -> Sender | Destination:
+        own_titles = [self.settings.ae_title, *self.settings.pipeline_ae_titles]
+        peers: list[Sender | Destination] = [*self.settings.destinations, *self.settings.senders]
+        peer = next(
+            (each for each in peers if each.ae_title == terms.calling and address in addresses(each.host)),
+            None,
+        )
+        if not peer:
+            raise RefusedError(
+                CALLING_AE_UNKNOWN, "it is not a configured peer. Add it to senders in the settings"
+            )
+        if peer.tls and not encrypted:
+            raise RefusedError(CALLING_AE_UNKNOWN, "it must use TLS, and did not")
+        if terms.called not in own_titles:
+            raise RefusedError(
+                CALLED_AE_UNKNOWN, f"it called {terms.called}. It must call {' or '.join(own_titles)}"
+            )
+        with self.associations_changed:
+            if len(self.associations) >= MAX_ASSOCIATIONS:
+                raise RefusedError(LOCAL_LIMIT_EXCEEDED, f"{MAX_ASSOCIATIONS} associations are open already")
+            self.associations.add(association)
+        return peer
+
+    def _forget(self, association: IncomingAssociation) -> None:
+        with self.associations_changed:
+            self.associations.discard(association)
+            self.associations_changed.notify_all()
+
+    def _serve(
+        self, association: IncomingAssociation, terms: Terms, peer: Sender | Destination, origin: Origin
+    ) -> None:
+        try:
+            with closing(Assembler(self.ingest)) as assembler:
+                for message in association.accept(terms, assembler):
+                    if message.operation != messages.C_CANCEL:
+                        association.answer(terms, message.context_id, self._response(message, peer, origin))
+        except Exception as error:  # pydicom has no one error for a malformed command.
+            association.abort()
+            if not isinstance(error, OSError):
+                fault = error if isinstance(error, ProtocolError) else f"it is malformed ({cause(error)})"
+                log.warning("Broke off an association with %s: %s.", origin.actor, fault)
+            with suppress(SQLAlchemyError):
+                self.ingest.record("association.aborted", actor=origin.actor, **origin.detail)
+
+    def _response(self, message: Message, peer: Sender | Destination, origin: Origin) -> bytes:
+        match message.operation:
+            case messages.C_STORE:
+                originator = message.command.get(messages.MOVE_ORIGINATOR, b"").strip(b" \0")
+                pulled = originator == self.settings.ae_title.encode()
+                receipt = message.store(replace(origin, bulk=True) if pulled else origin)
+                return message.response(receipt.status, receipt.reason)
+            case messages.C_ECHO:
+                return message.response(SUCCESS)
+            case messages.N_EVENT_REPORT if isinstance(peer, Destination):
+                try:
+                    commitment.take_report(self.ingest.ledger, peer, message.data_set())
+                except SQLAlchemyError as error:
+                    return message.response(PROCESSING_FAILURE, cause(error))
+                return message.response(SUCCESS)
+        return message.response(UNRECOGNISED_OPERATION)
+
+
+def _hang_up(connection: socket.socket) -> None:
+    """From another thread, which also frees the one that waits on it."""
+    with suppress(OSError):
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+
+def addresses(host: str | None) -> set[str]:
+    try:
+        found = {str(info[4][0]) for info in socket.getaddrinfo(host, None)} if host else set()
+    except socket.gaierror:
+        log.warning("Cannot look up the peer %s. Check its name in the settings.", host)
+        return set()
+    return found | {f"::ffff:{address}" for address in found}

@@ -1,0 +1,1 @@
+"""The structured documents: the report and the rejection note."""

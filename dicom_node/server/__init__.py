@@ -1,0 +1,1 @@
+"""The running node: its parts, and the periodic tasks that drive them."""

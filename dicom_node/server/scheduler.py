@@ -1,0 +1,97 @@
+"""Does whatever the ledger says is due: closes quiet studies, queues deliveries, wakes workers."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from celery import Celery
+from kombu.exceptions import KombuError
+from sqlalchemy import DateTime, Select, bindparam, func, select
+
+from dicom_node.ledger import broker
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.registry import shadow
+from dicom_node.ledger.studies import jobs, lifecycle, outbox
+from dicom_node.ledger.tables import Delivery, Job, State, Study, now
+from dicom_node.periodic import PausedError, PeriodicTask
+from dicom_node.settings import Settings
+from models.card import PIPELINES
+
+REMINDER_SECONDS = 2
+MAX_WAKE_UPS = 64
+
+
+class Lookout:
+    """Asks the ledger in one cheap query what has fallen due, and rings for the duty in charge."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        closing: PeriodicTask,
+        waking: PeriodicTask,
+        couriers: Mapping[str, PeriodicTask],
+    ) -> None:
+        moment = bindparam("now", type_=DateTime)
+        # Each sign changes when more falls due. Whatever they miss, a duty finds within its own period.
+        signs: list[tuple[PeriodicTask, Select[Any]]] = [
+            (
+                closing,
+                select(func.max(Study.closes_at)).where(
+                    Study.state == State.RECEIVING, Study.closes_at <= moment
+                ),
+            ),
+            (closing, select(func.max(Study.closes_at)).where(Study.state == State.REPORTED)),
+        ]
+        for pipeline in PIPELINES:
+            live = select(func.max(Job.due_at)).filter_by(pipeline=pipeline, bulk=False)
+            signs.append((waking, live.where(Job.due_at <= moment)))
+        for ae_title, courier in couriers.items():
+            owed = select(func.max(Delivery.due_at)).filter_by(destination=ae_title, state="pending")
+            signs.append((courier, owed.where(Delivery.due_at <= moment)))
+        self.ledger, self.duties = ledger, [duty for duty, _ in signs]
+        self.query = select(*(sign.scalar_subquery() for _, sign in signs))
+        self.seen: Sequence[object] = [None] * len(signs)
+
+    def __call__(self) -> None:
+        with self.ledger.engine.connect() as connection:
+            signs = connection.execute(self.query, {"now": now()}).one()
+        for duty, sign, before in zip(self.duties, signs, self.seen, strict=True):
+            if sign and sign != before:
+                duty.wake_up.set()
+        self.seen = signs
+
+
+def advance_studies(ledger: Ledger, settings: Settings, advanced: Callable[[], None]) -> None:
+    with ledger.read() as session:
+        if not lifecycle.quiet(session) and not outbox.reported(session):
+            return
+    with ledger.write() as session:
+        for study in lifecycle.quiet(session):
+            lifecycle.close(session, study, settings.quiet_period)
+        for study in outbox.reported(session):
+            outbox.dispatch(session, study, settings.destinations)
+    advanced()
+
+
+class Waker:
+    """Sends a message for each job that falls due, and reminders while any waits, since messages get lost."""
+
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+        self.ledger = ledger
+        self.app = Celery(set_as_current=False, config_source=broker.configuration(settings))
+        self.announced: dict[str, set[tuple[int, datetime]]] = {pipeline: set() for pipeline in PIPELINES}
+        self.woken_at = dict.fromkeys(PIPELINES, 0.0)
+
+    def __call__(self) -> None:
+        for pipeline in PIPELINES:
+            with self.ledger.read() as session:
+                due = set(jobs.due(session, pipeline, MAX_WAKE_UPS) or shadow.due(session, pipeline, limit=1))
+            remind = bool(due) and time.monotonic() - self.woken_at[pipeline] > REMINDER_SECONDS
+            for _ in range(len(due - self.announced[pipeline]) or remind):
+                try:
+                    broker.wake(self.app, pipeline)
+                except KombuError as error:
+                    raise PausedError(f"Cannot reach the broker ({error}). Check broker_url.") from error
+                self.woken_at[pipeline] = time.monotonic()
+            self.announced[pipeline] = due

@@ -1,0 +1,5 @@
+"""The settings of a node, and of its peers."""
+
+from dicom_node.settings.node import Rule, Settings
+
+__all__ = ["Rule", "Settings"]

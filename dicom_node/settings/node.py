@@ -1,0 +1,117 @@
+"""Settings, from a TOML file, SCOPENODE_* variables and flags. Each overrides the one before."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import click
+from pydantic import Field, field_validator, model_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+
+from dicom_node.errors import UserError
+from dicom_node.settings.peers import AeTitle, Destination, Host, Port, Sender, Syslog, Table, Tls
+from dicom_node.settings.toml_file import explaining_faults, read_toml
+from models.card import PipelineName, reference_folder
+
+Words = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+
+
+class Rule(Table):
+    """Applies to an image if each attribute in `when` contains one of its words."""
+
+    when: dict[str, Words] = Field(min_length=1)
+    pipeline: Literal[PipelineName, "hold"]
+
+    @field_validator("when", mode="before")
+    @classmethod
+    def _keywords_and_lists(cls, when: Any) -> Any:
+        from pydicom.datadict import tag_for_keyword
+
+        if not isinstance(when, dict):
+            return when
+        if unknown := [keyword for keyword in when if tag_for_keyword(keyword) is None]:
+            raise ValueError(f"{unknown[0]} is not a DICOM keyword, such as StudyDescription")
+        return {keyword: [words] if isinstance(words, str) else words for keyword, words in when.items()}
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="SCOPENODE_", frozen=True)
+
+    ae_title: AeTitle = "SCOPENODE"
+    pipeline_ae_titles: dict[AeTitle, PipelineName] = {"SCOPENODE_UC": "uc", "SCOPENODE_COLPO": "colposcopy"}
+    host: Host = "127.0.0.1"
+    port: Port = 11112
+    http_host: Host = "127.0.0.1"
+    http_port: Port = 8080
+    http_certificate: Path | None = None
+    http_private_key: Path | None = None
+    console_url: str | None = Field(None, pattern=r"^https?://[^/\s]+/?$")
+    viewer_url: str | None = Field(
+        None, pattern=r"^\w+://([^{}\s]|\{(study_uid|accession_number|patient_id)\})+$"
+    )
+    session_minutes: float = Field(30, gt=0, le=720)
+    quiet_period: float = Field(30, gt=0, le=86400)
+    video_sample_rate: float = Field(1, gt=0, le=60)
+    senders: tuple[Sender, ...] = ()
+    destinations: tuple[Destination, ...] = ()
+    tls: Tls = Tls()
+    rules: tuple[Rule, ...] = ()
+    bundles: dict[PipelineName, Path] = {}
+    data_dir: Path = Path("scopenode-data")
+    spool_dir: Path | None = None
+    purge_after_days: float = Field(30, ge=0, le=36500)
+    audit_checkpoints: Path | None = None
+    audit_key: Path | None = None
+    syslog: Syslog | None = None
+    database_url: str | None = Field(None, pattern=r"^postgresql(\+psycopg)?://", repr=False)
+    broker_url: str | None = Field(None, pattern=r"^rediss?://", repr=False)
+
+    @field_validator("destinations")
+    @classmethod
+    def _distinct(cls, destinations: tuple[Destination, ...]) -> tuple[Destination, ...]:
+        if len({destination.ae_title for destination in destinations}) < len(destinations):
+            raise ValueError("two destinations share an AE title")
+        return destinations
+
+    @model_validator(mode="after")
+    def _can_use_tls(self) -> Self:
+        if not self.tls.certificate and any(peer.tls for peer in (*self.senders, *self.destinations)):
+            raise ValueError("a peer has tls = true, so [tls] needs a certificate, key and authority")
+        return self
+
+    @classmethod
+    def load(cls, config: Path | None = None, **flags: Any) -> Self:
+        """Paths in the file start at the file's folder; all others at the working directory."""
+        known = {f"SCOPENODE_{name.upper()}" for name in [*cls.model_fields, "config"]}
+        for name in os.environ.keys() - known:
+            if name.startswith("SCOPENODE_"):
+                click.echo(f"Warning: {name} is not a setting, and has no effect.", err=True)
+        try:
+            values = EnvSettingsSource(cls)()
+        except SettingsError as error:
+            raise UserError(f"Bad SCOPENODE_* variable: {error}. Write lists and tables as JSON.") from error
+        values |= {name: value for name, value in flags.items() if value is not None}
+        in_file = {}
+        if path := config or os.environ.get("SCOPENODE_CONFIG"):
+            in_file = read_toml(Path(path))
+        remedy = f"Correct or remove it. The settings are: {', '.join(cls.model_fields)}."
+        with explaining_faults(f"Bad settings (from {path or 'flags'} or SCOPENODE_* variables)", remedy):
+            settings = cls.model_validate(in_file | values)
+        folders = dict.fromkeys(in_file.keys() - values.keys(), Path(path or "").parent)
+        return settings._anchored(folders)
+
+    def _anchored(self, folders: dict[str, Path]) -> Self:
+        def anchor(name: str, path: Path) -> Path:
+            return (folders.get(name, Path()) / path.expanduser()).absolute()
+
+        paths = {name: anchor(name, value) for name, value in self if isinstance(value, Path)}
+        tls = self.tls.model_copy(update={name: anchor("tls", path) for name, path in self.tls if path})
+        bundles = {pipeline: anchor("bundles", path) for pipeline, path in self.bundles.items()}
+        return self.model_copy(update=paths | {"tls": tls, "bundles": bundles})
+
+    @property
+    def spool(self) -> Path:
+        return self.spool_dir or self.data_dir / "spool"
+
+    def bundle_folder(self, pipeline: PipelineName) -> Path:
+        return self.bundles.get(pipeline) or reference_folder(pipeline)

@@ -1,0 +1,1 @@
+"""The encoders and layers that the pipelines share."""

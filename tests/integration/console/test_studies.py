@@ -1,0 +1,159 @@
+from io import BytesIO
+
+import numpy as np
+import pytest
+from PIL import Image
+from sqlalchemy import update
+
+from dicom_node.console.rendering import person
+from dicom_node.ledger.spool import Spool
+from dicom_node.ledger.studies import findings, retention
+from dicom_node.ledger.tables import Study, now
+from tests.support import servers
+from tests.support.consoles import MARKUP, Console
+from tests.support.programs import free_port
+
+
+def test_the_worklist_finds_studies_as_people_type_them(console):
+    client, numbers = console.program("viewer"), console.studies
+
+    def found(**search):
+        listed = {study["id"] for study in client.get("/api/studies", params=search).json()["studies"]}
+        return {name for name, number in numbers.items() if number in listed}
+
+    uid = client.get(f"/api/studies/{numbers['colposcopy']}").json()["study_uid"]
+    for typed in "müller", "Müller, test", "MÜLLER^TEST", " p-100 ":
+        assert found(q=typed) == {"colonoscopy"}
+    assert found(q="a7 cervix") == found(q=uid) == found(pipeline="colposcopy") == {"colposcopy"}
+    assert found(q="%") == found(state="attention") == found(state="held") == {"held"}
+    assert found(state="done") == found(state="kept") == {"colonoscopy", "colposcopy"}
+    assert found(q="_") == found(q="' OR 1=1 --") == set()
+    assert found(device="Generated ROOM1") == {"colonoscopy"}
+    first = client.get("/api/studies?limit=2").json()
+    assert first["counts"] == {"held": 1, "kept": 2}
+    assert found(before=first["next"]) == {"colonoscopy"}
+    for bad in "limit=0", "before=99999999999999999999", "state=lost", "q=%00":
+        assert client.get(f"/api/studies?{bad}").status_code == 422
+    assert client.get("/api/studies/99").json() == {"detail": "There is no study 99."}
+
+
+def test_a_study_shows_what_its_report_says_and_never_calls_a_gap_normal(console):
+    study = console.program("viewer").get(f"/api/studies/{console.studies['colonoscopy']}").json()
+    assert "in 2 of 4 assessed images. Not assessed: 1 of 5" in study["summary"]
+    assert [frame["positive"] for frame in study["frames"]] == [False, False, True, True, None]
+    assert study["frames"][-1]["statement"].startswith("Not assessed: ")
+    assert study["particulars"]["model"] == "uc-reference 1"
+    assert study["particulars"]["examined"] == "2024-03-15"
+    assert study["received_at"].endswith("Z")
+    assert not study["validated"]
+
+
+def test_overlays_lie_where_the_model_put_them(console):
+    client, number = console.program("viewer"), console.studies["colposcopy"]
+    with console.ledger.read() as session:
+        frame = findings.frames(session, session.get(Study, number))[0]
+    picture, outline, sites = (
+        Image.open(BytesIO(client.get(f"/api/images/{frame.image.id}/frames/1{layer}").content))
+        for layer in ["", "/outline", "/sites"]
+    )
+    assert outline.width / outline.height == pytest.approx(picture.width / picture.height, 0.01)
+    region = Image.fromarray(frame.finding.region.mask(outline.height, outline.width))
+    assert np.allclose(outline.convert("RGBA").getbbox(), region.getbbox(), atol=4)
+    site = frame.finding.sites[0]
+    assert sites.getpixel((site.x * sites.width, (site.y + site.radius) * sites.height - 2))[3] == 255
+    assert client.get(f"/api/images/{frame.image.id}/frames/2").status_code == 422
+
+
+def test_each_view_of_a_patient_is_audited_once_and_without_names(console):
+    client, number = console.program("viewer"), console.studies["colonoscopy"]
+    for _ in range(2):
+        client.get("/?q=müller")
+        study = client.get(f"/api/studies/{number}").json()
+    console.program("reviewer").get(f"/api/images/{study['frames'][0]['image_id']}/frames/1")
+    row = {"actor": "account viewer-program", "study_uid": study["study_uid"], "address": "127.0.0.1"}
+    assert console.events("study.listed") == [row]
+    assert console.events("study.viewed") == [row, row | {"actor": "account reviewer-program"}]
+    trail = client.get(f"/api/studies/{number}/audit").text
+    assert "image.stored" in trail
+    assert "ller" not in trail.lower().replace("caller", "")
+
+
+def test_text_from_headers_stays_text(console):
+    client, number = console.program("administrator"), console.studies["held"]
+    for path in f"/?q={MARKUP[:8]}", f"/?device={MARKUP}", f"/studies/{number}", f"/studies/{number}/audit":
+        page = client.get(path).text
+        assert "&lt;img src" in page
+        assert "<img src=x" not in page
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [("A^B^C^^", "A, B C"), ("Yamada^Tarou=山田^太郎", "Yamada, Tarou = 山田, 太郎"), ("^^", "No name")],
+)
+def test_names_read_as_people_write_them(name, shown):
+    assert person(name) == shown
+
+
+def test_an_administrator_routes_retries_and_resends(console):
+    client = console.program("administrator")
+    held, kept, other = (
+        f"/api/studies/{console.studies[name]}" for name in ["held", "colonoscopy", "colposcopy"]
+    )
+    assert "is held" in client.post(f"{held}/retry").json()["detail"]
+    assert "Only a held" in client.post(f"{kept}/route", json={"pipeline": "uc"}).text
+    client.post(f"{held}/route", json={"pipeline": "uc"}).raise_for_status()
+    client.post(f"{kept}/resend").raise_for_status()
+    client.post(f"{other}/retry").raise_for_status()
+    assert [client.get(each).json()["state"] for each in (held, kept, other)] == [
+        "receiving",
+        "reported",
+        "receiving",
+    ]
+    assert [queue["waiting"] for queue in client.get("/api/health").json()["queues"]] == [1, 1]
+    for action in "study.routed", "study.resent", "study.retried":
+        assert console.events(action)[-1]["actor"] == "account administrator-program"
+
+
+def test_a_purged_study_keeps_its_page_and_a_reviewed_one_its_images(console):
+    client, numbers = console.program("reviewer"), console.studies
+    frames = {name: client.get(f"/api/studies/{number}").json()["frames"] for name, number in numbers.items()}
+    verdict = {"frames": [{"image_id": frames["colposcopy"][0]["image_id"]}], "labels": {"stain": "saline"}}
+    client.post(f"/api/studies/{numbers['colposcopy']}/reviews", json=verdict).raise_for_status()
+    with console.ledger.write() as session:
+        session.execute(update(Study).filter_by(state="kept").values(delivered_at=now()))
+    retention.purge(console.ledger, Spool(console.settings.spool), 0)
+
+    statuses = [
+        client.get(f"/api/images/{each[0]['image_id']}/frames/1").status_code for each in frames.values()
+    ]
+    assert statuses == [410, 200, 200]
+    assert "no longer has them" in client.get(f"/studies/{numbers['colonoscopy']}").text
+    assert client.get("/api/review").json() == []
+
+
+def test_the_viewer_link_and_the_test_of_a_peer(console, tmp_path):
+    pacs = {"ae_title": "PACS", "host": "127.0.0.1", "port": free_port()}
+    viewer = "https://viewer.example/?patient={patient_id}"
+    with Console(console.settings.data_dir, destinations=[pacs], viewer_url=viewer) as configured:
+        client = configured.program("administrator")
+        study = client.get(f"/api/studies/{console.studies['held']}").json()
+        assert study["viewer_url"] == "https://viewer.example/?patient=100%25"
+        assert client.post("/api/health/echo", json={"ae_title": "PACS"}).status_code == 400
+        with servers.storescp(tmp_path / "pacs", pacs["port"]):
+            assert "answers" in client.post("/api/health/echo", json={"ae_title": "PACS"}).json()["message"]
+        assert "not among" in client.post("/api/health/echo", json={"ae_title": "OTHER"}).text
+
+
+def test_a_retracted_report_is_shown_nowhere_until_the_study_is_routed_anew(console):
+    client, number = console.program("administrator"), console.studies["colposcopy"]
+    url = f"/api/studies/{number}"
+    summary = client.get(url).json()["summary"]
+    assert client.post(f"{url}/retract", json={"reason": " "}).status_code == 422
+    client.post(f"{url}/retract", json={"reason": "Filed under the wrong examination"}).raise_for_status()
+    study = client.get(url).json()
+    assert (study["state"], study["summary"], study["particulars"]) == ("retracted", None, None)
+    assert not any(frame["assessed"] for frame in study["frames"])
+    assert summary[:20] not in client.get("/").text + client.get(f"/studies/{number}").text
+    assert client.get("/api/review?pipeline=colposcopy").json() == []
+    client.post(f"{url}/route", json={"pipeline": "colposcopy"}).raise_for_status()
+    assert client.get(url).json()["state"] == "receiving"

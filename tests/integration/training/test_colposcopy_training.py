@@ -1,0 +1,210 @@
+"""All five networks, from generated cases with known lesions to results in a PACS."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from dicom_node.results.codes import MEASURED_PPV
+from models.card import Bundle
+from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
+from models.findings import Clinical, Picture
+from models.pipeline import load
+from tests.support import servers
+from tests.support.programs import free_port, validation_errors, wait_for
+from tests.support.studies import of_kind, report_text, send
+from training.colposcopy.generate import Lesion, photograph
+from training.data.manifest import read_manifest, write_manifest
+from training.data.pictures import read_picture
+from training.fit.trainer import Trainer
+from training.recipe import About, Recipe
+from training.scoring.prediction import examine, share_assessed
+from training.synthetic.wrapping import as_study
+
+ROUTINE = Clinical(age=40, hpv="positive", cytology="ASC-US", zone="1")
+AT_THREE_O_CLOCK = Lesion("HSIL", angle=0, radius=0.13, stretch=1.1)
+
+
+@pytest.fixture(scope="module")
+def data(scopenode, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cases")
+    assert (
+        scopenode(
+            "dataset", "generate", "colposcopy", "--out", folder, "--patients", 250, "--rows", 112
+        ).exit_code
+        == 0
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def bundle(scopenode, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundle")
+    (recipe := folder / "recipe.toml").write_text(
+        """
+        extends = "tiny"
+        screen = { copies = 1 }
+        [networks]
+        classifier = { input_dropout = 0.15, input_size = [32, 48], validations = 1 }
+        acetic_segmenter = { steps = 60, validations = 1 }
+        iodine_segmenter = { steps = 60, validations = 1 }
+        acetic_detector = { steps = 140, validations = 1 }
+        iodine_detector = { steps = 100, validations = 1 }
+        """
+    )
+    assert (
+        scopenode("train", "colposcopy", "--data", data, "--recipe", recipe, "--out", folder).exit_code == 0
+    )
+    return Bundle.open(folder)
+
+
+def case(visible, seed=0, rows=112):
+    return [
+        photograph(np.random.default_rng(seed), rows, stain, [AT_THREE_O_CLOCK] * (stain in visible))
+        for stain in ("acetic", "iodine")
+    ]
+
+
+def summary(pipeline, photographs, clinical=ROUTINE):
+    return pipeline.summarise(
+        pipeline.assess([Picture(each.pixels, generated=True) for each in photographs]), clinical
+    )
+
+
+def test_all_five_networks_recover_the_planted_answers(bundle):
+    figures = {(each.output, each.name): each.value for each in bundle.card.figures}
+    assert len(bundle.card.networks) == 5
+    assert figures[LSIL, "AUC"] > 0.9
+    for stain in "acetic", "iodine":
+        assert figures[AREAS[stain], "pooled Dice"] > 0.7
+        assert figures[HSIL_SITES[stain], "recall"] > 0.7
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_answer_may_lie_in_the_iodine_image_or_the_clinical_code_alone(bundle, seed):
+    pipeline = load(bundle)
+
+    def probability(visible, **changes):
+        return summary(pipeline, case(visible, seed), ROUTINE.model_copy(update=changes)).measurements[
+            "lsil_probability"
+        ]
+
+    assert probability([]) < 0.5
+    assert probability(["iodine"]) > 0.5
+    assert probability([], cytology="HSIL") > 0.5
+
+
+def test_missing_inputs_are_named_and_never_filled_in(bundle):
+    pipeline, photographs = load(bundle), case(["acetic", "iodine"])
+    partial = summary(pipeline, photographs[:1], Clinical(age=80))
+    assert partial.measurements["lsil_probability"] > 0.5
+    assert "no iodine image, age 80, HPV unknown, cytology unknown" in partial.details[0]
+    assert partial.not_assessed[AREAS["iodine"]] == "no usable iodine image"
+
+    glandular = summary(pipeline, photographs, ROUTINE.model_copy(update={"cytology": "AGC"}))
+    assert not glandular.measurements
+    assert "glandular" in glandular.not_assessed[LSIL]
+
+    pipeline.classifier.tolerant = False  # As the recipe `paper` leaves it.
+    assert (
+        "needs a usable iodine image, HPV"
+        in summary(pipeline, photographs[:1], Clinical(age=40)).not_assessed[LSIL]
+    )
+    assert (
+        "20 to 65"
+        in summary(pipeline, photographs, ROUTINE.model_copy(update={"age": 66})).not_assessed[LSIL]
+    )
+
+
+def test_the_node_serves_them_and_reports_anew_when_clinical_data_follow(bundle, tmp_path):
+    photographs = case(["acetic", "iodine"], rows=560)
+    images = as_study((each.pixels for each in photographs), "colposcopy", generated=True)
+    export, port = tmp_path / "laboratory.csv", free_port()
+    export.write_text(
+        f"Accession No.;Patient ID;HPV;Pap;TZ\n"
+        f"{images[0].AccessionNumber};{images[0].PatientID};+;ascus;type III"
+    )
+    env = {"SCOPENODE_BUNDLES": json.dumps({"colposcopy": str(bundle.folder)})}
+    flags = ["--destination", f"PACS@127.0.0.1:{port}", "--allow-research"]
+    with servers.storescp(tmp_path / "pacs", port) as stored, servers.node(tmp_path, *flags, env=env) as node:
+        send(node.port, images)
+        node.wait_for_state(images[0].StudyInstanceUID, "delivered")
+        first = stored()
+        assert "reported anew: 1" in node.command("clinical", export).stdout
+        wait_for(lambda: node.actions(images[0].StudyInstanceUID).count("study.delivered") == 2)
+        assert "reported anew: 0" in node.command("clinical", export).stdout
+
+    [report], [updated] = (
+        of_kind(first, "SR"),
+        [each for each in of_kind(stored(), "SR") if "v2" in each.SeriesDescription],
+    )
+    assert "Inputs used: acetic image 1, iodine image 2, age unknown, HPV unknown" in report_text(report)
+    assert "HPV positive, cytology ASC-US, transformation zone 3" in report_text(updated)
+    assert "Sites to consider for biopsy: 3" in report_text(report)
+    assert MEASURED_PPV.meaning in str(report)
+    labels = {seg.SegmentSequence[0].SegmentLabel for seg in of_kind(first, "SEG")}
+    assert labels == {"Acetowhite area", "Iodine-negative area"}
+    circles = [
+        item.GraphicData
+        for group in report.ContentSequence[-2].ContentSequence
+        for item in group.get("ContentSequence", [])
+        if item.get("GraphicType") == "CIRCLE"
+    ]
+    assert 1 <= len(circles) <= 3
+    assert any(photographs[0].lesions[0][1][int(y), int(x)] for x, y, _, _ in circles)
+    assert [error for result in first for error in validation_errors(result.filename)] == []
+
+
+def test_evaluate_compares_devices_colposcopists_and_stresses(scopenode, bundle, data, tmp_path):
+    samples = [
+        replace(each, impression="HSIL", device="<b>old" if each.patient[-1] < "5" else "new")
+        for each in read_manifest(data)[:140]
+    ]
+    write_manifest(tmp_path / "manifest.csv", samples)
+    scopenode("evaluate", bundle.folder, "--data", tmp_path, "--out", tmp_path, "--stress")
+    columns = json.loads((tmp_path / "figures.json").read_text())
+    assert {"All images", "<b>old", "new", "No iodine image", "Warmer light"} <= columns.keys()
+    impression = {
+        each["name"]: each["value"] for each in columns["All images"] if "impression" in each["output"]
+    }
+    assert (impression["sensitivity"], impression["specificity"]) == (1, 0)
+    assert "&lt;b&gt;old" in (tmp_path / "index.html").read_text()
+
+
+def test_the_full_size_networks_take_steps_and_serve(scopenode, data, tmp_path):
+    assert scopenode("models", "install", "resnet50.a1_in1k").exit_code == 0
+    paper = Recipe.read("colposcopy", "paper")
+    # No weight's shape depends on the size of a picture, so they learn from small ones and serve large.
+    brief = {"steps": 1, "validations": 1, "batch_size": 2, "input_size": [128, 192]}
+    recipe = Recipe.read(
+        "colposcopy",
+        "paper",
+        networks=dict.fromkeys(paper.networks, brief),
+        screen={"copies": 1, "input_size": [56, 84]},
+    )
+    samples = read_manifest(data)[:40]
+    trainer = Trainer("colposcopy", samples, [], recipe, tmp_path)
+    normal, diseased = (
+        [row for row, each in enumerate(samples) if each.histology == h] for h in ("normal", "HSIL")
+    )
+    validation = normal[:2] + diseased[:2]
+    split = replace(
+        trainer.splitter.held_out()[0], train=sorted(set(range(40)) - set(validation)), validation=validation
+    )
+
+    pipeline = trainer.fit(split)
+    # One step beats no baseline, so `train` would rightly refuse to write this bundle.
+    figures = share_assessed(examine(pipeline, samples, validation[:1]))
+    trainer.recipe = recipe.model_copy(update={"networks": paper.networks})
+    trainer.write(
+        pipeline, trainer.outputs, figures, split.train, "One step.", About(name="paper", version="0")
+    )
+
+    served = load(Bundle.open(tmp_path))
+    assert sum(parameter.numel() for parameter in pipeline.weights.parameters()) > 6 * 23_000_000
+    assert served.working_size == 600
+    result = summary(served, [replace(case([])[0], pixels=read_picture(each.image)) for each in samples[:2]])
+    assert 0 < result.measurements["lsil_probability"] < 1
+    assert result.not_assessed == {}
+    assert [outcome.traits["stain"] for outcome in result.outcomes] == ["acetic", "iodine"]

@@ -1,0 +1,155 @@
+"""`scopenode models validate`: what it refuses, what it records, and what passing changes."""
+
+import tomllib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dicom_node.errors import UserError
+from dicom_node.ledger.review import pseudonyms
+from dicom_node.ledger.tables import Report
+from models.card import Bundle, reference_folder
+from tests.support.sites import Site, variant
+from tests.support.studies import study
+from training.data.manifest import write_manifest
+from training.run_folder import hashes_of
+from training.scoring import metrics
+from training.scoring.thresholds import Thresholds, template
+from training.synthetic.generated import write_plain_cases
+
+MODEST = (
+    'patients = 6\n[at_least]\n"UC probability" = { AUC = 0.25 }\nScreening = { "images assessed" = 0.5 }'
+)
+STRICT = MODEST.replace("0.25", "0.9")
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    return write_plain_cases("uc", 6, 2000, tmp_path_factory.mktemp("cases"))
+
+
+@pytest.fixture
+def site(scopenode, tmp_path):
+    return Site(scopenode, tmp_path / "node")
+
+
+@pytest.fixture
+def validate(site, cases, tmp_path):
+    def run(thresholds=MODEST, samples=cases, bundle="uc-site", *more):
+        (tmp_path / "thresholds.toml").write_text(thresholds)
+        write_manifest(tmp_path / "validation.csv", samples)
+        options = ["--data", tmp_path, "--thresholds", tmp_path / "thresholds.toml", "--approver", "The lead"]
+        return site.attempt("models", "validate", bundle, *options, *more)
+
+    return run
+
+
+def test_only_a_validation_in_force_lifts_research_use(site, validate, cases, tmp_path):
+    site.run("models", "install", variant(tmp_path / "bundle"))
+    site.run("models", "activate", "uc-site")
+    site.report(study(positives=[True]))
+
+    assert validate(MODEST, cases, "uc-site", "--out", tmp_path / "page").exit_code == 0
+    site.run("retry", 1)
+    site.report([])
+    assert "approved by The lead" in site.run("models", "list")
+    assert "6 images of 6 patients" in (tmp_path / "page/index.html").read_text()
+
+    site.run("models", "withdraw", "uc", "--reason", "A new scope")
+    site.report(study(positives=[True]))
+    assert site.rows(Report.study_id, Report.validated) == [(1, False), (1, True), (2, False)]
+    assert [each["action"].rpartition("_")[2] for each in site.events("bundle.validation")] == [
+        "started",
+        "passed",
+        "withdrawn",
+    ]
+
+
+def test_thresholds_are_on_record_before_scoring_and_cannot_then_be_lowered(
+    site, validate, cases, tmp_path, monkeypatch
+):
+    site.run("models", "install", variant(tmp_path / "bundle"), variant(tmp_path / "twin", "renamed"))
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("training.scoring.prediction.picture_of", interrupted)
+        assert validate(STRICT).exit_code == 1
+    [started] = site.events("bundle.validation")
+    assert started["thresholds"]["at_least"]["UC probability"] == {"AUC": 0.9}
+
+    failed = validate(STRICT)
+    assert failed.exit_code == 1
+    assert "NOT MET  UC probability, AUC at least 0.9: 1.000, lower bound 0.292, from 3" in failed.stdout
+    renamed = [replace(each, patient=f"new {each.patient}") for each in cases]
+    for attempt in validate(), validate(bundle="renamed"), validate(samples=renamed):
+        assert "scored against other thresholds on 6 of these patients" in attempt.stderr
+    assert "validated" not in site.run("models", "list")
+
+
+@pytest.mark.parametrize("link", ["image", "pseudonym", "name", "patient ID"])
+def test_a_patient_that_the_bundle_was_trained_with_is_refused(link, site, validate, cases, tmp_path):
+    with site.ledger.write() as session:
+        pseudonym = pseudonyms.assign(session, {"4711": ""}, share=0)["4711"].pseudonym
+    known = {"image": {"fingerprints": hashes_of(cases[:1])}, "pseudonym": {"pseudonyms": [pseudonym]}}
+    folder = variant(tmp_path / "bundle", **known.get(link, {}))
+    if link not in known:
+        (folder / "patients.txt").write_text("4711\n")
+    site.run("models", "install", folder)
+
+    name = "004711" if link == "name" else pseudonym
+    refused = validate(samples=[replace(cases[0], patient=name), *cases[1:]])
+    assert "was trained with 1 of these patients" in refused.stderr
+    assert site.events("bundle.validation") == []
+
+
+def test_generated_or_too_few_cases_validate_nothing(site, validate, cases, tmp_path):
+    site.run("models", "install", variant(tmp_path / "real", "real", real_images=1), variant(tmp_path / "b"))
+    assert "Generated cases cannot validate real 1" in validate(bundle="real").stderr
+    unlabelled = [replace(cases[0], uc=None), *cases[1:]]
+    assert "ask for 6 labelled patients, and the cases have 5" in validate(samples=unlabelled).stderr
+    positives = [replace(each, uc=True) for each in cases]
+    assert "AUC at least 0.25: these cases' labels cannot show it" in validate(samples=positives).stdout
+
+
+@pytest.mark.parametrize(
+    ("written", "wrong", "message"),
+    [
+        ("AUC", "AUK", "'AUK' is not one of AUC, sensitivity"),
+        ("0.25", "85", "Write 85% as 0.85"),
+        ("0.25", "0,25", "not valid TOML"),
+        ("0.25", "nan", "finite number"),
+        ("0.25", "true", "valid number"),
+        ("AUC = 0.25", "AUC = 0.2, auc = 0.3", "set twice"),
+        ("AUC = 0.25", "", "nothing under .at_least. for UC probability"),
+        ("Screening", "#", "nothing under .at_least. for Screening"),
+        ("patients", "#", "patients: Field required"),
+    ],
+)
+def test_bad_thresholds_are_explained(written, wrong, message, tmp_path):
+    (tmp_path / "thresholds.toml").write_text(MODEST.replace(written, wrong))
+    with pytest.raises(UserError, match=message):
+        Thresholds.read(tmp_path / "thresholds.toml", Bundle.open(variant(tmp_path / "bundle")).card)
+
+
+@pytest.mark.parametrize("pipeline", ["uc", "colposcopy"])
+def test_the_template_is_complete_once_it_is_filled_in(pipeline, tmp_path):
+    card = Bundle.open(reference_folder(pipeline)).card
+    filled = template(card).replace("patients = ?", "patients = 50").replace("= ?", "= 0.5")
+    (tmp_path / "thresholds.toml").write_text(filled)
+    assert Thresholds.read(tmp_path / "thresholds.toml", card).model_dump() == tomllib.loads(filled)
+
+
+@given(ill=st.integers(1, 60), well=st.integers(0, 60), images=st.integers(1, 5))
+def test_faultless_cases_prove_only_what_their_number_allows(ill, well, images):
+    truth = np.repeat(np.arange(ill + well) < ill, images)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(metrics, "RESAMPLES", 20)
+        scorer = metrics.Scorer("UC", np.repeat(np.arange(ill + well), images))
+        scorer.share("sensitivity", truth, truth)
+    [check] = Thresholds(patients=2, at_least={"UC": {"sensitivity": 0.9}}).checks(scorer.figures)
+    assert check["met"] == (ill >= 36)  # Clopper and Pearson's bound for 36 of 36 is 0.903.

@@ -1,0 +1,155 @@
+"""Leases, retries and races, against a real ledger and the reference bundle."""
+
+import pytest
+from sqlalchemy import select, update
+
+from dicom_node.imaging.headers import Header
+from dicom_node.imaging.routing import Route
+from dicom_node.ledger.studies import intake, jobs, lifecycle
+from dicom_node.ledger.tables import Job, Report, Study, now
+from dicom_node.settings import Settings
+from tests.support.studies import encoded, study
+from workers.worker import Worker
+
+
+@pytest.fixture
+def worker(tmp_path):
+    return Worker(Settings(data_dir=tmp_path))
+
+
+def receive(worker, images, close=True, bulk=False):
+    with worker.ledger.write() as session:
+        for image in images:
+            file = worker.spool.store("images/", encoded(image))
+            origin = intake.Origin("test", bulk=bulk)
+            intake.admit(session, Header.of(image, file.sha256), Route("uc", "by test"), file, 0, origin)
+        for quiet in lifecycle.quiet(session) if close else []:
+            lifecycle.close(session, quiet)
+
+
+def skip_waiting(worker):
+    with worker.ledger.write() as session:
+        session.execute(update(Job).values(due_at=now()))
+
+
+def rows(worker, *columns):
+    with worker.ledger.read() as session:
+        return session.execute(select(*columns)).all()
+
+
+def test_images_are_assessed_and_results_drafted_before_their_study_closes(worker, monkeypatch):
+    receive(worker, study(), close=False)
+    assert worker.work("uc")
+    assert not worker.work("uc")
+    assert rows(worker, Report.id) == []
+
+    monkeypatch.setattr(worker.analyst("uc"), "assess", None)
+    monkeypatch.setattr(worker.analyst("uc"), "conclude", None)
+    receive(worker, [])
+    worker.work("uc")
+    assert rows(worker, Study.state) == [("reported",)]
+
+
+def test_an_assessed_study_is_reported_before_those_that_came_during_its_quiet_period(worker):
+    receive(worker, study(), close=False)
+    worker.work("uc")
+    receive(worker, study(), close=False)
+    with worker.ledger.write() as session:
+        (first := session.get_one(Study, 1)).closes_at = now()
+        lifecycle.close(session, first, quiet_period=30)
+    worker.work("uc")
+    assert rows(worker, Report.study_id) == [(1,)]
+
+
+def test_a_draft_is_dropped_if_another_image_comes(worker):
+    first, late = study()
+    receive(worker, [first], close=False)
+    worker.work("uc")
+    receive(worker, [late])
+    worker.work("uc")
+    assert "1 of 2" in rows(worker, Report.summary)[0].summary
+    assert len(list((worker.spool.root / "results").glob("*-sr-*"))) == 1
+
+
+def test_a_worker_that_lost_its_lease_can_write_nothing(worker):
+    receive(worker, study())
+    stalled = jobs.claim(worker.ledger, "uc")
+    assert jobs.claim(worker.ledger, "uc") is None
+    skip_waiting(worker)
+
+    assert worker.work("uc")
+
+    with pytest.raises(jobs.LeaseLostError), stalled.write():
+        pass
+    assert rows(worker, Report.version) == [(1,)]
+
+
+def test_a_study_that_kills_every_worker_is_set_aside_while_others_go_on(worker, scopenode, tmp_path):
+    receive(worker, study())
+    for _ in range(jobs.MAX_ATTEMPTS):
+        assert jobs.claim(worker.ledger, "uc")
+        skip_waiting(worker)
+    receive(worker, study())
+
+    worker.work("uc")
+
+    assert set(rows(worker, Study.id, Study.state, Study.reason)) == {
+        (1, "failed", "5 attempts failed, the last because the worker stopped"),
+        (2, "reported", None),
+    }
+    scopenode("retry", 1, "--data-dir", tmp_path)
+    receive(worker, [])
+    worker.work("uc")
+    assert rows(worker, Study.state) == [("reported",)] * 2
+
+
+def test_a_spool_that_is_away_delays_a_study_and_says_why(worker):
+    receive(worker, study())
+    images = worker.spool.root / "images"
+    away = images.rename(images.with_name("away"))
+    worker.work("uc")
+    assert rows(worker, Study.reason) == [("the analysis failed (No such file or directory)",)]
+
+    away.rename(images)
+    skip_waiting(worker)
+    worker.work("uc")
+    assert rows(worker, Study.state, Study.reason) == [("reported", None)]
+
+
+def test_an_image_that_arrives_while_the_report_is_written_is_not_left_out(worker, monkeypatch):
+    first, late = study()
+    receive(worker, [first])
+    analyst = worker.analyst("uc")
+    conclude = analyst.conclude
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        receive(worker, [late])
+        return conclude(*arguments)
+
+    monkeypatch.setattr(analyst, "conclude", interrupted)
+    worker.work("uc")
+
+    [(version, summary)] = rows(worker, Report.version, Report.summary)
+    assert version == 1
+    assert "1 of 2" in summary
+    assert len(list((worker.spool.root / "results").glob("*-sr-*"))) == 1
+
+
+def test_a_live_study_overtakes_bulk_work_even_within_a_study(worker, monkeypatch):
+    receive(worker, study(), bulk=True)
+    receive(worker, study(), bulk=True)
+    analyst = worker.analyst("uc")
+    assess = analyst.assess
+
+    def interrupted(paths):
+        monkeypatch.undo()
+        receive(worker, study())
+        return assess(paths)
+
+    monkeypatch.setattr(analyst, "assess", interrupted)
+    while worker.work("uc"):
+        pass
+
+    assert sorted(rows(worker, Report.id, Report.study_id))[0] == (1, 3)
+    assert rows(worker, Study.state) == [("reported",)] * 3

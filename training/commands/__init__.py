@@ -1,0 +1,1 @@
+"""The subcommands of `scopenode` for data sets, training and bundles."""

@@ -1,0 +1,260 @@
+"""`scopenode models`. SQL and torch are imported only by the commands that use them."""
+
+import os
+from collections.abc import Callable, Iterable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dicom_node.commands.options import config_option, data_dir_option
+from dicom_node.errors import UserError
+from dicom_node.settings import Settings
+from models.card import (
+    BACKBONES,
+    PIPELINES,
+    Backbone,
+    Bundle,
+    Card,
+    PipelineName,
+    copy_backbones,
+    reference_folder,
+)
+
+if TYPE_CHECKING:
+    from training.commands.site import Site
+
+bundle_argument = click.argument("name", metavar="BUNDLE")
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    @config_option
+    @data_dir_option
+    @wraps(command)
+    def run(config: Path | None, data_dir: Path | None, **arguments: Any) -> None:
+        command(Settings.load(config, data_dir=data_dir), **arguments)
+
+    return run
+
+
+def _some_text(_: click.Context, __: click.Parameter, written: str) -> str:
+    if not (line := " ".join(written.split())) or len(line) > 200:
+        raise click.BadParameter("write 1 to 200 characters.")
+    return line
+
+
+@click.group()
+def models() -> None:
+    """Install, validate, activate and roll back models. A running node follows without a restart.
+
+    BUNDLE is a name, NAME:VERSION, the start of a checksum, or uc or colposcopy for the active bundle.
+    """
+
+
+@models.command("list")
+@with_settings
+def list_bundles(settings: Settings) -> None:
+    """Show the node's bundles, their status and their held-out figures."""
+    if _has_node(settings):
+        click.echo(_site(settings).overview())
+        return
+    click.echo(f"There is no node in {settings.data_dir} yet. A new one starts with these bundles.")
+    for bundle in _default_bundles(settings):
+        card = bundle.card
+        installed = all(backbone.path.is_file() for backbone in card.backbones)
+        ready = "ready" if installed else "needs `scopenode models install`"
+        click.echo(f"\n{card.pipeline}: {card.title} ({ready})\n  {bundle.folder}")
+        for figure in card.figures:
+            click.echo(f"  {figure}")
+
+
+@models.command()
+@bundle_argument
+@with_settings
+def show(settings: Settings, name: str) -> None:
+    """Show a BUNDLE's card, its validations and how it compares in shadow."""
+    click.echo(_site(settings).particulars(name))
+
+
+@models.command()
+@click.argument("sources", metavar="[FOLDER|ZIP|BACKBONE]...", nargs=-1)
+@with_settings
+def install(settings: Settings, sources: tuple[str, ...]) -> None:
+    """Add a trained or exported bundle to the node, or download a public backbone.
+
+    With no argument, download the backbones that the reference bundles need.
+    """
+    if unknown := [source for source in sources if source not in BACKBONES and not Path(source).exists()]:
+        raise UserError(
+            f"{unknown[0]} is no folder or file, nor one of the backbones {', '.join(BACKBONES)}."
+        )
+    references = [] if sources else [Bundle.open(reference_folder(pipeline)) for pipeline in PIPELINES]
+    backbones = {backbone for bundle in references for backbone in bundle.card.backbones}
+    backbones |= {BACKBONES[source] for source in sources if source in BACKBONES}
+    _download(backbones)
+    if backbones and settings.broker_url:  # Workers on other machines take them from the spool.
+        from dicom_node.ledger.registry import bundle_store
+
+        copy_backbones(backbones, target=bundle_store.backbones(settings.spool))
+    for source in sources:
+        if source not in BACKBONES:
+            _install_bundle(settings, Path(source))
+
+
+@models.command()
+@bundle_argument
+@click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="A new ZIP file.")
+@with_settings
+def export(settings: Settings, name: str, out: Path) -> None:
+    """Pack a BUNDLE, or a bundle's folder, with its backbones, for a machine without internet."""
+    from training.bundle_files import pack
+
+    if out.exists():
+        raise UserError(f"{out} exists. Choose another name, or remove it.")
+    bundle = _anywhere(settings, name)
+    pack(bundle, out)
+    click.echo(f"{bundle.card.title} is in {out} ({out.stat().st_size / 1e6:.0f} MB).")
+    click.echo(f"On the other machine, run `scopenode models install {out.name}`.")
+
+
+@models.command()
+@bundle_argument
+@with_settings
+def thresholds(settings: Settings, name: str) -> None:
+    """Print a file of thresholds for a BUNDLE's validation, to fill in."""
+    from training.scoring.thresholds import template
+
+    click.echo(template(_anywhere(settings, name).card))
+
+
+@models.command()
+@bundle_argument
+@click.option(
+    "--data", required=True, type=click.Path(exists=True, path_type=Path), help="A manifest, or an export."
+)
+@click.option(
+    "--thresholds",
+    "file",
+    required=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="What it must reach, in TOML.",
+)
+@click.option("--approver", required=True, callback=_some_text, help="Who answers for its clinical use.")
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="A folder for a page about it.")
+@with_settings
+def validate(settings: Settings, name: str, data: Path, file: Path, approver: str, out: Path | None) -> None:
+    """Score a BUNDLE on patients that are new to it. Passing lifts "research use"; failing exits 1."""
+    from training.commands.site import describe_checks
+    from training.data.manifest import VALIDATION_FILE, read_manifest
+    from training.evaluate import validation
+    from training.scoring.thresholds import Thresholds
+
+    site = _site(settings)
+    bundle = site.open(name)
+    required = Thresholds.read(file, bundle.card)
+    samples = read_manifest(data / VALIDATION_FILE if (data / VALIDATION_FILE).is_file() else data)
+    scored = validation.validate(site.ledger, bundle, samples, required, approver, site.actor, out)
+    click.echo("\n".join(describe_checks(scored)))
+    if out:
+        click.echo(f"The page is {out / 'index.html'}")
+    if scored.state != "passed":
+        raise UserError(f"{bundle.card.title} has not met its thresholds, and is for research use.")
+    click.echo(f"{bundle.card.title} is validated, approved by {approver}.")
+
+
+@models.command()
+@bundle_argument
+@click.option("--reason", required=True, callback=_some_text, help="For the audit log.")
+@with_settings
+def withdraw(settings: Settings, name: str, reason: str) -> None:
+    """End a BUNDLE's validation, so that its new reports say "research use" again."""
+    click.echo(_site(settings).withdraw(name, reason))
+
+
+@models.command()
+@bundle_argument
+@with_settings
+def activate(settings: Settings, name: str) -> None:
+    """Have all workers use a BUNDLE from now on."""
+    click.echo(_site(settings).activate(name))
+
+
+@models.command()
+@click.argument("pipeline", type=click.Choice(PIPELINES))
+@with_settings
+def rollback(settings: Settings, pipeline: PipelineName) -> None:
+    """Return a pipeline to the bundle that was active before."""
+    click.echo(_site(settings).roll_back(pipeline))
+
+
+@models.command()
+@bundle_argument
+@click.option(
+    "--past", default=0, type=click.IntRange(0, 10_000), help="Also run it on so many recent studies."
+)
+@click.option("--stop", is_flag=True, help="Stop it. The comparison is kept.")
+@with_settings
+def shadow(settings: Settings, name: str, past: int, stop: bool) -> None:
+    """Run a BUNDLE beside the active one, and compare the two. It reports and sends nothing."""
+    site = _site(settings)
+    click.echo(site.stop_shadow(name) if stop else site.start_shadow(name, past))
+
+
+def _install_bundle(settings: Settings, source: Path) -> None:
+    from training.bundle_files import BACKBONE_FOLDER, unpacked
+
+    with unpacked(source) as bundle:
+        copy_backbones(bundle.card.backbones, source=bundle.folder / BACKBONE_FOLDER)
+        _download(
+            each for each in bundle.card.backbones if each in BACKBONES.values() and not each.path.exists()
+        )
+        _try_out(bundle)
+        if not _has_node(settings):
+            click.echo(f"There was no node in {settings.data_dir}, so its database is new.")
+        click.echo(_site(settings, create=True).install(bundle))
+
+
+def _try_out(bundle: Bundle) -> None:
+    """So that a bundle which cannot load is never there to be activated."""
+    from models.pipeline import load
+
+    load(bundle)
+
+
+def _download(backbones: Iterable[Backbone]) -> None:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Read when the hub's client is imported.
+    from models.install import install
+
+    for backbone in backbones:
+        install(backbone)
+        click.echo(f"{backbone.name} is installed at {backbone.path}")
+
+
+def _anywhere(settings: Settings, name: str) -> Bundle:
+    """From a folder, from the node or, on a machine without one, from the default bundles."""
+    if name not in PIPELINES and Path(name).is_dir():
+        return Bundle.open(Path(name))
+    if not _has_node(settings):
+        for bundle in _default_bundles(settings):
+            if name in _names(bundle.card):
+                return bundle
+    return _site(settings).open(name)
+
+
+def _names(card: Card) -> set[str]:
+    return {card.pipeline, card.name, card.title, f"{card.name}:{card.version}"}
+
+
+def _default_bundles(settings: Settings) -> list[Bundle]:
+    return [Bundle.open(settings.bundle_folder(pipeline), pipeline) for pipeline in PIPELINES]
+
+
+def _has_node(settings: Settings) -> bool:
+    return bool(settings.database_url) or (settings.data_dir / "scopenode.db").is_file()
+
+
+def _site(settings: Settings, create: bool = False) -> "Site":
+    from training.commands.site import Site
+
+    return Site(settings, create)

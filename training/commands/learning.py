@@ -1,0 +1,235 @@
+"""`scopenode train`, `evaluate`, `experiment` and `dataset`. Torch is imported after input is checked."""
+
+from collections import Counter
+from datetime import UTC, datetime
+from pathlib import Path
+
+import click
+
+from dicom_node.errors import UserError
+from dicom_node.settings import Settings
+from dicom_node.settings.toml_file import explaining_faults, read_toml
+from models.card import CARD_FILE, PIPELINES, Bundle, PipelineName, reference_folder
+from training.bundle_files import write_patients
+from training.commands.bundles import with_settings
+from training.data.manifest import VALIDATION_FILE, Sample, read_manifest, write_manifest
+from training.recipe import About, Recipe
+
+EXISTING = click.Path(exists=True, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+pipeline_argument = click.argument("pipeline", type=click.Choice(PIPELINES))
+data_option = click.option("--data", required=True, type=EXISTING, help="A manifest, or its folder.")
+out_option = click.option("--out", required=True, type=FOLDER, help="The folder to write to.")
+
+
+@click.command()
+@pipeline_argument
+@data_option
+@out_option
+@click.option("--recipe", default="small-data", show_default=True, help="A recipe's name, or a file.")
+@click.option("--seed", type=click.IntRange(0, 10**6), help="In place of the recipe's.")
+@click.option(
+    "--decline", type=EXISTING, help="A manifest of other anatomy, which the bundle learns to decline."
+)
+@click.option("--about", type=EXISTING, help="The bundle's name, version and data credits, in TOML.")
+def train(
+    pipeline: PipelineName,
+    data: Path,
+    out: Path,
+    recipe: str,
+    seed: int | None,
+    decline: Path | None,
+    about: Path | None,
+) -> None:
+    """Train a bundle and measure it on held-out patients. Run it again to resume after an interruption."""
+    if (out / CARD_FILE).exists():
+        raise UserError(f"{out} already holds a bundle. Choose another folder, or remove that one.")
+    with explaining_faults(f"Bad values in {about}", "It may hold name, version, sources and limits."):
+        defaults = {"name": f"{pipeline}-site", "version": f"{datetime.now(UTC):%Y.%m.%d.%H%M}"}
+        described = About.model_validate(defaults | (read_toml(about) if about else {}))
+    chosen = Recipe.read(pipeline, recipe, **({} if seed is None else {"seed": seed}))
+    samples, others = read_manifest(data), read_manifest(decline) if decline else []
+
+    from training.fit.trainer import Trainer
+
+    card = Trainer(pipeline, samples, others, chosen, out).train(described)
+    write_patients(out, {each.patient for each in samples} - set(card.training_data.pseudonyms))
+    click.echo(
+        "\n".join([f"{card.title} is in {out}. {card.method}", *(f"  {each}" for each in card.figures)])
+    )
+    click.echo(f"To add it to a node, run `scopenode models install {out}`.")
+
+
+@click.command()
+@click.argument("bundle")
+@data_option
+@out_option
+@click.option("--stress", is_flag=True, help="Measure it under colour shifts and with inputs missing, too.")
+def evaluate(bundle: str, data: Path, out: Path, stress: bool) -> None:
+    """Measure BUNDLE on patients that it has not seen.
+
+    BUNDLE is a folder, or uc or colposcopy for a reference bundle.
+    """
+    opened = Bundle.open(reference_folder(bundle) if bundle in PIPELINES else Path(bundle))
+    samples = read_manifest(data)
+
+    from training.evaluate import evaluation
+
+    for figure in evaluation.evaluate(opened, samples, stress, out):
+        click.echo(figure)
+    click.echo(f"The page is {out / 'index.html'}")
+
+
+@click.command()
+@data_option
+@out_option
+@click.option("--recipe", default="paper", show_default=True, help="A UC recipe's name, or a file.")
+@click.option(
+    "--labelled", default=0.1, type=click.FloatRange(0, 1, min_open=True, max_open=True), show_default=True
+)
+@click.option("--seeds", default=3, type=click.IntRange(2), show_default=True)
+def experiment(data: Path, out: Path, recipe: str, labelled: float, seeds: int) -> None:
+    """Compare the order-guided UC method with its baselines and ablations, on a share of the labels."""
+    chosen, samples = Recipe.read("uc", recipe), read_manifest(data)
+
+    from training.uc.experiment import Experiment
+
+    click.echo(Experiment(samples, chosen, labelled, out).run(seeds))
+    click.echo(f"The tables and the prediction strips are in {out}")
+
+
+@click.group()
+def dataset() -> None:
+    """Export, check, import and generate data sets."""
+
+
+@dataset.command()
+@pipeline_argument
+@out_option
+@click.option(
+    "--set-aside",
+    default=0.25,
+    type=click.FloatRange(0, 1),
+    show_default=True,
+    help="The share of new patients to reserve for validation, in this and every later export.",
+)
+@click.option("--labelled-only", is_flag=True, help="Only studies with a review or histology.")
+@click.option("--keep", is_flag=True, help="Spare these studies from the purge, as reviewed ones are.")
+@click.option(
+    "--outlines-from",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="An earlier export, whose corrected outlines to take over.",
+)
+@with_settings
+def export(
+    settings: Settings,
+    pipeline: PipelineName,
+    out: Path,
+    set_aside: float,
+    labelled_only: bool,
+    keep: bool,
+    outlines_from: Path | None,
+) -> None:
+    """Write the node's studies and their reviews as a data set, under pseudonyms."""
+    if out.exists() and any(out.iterdir()):
+        raise UserError(f"{out} is not empty. Choose another folder, or remove it.")
+
+    from dicom_node.commands.ledger_access import user
+    from dicom_node.ledger.database import Ledger
+    from training.data.export import Export, describe
+
+    exported = Export(Ledger(settings), settings.spool, pipeline, out, outlines_from).run(
+        labelled_only, set_aside, keep, user()
+    )
+    for purpose, name, samples in (
+        ("training", "manifest.csv", exported.training),
+        ("validation", VALIDATION_FILE, exported.validation),
+    ):
+        if samples:
+            click.echo(f"For {purpose}, in {out / name}: ", nl=False)
+            _describe(read_manifest(out / name))
+    for label, device in exported.devices.items():
+        click.echo(f"{label} is {device or 'unnamed'}")
+    if exported.left_out:
+        click.echo(f"Left out: {describe(exported.left_out)}")
+    click.echo(
+        "Text within the field of view stays. Look through the pictures before they leave the hospital."
+    )
+
+
+@dataset.command()
+@click.argument("manifest", type=EXISTING)
+def check(manifest: Path) -> None:
+    """Open every image and outline of MANIFEST, name each bad row, and count the labels."""
+    from training.data.pictures import lesions_of, read_picture
+
+    _describe(
+        read_manifest(manifest, lambda each: lesions_of(each, read_picture(each.image, each.frame).shape))
+    )
+
+
+@dataset.command("import")
+@click.argument("name", type=click.Choice(["limuc", "hyperkvasir", "annocerv"], case_sensitive=False))
+@click.argument("download", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@out_option
+def import_download(name: str, download: Path, out: Path) -> None:
+    """Write a manifest for the unpacked DOWNLOAD of a public data set. Its images stay where they are."""
+    from training.data.importers import IMPORTERS
+
+    manifest = _new_manifest(out)
+    samples = list(IMPORTERS[name](download, out))
+    if not samples:
+        raise UserError(
+            f"{download} holds no {name} images. Name the folder into which the download was unpacked."
+        )
+    write_manifest(manifest, samples)
+    _describe(samples)
+
+
+@dataset.command()
+@pipeline_argument
+@out_option
+@click.option("--patients", default=240, type=click.IntRange(1), show_default=True)
+@click.option(
+    "--rows", default=128, type=click.IntRange(96, 4096), show_default=True, help="Each picture's height."
+)
+@click.option("--seed", default=0, type=click.IntRange(0), show_default=True)
+def generate(pipeline: PipelineName, out: Path, patients: int, rows: int, seed: int) -> None:
+    """Generate labelled examinations, to try training without patients."""
+    from training.synthetic.generated import write_examinations
+
+    manifest = _new_manifest(out)
+    write_manifest(manifest, samples := write_examinations(pipeline, patients, rows, seed, out / "images"))
+    _describe(samples)
+
+
+def _new_manifest(folder: Path) -> Path:
+    if (manifest := folder / "manifest.csv").exists():
+        raise UserError(f"{manifest} exists. Choose another folder, or remove it.")
+    return manifest
+
+
+def _describe(samples: list[Sample]) -> None:
+    click.echo(f"{len(samples)} images of {len({each.patient for each in samples})} patients")
+    for column in (
+        "uc",
+        "mayo",
+        "location",
+        "stain",
+        "histology",
+        "hpv",
+        "cytology",
+        "zone",
+        "split",
+        "device",
+    ):
+        if counts := Counter(value for each in samples if (value := getattr(each, column)) not in (None, "")):
+            click.echo(
+                f"  {column}: {', '.join(f'{value} {count}' for value, count in sorted(counts.items()))}"
+            )
+    if outlined := sum(each.region is not None for each in samples):
+        click.echo(f"  region: {outlined}")
+    if drafts := sum(each.draft for each in samples):
+        click.echo(
+            f"  the model's outlines, unused until corrected or ticked as checked in labelme: {drafts}"
+        )

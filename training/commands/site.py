@@ -1,0 +1,152 @@
+"""What `scopenode models` does to a node's bundles. Each method returns what to tell the user."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from sqlalchemy.orm import Session
+
+from dicom_node.commands.ledger_access import user
+from dicom_node.errors import UserError
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.registry import bundle_store, bundles, shadow
+from dicom_node.ledger.registry.bundles import ShadowSummary
+from dicom_node.ledger.tables import InstalledBundle, Validation
+from dicom_node.settings import Settings
+from models.card import PIPELINES, Bundle, PipelineName, copy_backbones
+from models.findings import percent
+from training.bundle_files import patients_of, write_patients
+
+
+class Site:
+    def __init__(self, settings: Settings, create: bool = False) -> None:
+        self.ledger, self.spool, self.actor = Ledger(settings, create=create), settings.spool, user()
+        if not create and not self.spool.is_dir():
+            raise UserError(f"The spool {self.spool} does not exist. Use the node's own settings.")
+        with self.ledger.write() as session:
+            for pipeline in PIPELINES:
+                bundle_store.active(session, settings, pipeline, self.actor)
+
+    def open(self, name: str) -> Bundle:
+        with self.ledger.read() as session:
+            checksum = bundles.find(session, name).checksum
+        return bundle_store.ready(self.spool, checksum)
+
+    def install(self, bundle: Bundle) -> str:
+        card = bundle.card
+        with self.ledger.read() as session:
+            for other in bundles.installed(session):
+                if other.title.casefold() == card.title.casefold() and other.checksum != bundle.checksum:
+                    raise UserError(
+                        f"Another bundle is installed as {card.title}, and reports must tell them apart. "
+                        "Change the version in this one's card.json."
+                    )
+        copy_backbones(card.backbones, target=bundle_store.backbones(self.spool))
+        bundle_store.keep(self.spool, bundle)
+        kept = replace(bundle, folder=bundle_store.folder(self.spool, bundle.checksum))
+        write_patients(kept.folder, patients_of(bundle) | patients_of(kept))  # An export lists fewer.
+        with self.ledger.write() as session:
+            entry = bundles.register(session, bundle, self.actor)
+            said = f"{card.title} is installed, {entry.status}."
+            if bundles.active(session, card.pipeline) is entry:
+                return f"{said} It is active."
+        return f"{said} To serve it, run `scopenode models activate {card.name}:{card.version}`."
+
+    def activate(self, name: str) -> str:
+        checksum = self.open(name).checksum
+        with self.ledger.write() as session:
+            bundle = session.get_one(InstalledBundle, checksum)
+            bundles.activate(session, bundle, self.actor)
+            return _now_active(bundle)
+
+    def roll_back(self, pipeline: PipelineName) -> str:
+        with self.ledger.write() as session:
+            return _now_active(bundles.roll_back(session, pipeline, self.actor))
+
+    def withdraw(self, name: str, reason: str) -> str:
+        with self.ledger.write() as session:
+            bundle = bundles.find(session, name)
+            bundles.withdraw_validation(session, bundle, reason, self.actor)
+            return f"{bundle.title} is for research use again. Reports that exist stay as they are."
+
+    def start_shadow(self, name: str, past: int) -> str:
+        checksum = self.open(name).checksum
+        with self.ledger.write() as session:
+            bundle = session.get_one(InstalledBundle, checksum)
+            bundles.start_shadow(session, bundle, self.actor)
+            earlier = f", and on {shadow.catch_up(session, bundle, past)} earlier ones" if past else ""
+            return (
+                f"{bundle.title} runs in shadow on each new {bundle.pipeline} study{earlier}. "
+                f"`scopenode models show {bundle.title.replace(' ', ':')}` gives the comparison."
+            )
+
+    def stop_shadow(self, name: str) -> str:
+        with self.ledger.write() as session:
+            bundle = bundles.find(session, name)
+            if name not in PIPELINES and not bundle.shadow:
+                raise UserError(f"{bundle.title} does not run in shadow.")
+            return f"{bundles.stop_shadow(session, bundle.pipeline, self.actor).title} has left the shadow."
+
+    def overview(self) -> str:
+        paragraphs = []
+        with self.ledger.read() as session:
+            for bundle in bundles.installed(session):
+                figures = bundle.card.figures
+                firsts = (
+                    next((f for f in figures if f.output == each), None) for each in bundle.card.outputs
+                )
+                lines = [_heading(session, bundle), *(f"  {figure}" for figure in firsts if figure)]
+                paragraphs.append("\n".join(lines))
+        return "\n\n".join(paragraphs)
+
+    def particulars(self, name: str) -> str:
+        with self.ledger.read() as session:
+            bundle = bundles.find(session, name)
+            card, summary = bundle.card, bundles.shadow_summary(session, bundle)
+            sections = {
+                _heading(session, bundle): [
+                    f"Installed on {bundle.installed_at:%Y-%m-%d} by {bundle.installed_by}",
+                    str(bundle_store.folder(self.spool, bundle.checksum)),
+                ],
+                "Serves": [f"{output}: {meaning}" for output, meaning in card.outputs.items()],
+                "Limits": list(card.limits),
+                "Figures": [card.method, *map(str, card.figures)],
+            }
+            for number, each in enumerate(bundle.validations, 1):
+                state = "not finished" if each.state == "started" else each.state
+                heading = f"Validation {number}, {each.started_at:%Y-%m-%d}, for {each.approver}: {state}"
+                sections[heading] = describe_checks(each)
+            if summary or bundle.shadow:
+                sections["In shadow"] = list(_compared(summary)) if summary else ["No study yet."]
+        return "\n\n".join("\n  ".join([heading, *lines]) for heading, lines in sections.items())
+
+
+def describe_checks(validation: Validation) -> list[str]:
+    return [
+        f"{'met    ' if check['met'] else 'NOT MET'}  {check['requirement']}: {check['measured']}"
+        for check in validation.checks
+    ]
+
+
+def _heading(session: Session, bundle: InstalledBundle) -> str:
+    role = "active" if bundles.active(session, bundle.pipeline) is bundle else "installed"
+    role = "in shadow" if bundle.shadow else role
+    return f"{bundle.pipeline}: {bundle.title} [{bundle.checksum[:12]}], {role}, {bundle.status}"
+
+
+def _now_active(bundle: InstalledBundle) -> str:
+    said = f"The {bundle.pipeline} pipeline now uses {bundle.title}, {bundle.status}."
+    return said if bundle.validation else f"{said} Its results go only to destinations that have opted in."
+
+
+def _compared(summary: ShadowSummary) -> Iterator[str]:
+    yield f"Studies compared: {summary.studies}, with a different answer: {summary.studies_differing}"
+    if both := summary.assessed_by_both:
+        agreed = percent(summary.agreed / both)
+        yield f"Images that both assessed: {both} of {summary.images}, with the same call: {agreed}"
+    yield f"Assessed only by the active bundle: {summary.only_active}, only by this: {summary.only_candidate}"
+    if summary.waiting:
+        yield f"Studies waiting: {summary.waiting}"
+    for fault, count in summary.faults.items():
+        yield f"Studies not compared: {count} ({fault})"
+    for run in summary.differences:
+        yield f"Study {run.study_id}\n    active: {run.active_said}\n    this:   {run.candidate_said}"

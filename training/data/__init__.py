@@ -1,0 +1,1 @@
+"""Data sets: their manifests, pictures, splits, importers and export."""

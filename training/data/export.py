@@ -1,0 +1,208 @@
+"""Turns a node's studies and their reviews into a data set that holds no identifiers."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+
+import cv2
+from pydicom import Dataset
+from sqlalchemy import exists, func, select
+from tqdm import tqdm
+
+from dicom_node.clinical import records
+from dicom_node.errors import UserError
+from dicom_node.imaging.frames import open_frames
+from dicom_node.imaging.headers import caption, text
+from dicom_node.imaging.samples import DecodeError
+from dicom_node.ledger import audit
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.review import pseudonyms, reviews
+from dicom_node.ledger.review.pseudonyms import patient_of
+from dicom_node.ledger.studies import findings
+from dicom_node.ledger.studies.clinical import record_of
+from dicom_node.ledger.studies.findings import Frame
+from dicom_node.ledger.tables import Image, Pseudonym, Review, State, Study
+from models.card import PipelineName
+from models.colposcopy.stain import stain_of
+from models.findings import Picture, Pixels
+from training.data.drafts import carry_over, is_draft, write_draft
+from training.data.manifest import VALIDATION_FILE, Sample, write_manifest
+from training.data.redaction import redacted
+
+SHORTER_SIDE = 1000
+"""Larger pictures are halved while they stay above this, which is more than any recipe reads."""
+OLDEST_AGE = 90
+"""Higher ages are rare enough to identify a person."""
+STUDIES_PER_TRANSACTION = 200
+MAX_THREADS = 8
+UNSETTLED = State.RECEIVING, State.ANALYSING, State.HELD, State.FAILED, State.RETRACTED
+
+
+@dataclass(frozen=True)
+class Exported:
+    training: list[Sample]
+    validation: list[Sample]
+    left_out: Counter[str]
+    devices: dict[str, str]
+    """The node's name for each. It includes the station, and so stays out of the data set."""
+
+
+class Export:
+    def __init__(
+        self, ledger: Ledger, spool: Path, pipeline: PipelineName, out: Path, earlier: Path | None
+    ) -> None:
+        """`earlier` is an export whose corrected outlines are to be kept."""
+        self.ledger, self.spool, self.pipeline, self.out = ledger, spool, pipeline, out
+        outlines = earlier.glob("images/*/*.json") if earlier else ()
+        self.corrected = {_identity(path): path for path in outlines if not is_draft(path)}
+        if earlier and not self.corrected:
+            raise UserError(
+                f"{earlier} has no corrected or checked outlines. Name an earlier export's folder."
+            )
+        self.devices: dict[str, str] = {}
+
+    def run(self, reviewed_only: bool, set_aside: float, keep: bool, actor: str) -> Exported:
+        studies, kinds, left_out = self._choose(reviewed_only)
+        with self.ledger.write() as session:
+            names = pseudonyms.assign(session, kinds, set_aside)
+        with self.ledger.read() as session:
+            in_order = select(Study.device).group_by(Study.device).order_by(func.min(Study.id))
+            self.devices = {name: f"device-{n}" for n, name in enumerate(session.scalars(in_order), 1)}
+        self._record(studies, names, keep, actor)
+
+        parts: dict[bool, list[Sample]] = {False: [], True: []}
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
+        try:
+            written = pool.map(lambda study: self._write(study, names[patient_of(study)]), studies)
+            for study, outcomes in zip(
+                studies, tqdm(written, "Exporting", len(studies), disable=None), strict=True
+            ):
+                parts[names[patient_of(study)].set_aside] += [o for o in outcomes if isinstance(o, Sample)]
+                left_out.update(f"images {each}" for each in outcomes if isinstance(each, str))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        left_out.update("corrected outlines without their image" for _ in self.corrected)
+        if not any(parts.values()):
+            raise UserError(f"No image could be exported. Left out: {describe(left_out)}.")
+        for name, samples in (VALIDATION_FILE, parts[True]), ("manifest.csv", parts[False]):
+            if samples:
+                write_manifest(self.out / name, samples)
+        devices = {self.devices[study.device]: study.device for study in studies}
+        return Exported(parts[False], parts[True], left_out, devices)
+
+    def _choose(self, reviewed_only: bool) -> tuple[list[Study], dict[str, str], Counter[str]]:
+        """The studies, each patient's kind, and what is left out."""
+        studies, kinds, left_out = [], dict[str, str](), Counter[str]()
+        routed = select(
+            Study,
+            exists().where(Image.study_id == Study.id, ~Image.purged).label("has_images"),
+            exists().where(Review.study_id == Study.id).label("has_reviews"),
+            exists().where(Review.study_id == Study.id, Review.uc.is_(True)).label("has_uc"),
+        ).where(Study.route == self.pipeline)
+        with self.ledger.read() as session:
+            for study, has_images, has_reviews, has_uc in session.execute(routed.order_by(Study.id)).all():
+                if study.state in UNSETTLED or not has_images:
+                    left_out[f"studies {study.state if has_images else 'purged'}"] += 1
+                    continue
+                histology = record_of(session, study).histology
+                if reviewed_only and not (has_reviews or histology):
+                    left_out["studies without labels"] += 1
+                    continue
+                studies.append(study)
+                kind = f"{bool(histology)} {histology} {bool(has_reviews)} {bool(has_uc)}"
+                kinds[patient_of(study)] = max(kind, kinds.get(patient_of(study), ""))
+        if not studies:
+            remedy = f"Left out: {describe(left_out)}" if left_out else "Send some, or run `scopenode pull`"
+            raise UserError(f"The node has no {self.pipeline} study to export. {remedy}.")
+        return studies, kinds, left_out
+
+    def _record(self, studies: Sequence[Study], names: dict[str, Pseudonym], keep: bool, actor: str) -> None:
+        """Before any picture is written, and in short transactions, so that intake goes on."""
+        for start in range(0, len(studies), STUDIES_PER_TRANSACTION):
+            with self.ledger.write() as session:
+                for study in studies[start : start + STUDIES_PER_TRANSACTION]:
+                    detail = {
+                        "folder": str(self.out.absolute()),
+                        "pseudonym": names[patient_of(study)].pseudonym,
+                    }
+                    audit.record(session, "study.exported", study.study_uid, actor, **detail)
+                    if keep:
+                        reviews.keep_for_training(session, session.get_one(Study, study.id), True, actor)
+
+    def _write(self, study: Study, name: Pseudonym) -> list[Sample | str]:
+        """For each frame, its sample or why it has none."""
+        with self.ledger.read() as session:
+            frames, labels = findings.frames(session, study), findings.labels(session, study)
+            record = record_of(session, study)
+        ordered = all(frame.outcome for frame in frames)
+        folder, headers = self.out / "images" / name.pseudonym, []
+        samples, faults = list[Sample](), list[str]()
+        for frame, header, pixels in self._pictures(frames):
+            if isinstance(pixels, str):
+                faults.append(pixels)
+                continue
+            headers.append(header)
+            image = folder / f"{study.id}-{frame.position:04}-{frame.image.id}.{frame.frame}.png"
+            folder.mkdir(parents=True, exist_ok=True)
+            image.write_bytes(cv2.imencode(".png", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes())
+            sample = Sample(
+                image,
+                name.pseudonym,
+                examination=str(study.id),
+                order=frame.position if ordered else None,
+                device=self.devices[study.device],
+                generated=text(header, "SyntheticData") == "YES" or None,
+            )
+            if label := labels.get((frame.image.id, frame.frame)):
+                sample = replace(
+                    sample, uc=label.uc, mayo=label.mayo, location=label.location, stain=label.stain
+                )
+            if self.pipeline == "colposcopy":
+                sample = self._outlined(sample, frame, Picture(pixels, caption(header)))
+            samples.append(sample)
+        if self.pipeline == "colposcopy":
+            known = records.combined(records.from_headers(headers), record.inputs).model_dump()
+            known |= {"age": known["age"] and min(known["age"], OLDEST_AGE), "histology": record.histology}
+            samples = [replace(sample, **known) for sample in samples]
+        return [*samples, *faults]
+
+    def _pictures(self, frames: Sequence[Frame]) -> Iterator[tuple[Frame, Dataset, Pixels | str]]:
+        for image, of_image in groupby(frames, lambda frame: frame.image):
+            waiting = list(of_image)
+            try:
+                with open_frames(self.spool / image.path) as file:
+                    for frame in waiting:
+                        try:
+                            pixels = redacted(file.decode(frame.frame, SHORTER_SIDE))
+                            yield frame, file.header, "without a field of view" if pixels is None else pixels
+                        except DecodeError:
+                            yield frame, file.header, "that cannot be decoded"
+            except FileNotFoundError:
+                yield from ((frame, Dataset(), "missing from the spool") for frame in waiting)
+
+    def _outlined(self, sample: Sample, frame: Frame, picture: Picture) -> Sample:
+        """With the stain that serving would assume, where no reviewer named it, and a labelme file."""
+        found = frame.finding
+        if not sample.stain and not (found and " or " in found.traits.get("stain", "")):
+            sample = replace(sample, stain=stain_of(picture)[0])
+        if sample.stain in ("saline", "green filter"):
+            return sample
+        region = sample.image.with_suffix(".json")
+        if corrected := self.corrected.pop(_identity(region), None):
+            carry_over(corrected, region, sample.image)
+        else:
+            write_draft(region, sample.image, found.region if found else None, *picture.pixels.shape[:2])
+        return replace(sample, region=region)
+
+
+def describe(left_out: Counter[str]) -> str:
+    return ", ".join(f"{count} {what}" for what, count in left_out.most_common())
+
+
+def _identity(path: Path) -> tuple[str, str]:
+    """Patient, image and frame, without the position, which a late image changes."""
+    return path.parent.name, path.stem.rpartition("-")[2]

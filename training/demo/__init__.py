@@ -1,0 +1,1 @@
+"""The demo sends generated studies through a node and a small PACS."""

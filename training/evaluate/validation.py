@@ -1,0 +1,159 @@
+"""Scores a bundle on site cases that are new to it, against thresholds that are on record first."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+from sqlalchemy.orm import Session
+
+from dicom_node.errors import UserError
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.registry import bundles
+from dicom_node.ledger.review import pseudonyms
+from dicom_node.ledger.tables import InstalledBundle, Validation
+from models.card import Bundle, file_sha256
+from training.bundle_files import patients_of
+from training.data.manifest import Sample
+from training.run_folder import hashes_of
+from training.scoring.thresholds import Thresholds
+
+PATIENTS_NAMED = 5
+
+
+def validate(
+    ledger: Ledger,
+    bundle: Bundle,
+    given: Sequence[Sample],
+    thresholds: Thresholds,
+    approver: str,
+    actor: str,
+    page: Path | None,
+) -> Validation:
+    samples = _admissible(bundle, given, thresholds)
+    hashes = hashes_of(samples)
+    with ledger.read() as session:
+        _refuse_learnt(session, bundle, samples, hashes)
+
+    from models.pipeline import load
+    from training.evaluate.evaluation import evaluate, figures_of
+    from training.scoring.prediction import examine
+
+    pipeline = load(bundle)
+    validation = Validation(
+        checksum=bundle.checksum,
+        thresholds=thresholds.model_dump(),
+        cases_sha256=_digest(samples, hashes),
+        patients=sorted({each.patient for each in samples}),
+        fingerprints=hashes,
+        approver=approver,
+    )
+    with ledger.write() as session:
+        _refuse_scored(session, bundle, samples, hashes, thresholds)
+        session.add(validation)
+        session.flush()
+        _record(session, "started", validation, actor, thresholds=validation.thresholds)
+    click.echo(f"The thresholds are on record. Scoring {len(validation.patients)} patients.", err=True)
+
+    if page:
+        figures = evaluate(bundle, samples, stress=False, out=page)
+    else:
+        figures = figures_of(bundle, examine(pipeline, samples, range(len(samples))))
+    with ledger.write() as session:
+        session.add(validation)
+        validation.checks = thresholds.checks(figures)
+        validation.state = "passed" if all(check["met"] for check in validation.checks) else "failed"
+        _record(session, validation.state, validation, actor, checks=validation.checks)
+    return validation
+
+
+def _admissible(bundle: Bundle, given: Sequence[Sample], thresholds: Thresholds) -> list[Sample]:
+    """Generated cases count only for a bundle that will never assess a real one."""
+    samples = [each for each in given if not each.generated]
+    if not samples and bundle.card.training_data.real_images:
+        raise UserError(f"Generated cases cannot validate {bundle.card.title}, which assesses real ones.")
+    samples = samples or list(given)
+    labelled = {each.patient for each in samples if each.labelled}
+    if len(labelled) < thresholds.patients:
+        raise UserError(
+            f"The thresholds ask for {thresholds.patients} labelled patients, and the cases have "
+            f"{len(labelled)}. Label more, and export them again."
+        )
+    return samples
+
+
+def _refuse_learnt(session: Session, bundle: Bundle, samples: Sequence[Sample], hashes: list[str]) -> None:
+    card, patients = bundle.card, patients_of(bundle)
+    if learnt := _shared(session, samples, hashes, patients, card.training_data.fingerprints):
+        raise UserError(
+            f"{card.title} was trained with {learnt}. Leave them out: an equal name or image counts as the "
+            "same patient. `scopenode dataset export` sets patients aside in validation.csv."
+        )
+    if len(patients) < card.training_data.patients:
+        click.echo(
+            f"The patients that {card.title} was trained with are not all listed here. "
+            "The approver vouches that none of these patients is among them.",
+            err=True,
+        )
+
+
+def _refuse_scored(
+    session: Session, bundle: Bundle, samples: Sequence[Sample], hashes: list[str], thresholds: Thresholds
+) -> None:
+    """Else thresholds could be fitted to known scores. Renaming the weights makes no new bundle."""
+    for twin in bundles.installed(session):
+        if twin.card.weights_sha256 != bundle.card.weights_sha256:
+            continue
+        for earlier in twin.validations:
+            if earlier.thresholds != thresholds.model_dump() and (
+                scored := _shared(session, samples, hashes, earlier.patients, earlier.fingerprints)
+            ):
+                raise UserError(
+                    f"On {earlier.started_at:%Y-%m-%d}, {twin.title} was scored against other thresholds on "
+                    f"{scored}. Keep those thresholds, or use other patients."
+                )
+
+
+def _shared(
+    session: Session,
+    samples: Sequence[Sample],
+    hashes: Sequence[str],
+    patients: Collection[str],
+    fingerprints: Collection[str],
+) -> str | None:
+    """Describes the samples' patients who are among `patients`, or have one of those images."""
+    person, images = pseudonyms.owners(session), set(fingerprints)
+    people = {person.get(name, name) for name in patients}
+    shared = sorted(
+        {
+            sample.patient
+            for sample, fingerprint in zip(samples, hashes, strict=True)
+            if fingerprint in images or person.get(sample.patient, sample.patient) in people
+        }
+    )
+    names = ", ".join(shared[:PATIENTS_NAMED]) + (", ..." if len(shared) > PATIENTS_NAMED else "")
+    return f"{len(shared)} of these patients ({names})" if shared else None
+
+
+def _digest(samples: Sequence[Sample], hashes: Sequence[str]) -> str:
+    """Of the images and their labels, wherever the files lie."""
+    labels = [
+        (asdict(each) | {"image": image, "region": each.region and file_sha256(each.region)})
+        for each, image in zip(samples, hashes, strict=True)
+    ]
+    return hashlib.sha256(repr(labels).encode()).hexdigest()
+
+
+def _record(session: Session, event: str, validation: Validation, actor: str, **detail: object) -> None:
+    bundles.record(
+        session,
+        f"validation_{event}",
+        session.get_one(InstalledBundle, validation.checksum),
+        actor,
+        validation=validation.id,
+        approver=validation.approver,
+        cases_sha256=validation.cases_sha256,
+        patients=len(validation.patients),
+        **detail,
+    )

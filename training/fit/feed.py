@@ -1,0 +1,105 @@
+"""Prepares each image once, as serving would, and feeds it to a network."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from models.findings import Pixels
+from models.nets.encoder import Encoder, coarsen, fuse, tissue_mean
+from models.runtime import DEVICE, to_device
+from models.view import View
+from training.data.augment import augment
+from training.data.manifest import Sample
+from training.fit.task import chunks
+from training.recipe import Augmentation, NetworkRecipe
+
+PIXELS_AT_ONCE = 100_000
+"""Small pictures are encoded together until they make a batch that is worth its overhead."""
+
+Prepared = tuple[View, Pixels | None]
+"""A view, and the plane of numbered lesions that goes with it."""
+
+
+class Feed:
+    """Views lie in a scratch file, so a data set need not fit in memory. Rows index the samples."""
+
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        prepare: Callable[[Sample], Prepared | None],
+        recipe: NetworkRecipe,
+        upright: bool,
+        scratch: Path,
+    ) -> None:
+        self.recipe, self.upright = recipe, upright
+        self.sharpness: dict[int, float] = {}
+        self._encoded: dict[tuple[int, int], tuple[list[Tensor], Tensor]] = {}
+        self._pooled: dict[int, Tensor] = {}
+        with tempfile.TemporaryFile(dir=scratch) as file:
+            self._layers = np.memmap(file, np.uint8, "w+", shape=(len(samples), *recipe.input_size, 5))
+        for row, sample in enumerate(tqdm(samples, "Preparing images", disable=None, leave=False)):
+            if prepared := prepare(sample):
+                view, lesions = prepared
+                self._layers[row] = np.dstack(
+                    [view.pixels, view.tissue, 0 * view.tissue if lesions is None else lesions]
+                )
+                self.sharpness[row] = view.sharpness
+
+    def usable(self, rows: Iterable[int]) -> list[int]:
+        return [row for row in rows if row in self.sharpness]
+
+    def pictures(self, rows: Sequence[int], level: Augmentation) -> tuple[Tensor, Tensor]:
+        """Pictures, and two planes for each: tissue, and numbered lesions."""
+        return augment(to_device(self._layers[list(rows)]), level, self.upright)
+
+    def grids(
+        self, encoder: Encoder, rows: Sequence[int], level: Augmentation
+    ) -> tuple[list[Tensor], Tensor]:
+        """Features, and two planes: tissue and lesion. A frozen encoder reads each copy only once."""
+        if not self.recipe.frozen:
+            pictures, planes = self.pictures(rows, level)
+            return encoder(pictures), planes.clamp(max=1)
+        copies = torch.randint(1 if level == "none" else self.recipe.copies, [len(rows)]).tolist()
+        entries = [self._copy(encoder, row, copy) for row, copy in zip(rows, copies, strict=True)]
+        grids = [
+            torch.cat(each).to(DEVICE, torch.float32)
+            for each in zip(*(each[0] for each in entries), strict=True)
+        ]
+        return grids, torch.cat([planes for _, planes in entries]).to(DEVICE, torch.float32)
+
+    def pooled(self, encoder: Encoder, rows: Sequence[int]) -> Tensor:
+        """Mean features of a frozen encoder: rows x copies x features. The first copy is unaltered."""
+        copies, new = self.recipe.copies, [row for row in rows if row not in self._pooled]
+        batches = list(chunks(new, max(PIXELS_AT_ONCE // (copies * math.prod(self.recipe.input_size)), 1)))
+        for batch in tqdm(batches, "Encoding", disable=None, leave=False):
+            grids, planes = self._encode(encoder, product(batch, range(copies)))
+            self._pooled.update(
+                zip(batch, tissue_mean(fuse(grids), planes[:, :1]).cpu().split(copies), strict=True)
+            )
+        return torch.stack([self._pooled[row] for row in rows])
+
+    def _copy(self, encoder: Encoder, row: int, copy: int) -> tuple[list[Tensor], Tensor]:
+        if (row, copy) not in self._encoded:
+            grids, planes = self._encode(encoder, [(row, copy)])
+            self._encoded[row, copy] = (
+                [grid.half().cpu() for grid in grids],
+                coarsen(planes, grids[0]).half().cpu(),
+            )
+        return self._encoded[row, copy]
+
+    def _encode(self, encoder: Encoder, copies: Iterable[tuple[int, int]]) -> tuple[list[Tensor], Tensor]:
+        """A copy depends on its row and number alone, so a resumed run sees the same ones."""
+        altered = []
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.autocast(DEVICE.type, enabled=False):
+            for row, copy in copies:
+                torch.default_generator.manual_seed(1000 * row + copy)
+                altered.append(self.pictures([row], self.recipe.augmentation if copy else "none"))
+            pictures, planes = map(torch.cat, zip(*altered, strict=True))
+            return encoder(pictures), planes.clamp(max=1)

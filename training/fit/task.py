@@ -1,0 +1,90 @@
+"""How one network of a pipeline is trained, and what else a pipeline's folder under `training` supplies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from numpy.typing import ArrayLike
+from sklearn.linear_model import LogisticRegression
+from torch import nn
+
+from models.card import Figure, PipelineName
+from models.nets.calibration import Calibration
+from models.nets.encoder import Encoder
+from models.runtime import DEVICE
+from training.data.manifest import Sample
+from training.data.splits import Split
+from training.recipe import NetworkRecipe
+
+if TYPE_CHECKING:
+    from training.scoring.prediction import Examined, Exhibits
+
+Module = TypeVar("Module", bound=nn.Module)
+Item = TypeVar("Item")
+
+
+class Task(ABC):
+    """Prepares its images once, and can then be fitted on any split of them."""
+
+    @abstractmethod
+    def __init__(
+        self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path
+    ) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]:
+        """What the labels allow this network to learn. The first output is the one that it is there for."""
+
+    @abstractmethod
+    def fit(self, split: Split, seed: int, folder: Path) -> nn.Module: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    tasks: Mapping[str, type[Task]]
+    upright: bool
+    """Whether its pictures have a right way up."""
+    meanings: Mapping[str, str]
+    limits: tuple[str, ...]
+    figures: Callable[[Sequence["Examined"], Sequence[str]], list[Figure]]
+    """An output is served only if the interval of its first figure clears the baseline."""
+    exhibits: Callable[[Sequence["Examined"], Sequence[str]], "Exhibits"]
+    omissions: Mapping[str, Callable[[Sample], Sample | None]]
+    """Ways in which a real case may lack inputs."""
+
+
+def plan_for(pipeline: PipelineName) -> Plan:
+    plan: Plan = import_module(f"training.{pipeline}.plan").PLAN
+    return plan
+
+
+def initialised(build: Callable[[], Module], seed: int) -> Module:
+    torch.manual_seed(seed)
+    network = build()
+    for module in network.modules():
+        if isinstance(module, Encoder):
+            module.start_from_backbone()
+    return network.to(DEVICE)
+
+
+def draw(items: Sequence[Item], count: int) -> list[Item]:
+    return [items[index] for index in torch.randint(len(items), [count])]
+
+
+def chunks(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def calibrate(calibration: Calibration, logits: Any, labels: ArrayLike, balanced: bool) -> None:
+    """`balanced` reads the probability as if both classes were equally common."""
+    spread = float(logits.std()) or 1
+    regression = LogisticRegression(C=10, class_weight="balanced" if balanced else None)
+    regression.fit(logits.reshape(-1, 1) / spread, labels)
+    # A negative slope would turn a useless network upside down, and the evidence map with it.
+    calibration.slope.fill_(max(regression.coef_.item() / spread, 1e-6))
+    calibration.intercept.fill_(regression.intercept_.item())

@@ -1,0 +1,206 @@
+"""From a manifest and a recipe to a bundle: splits, fits, measures, and keeps what is good enough."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import click
+from safetensors.torch import save_file
+
+from dicom_node.errors import UserError
+from models.card import (
+    CARD_FILE,
+    PIPELINES,
+    WEIGHTS_FILE,
+    Card,
+    Figure,
+    PipelineName,
+    TrainingData,
+    check_installed,
+    file_sha256,
+)
+from models.pipeline import Pipeline, pipeline_type
+from training.data.manifest import Sample, pseudonyms_of
+from training.data.splits import Split, Splitter
+from training.fit.screening import ScreenTask
+from training.fit.task import plan_for
+from training.recipe import About, Recipe
+from training.run_folder import claim, hashes_of
+from training.scoring.prediction import examine, share_assessed
+from training.synthetic.generated import write_plain_cases
+
+RUN_FOLDER = "training-run"
+GENERATED_OTHERS = 12
+OTHERS_HELD_OUT_EVERY = 4
+
+
+class Trainer:
+    def __init__(
+        self,
+        pipeline: PipelineName,
+        samples: Sequence[Sample],
+        others: Sequence[Sample],
+        recipe: Recipe,
+        out: Path,
+    ) -> None:
+        """`others` show other anatomy, which the bundle learns to decline."""
+        self.pipeline, self.plan, self.recipe, self.out = pipeline, plan_for(pipeline), recipe, out
+        if unknown := recipe.networks.keys() - self.plan.tasks.keys():
+            raise UserError(
+                f"There is no network {unknown.pop()}. A recipe may name {', '.join(self.plan.tasks)}."
+            )
+        learnable = {
+            name: self.plan.tasks[name].outputs(name, samples, each) for name, each in recipe.networks.items()
+        }
+        self.outputs = {name: outputs for name, outputs in learnable.items() if outputs}
+        if not self.outputs:
+            raise UserError(f"The manifest has no labels for the {pipeline} networks. See docs/datasets.md.")
+        for name in learnable.keys() - self.outputs.keys():
+            click.echo(f"The manifest has no labels for the {name}, which is left out.", err=True)
+        parts = [recipe.screen, *(recipe.networks[name] for name in self.outputs)]
+        check_installed(part.backbone for part in parts if part.backbone)
+
+        self.given, self.hashes, self.folder = samples, hashes_of(samples), out / RUN_FOLDER
+        self.splitter = Splitter(samples, self.hashes, recipe)
+        claim(self.folder, recipe.model_dump_json(), samples, self.hashes)
+        # Mixed in so that the demo takes the ordinary path. They are never held out.
+        generated = self.folder / "generated"
+        self.samples = [
+            *samples,
+            *write_plain_cases(pipeline, recipe.generated_images, recipe.seed, generated),
+        ]
+        self.tasks = {
+            name: self.plan.tasks[name](name, self.samples, recipe.networks[name], self.folder)
+            for name in self.outputs
+        }
+
+        # Without their stain, which would tell them apart for free.
+        others = [replace(each, stain=None) for each in others]
+        held_out = set(sorted({each.patient for each in others})[::OTHERS_HELD_OUT_EVERY])
+        self.unseen_others = [each for each in others if each.patient in held_out]
+        others = [each for each in others if each.patient not in held_out]
+        for other in set(PIPELINES) - {pipeline}:
+            others += write_plain_cases(other, GENERATED_OTHERS, recipe.seed, generated)
+        self.screen = ScreenTask(
+            pipeline_type(pipeline), self.samples, others, recipe.screen, self.plan.upright, self.folder
+        )
+
+    def fit(self, split: Split) -> Pipeline:
+        split = replace(split, train=[*split.train, *range(len(self.given), len(self.samples))])
+        seed = self.recipe.seed
+        networks = {
+            name: task.fit(split, seed, self.folder / split.name / name) for name, task in self.tasks.items()
+        }
+        outputs = [output for each in self.outputs.values() for output in each]
+        return pipeline_type(self.pipeline)(
+            self.screen.fit(split.train + split.validation, seed), networks, outputs
+        )
+
+    def measure(self) -> tuple[Pipeline, list[Figure], list[int], str]:
+        """The pipeline to ship, its held-out figures, the rows that it has seen, and how it was measured."""
+        splits, examined = self.splitter.held_out(), []
+        for split in splits:
+            pipeline = self.fit(split)
+            examined += examine(pipeline, self.samples, self._scored(split.test))
+        figures = self.plan.figures(examined, list(pipeline.outputs)) + share_assessed(examined)
+        method = f"Measured on {len(self._scored(split.test))} images of patients held out from training"
+        for device, across in self.splitter.across_devices().items() if self.recipe.across_devices else ():
+            elsewhere = examine(self.fit(across), self.samples, self._scored(across.test))
+            for figure in self.plan.figures(elsewhere, list(pipeline.outputs))[:1] + share_assessed(
+                elsewhere
+            ):
+                figures.append(
+                    figure.model_copy(update={"name": f"{figure.name} on {device}, trained without it"})
+                )
+        if len(splits) > 1:
+            split = self.splitter.without("all", test=[])
+            pipeline = self.fit(split)
+            method = f"Trained on all images, and measured by {len(splits)}-fold cross-validation by patient"
+        strangers = examine(pipeline, self.unseen_others, range(len(self.unseen_others)))
+        figures += share_assessed(strangers, "held-out images of other anatomy wrongly assessed")
+        origin = "generated" if self._generated_only else "real"
+        method += f". Figures are from {origin} images only, with 95% bootstrap intervals by patient."
+        return pipeline, figures, split.train + split.validation, method
+
+    def train(self, about: About) -> Card:
+        pipeline, figures, seen, method = self.measure()
+        served: dict[str, list[str]] = {}
+        for name, outputs in self.outputs.items():
+            good = [output for output in outputs if _clears_baseline(output, figures)]
+            if outputs[0] in good:
+                served[name] = good
+        if not served:
+            raise UserError(
+                "No bundle was written, as nothing clearly beats its baseline. Check or add labels."
+            )
+        return self.write(pipeline, served, figures, seen, method, about)
+
+    def write(
+        self,
+        pipeline: Pipeline,
+        served: dict[str, list[str]],
+        figures: list[Figure],
+        seen: list[int],
+        method: str,
+        about: About,
+    ) -> Card:
+        parts = {"screen", *served}
+        weights = {
+            key: value.contiguous()
+            for key, value in pipeline.weights.state_dict().items()
+            if key.partition(".")[0] in parts
+        }
+        save_file(weights, self.out / WEIGHTS_FILE)
+        real = sum(not each.generated for each in self.given)
+        limits = [*self.plan.limits, *about.limits]
+        if any(self.recipe.networks[name].balanced for name in served):
+            limits.append("Its probabilities hold where positive and negative cases are equally common.")
+        card = Card(
+            name=about.name,
+            version=about.version,
+            pipeline=self.pipeline,
+            outputs={output: self.plan.meanings[output] for outputs in served.values() for output in outputs},
+            limits=tuple(
+                limits if real else [*limits, "It learnt only from generated images, and assesses no others."]
+            ),
+            method=method,
+            figures=tuple(figures),
+            preprocessing=pipeline.preprocessing,
+            screen=self.recipe.screen.architecture,
+            networks={name: self.recipe.networks[name].architecture for name in served},
+            thresholds={
+                key: round(value.item(), 4)
+                for key, value in weights.items()
+                if value.ndim == 0 and value.is_floating_point()
+            },
+            weights_sha256=file_sha256(self.out / WEIGHTS_FILE),
+            training_data=TrainingData(
+                real_images=real,
+                generated_images=len(self.samples) - real,
+                patients=len({each.patient for each in self.given}),
+                sources=about.sources,
+                pseudonyms=pseudonyms_of(self.given),
+                fingerprints=tuple(sorted(self.hashes[row] for row in seen)),
+            ),
+        )
+        (self.out / CARD_FILE).write_text(card.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        return card
+
+    @property
+    def _generated_only(self) -> bool:
+        return all(each.generated for each in self.given)
+
+    def _scored(self, rows: Sequence[int]) -> list[int]:
+        """Generated images never count beside real ones."""
+        return [row for row in rows if self._generated_only or not self.samples[row].generated]
+
+
+def _clears_baseline(output: str, figures: Sequence[Figure]) -> bool:
+    figure = next((each for each in figures if each.output == output), None)
+    if figure and figure.baseline is not None and figure.low > figure.baseline:
+        return True
+    cause = (
+        f"it does not clearly beat its baseline: {figure}" if figure else f"nothing was measured: {output}"
+    )
+    click.echo(f"Not served, as {cause}", err=True)
+    return False

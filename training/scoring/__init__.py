@@ -1,0 +1,1 @@
+"""The predictions and metrics that training and evaluation share."""

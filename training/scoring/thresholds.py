@@ -1,0 +1,115 @@
+"""What a bundle must reach to be validated, and whether its figures do."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from dicom_node.clinical.spreadsheet import simplified
+from dicom_node.errors import UserError
+from dicom_node.settings.toml_file import explaining_faults, read_toml
+from models.card import Card, Figure
+
+SCREEN = "Screening"
+COUNTS = {"biopsies per case"}
+"""Every other measure lies between 0 and 1."""
+TRAINING_ONLY = ("trained without it", "wrongly assessed")
+"""The endings of measures that no set of site cases can give."""
+
+Limits = dict[str, dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]]]
+
+
+class Thresholds(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    patients: int = Field(ge=2)
+    at_least: Limits
+    at_most: Limits = {}
+
+    @classmethod
+    def read(cls, path: Path, card: Card) -> Self:
+        """With the card's own spelling of each output and measure."""
+        remedy = "`scopenode models thresholds` writes a file to start from."
+        with explaining_faults(f"Bad thresholds in {path}", remedy):
+            written = cls.model_validate(read_toml(path))
+        try:
+            at_least, at_most = _spelt(written.at_least, card), _spelt(written.at_most, card)
+        except ValueError as fault:
+            raise UserError(f"Bad thresholds in {path}: {fault}.") from fault
+        if missing := [output for output in (*card.outputs, SCREEN) if output not in at_least]:
+            raise UserError(
+                f"{path} sets nothing under [at_least] for {' or '.join(missing)}. "
+                f"Validation lifts 'research use' from all that {card.title} serves, so each needs one."
+            )
+        return cls(patients=written.patients, at_least=at_least, at_most=at_most)
+
+    def checks(self, figures: Sequence[Figure]) -> list[dict[str, Any]]:
+        measured = {(figure.output, figure.name): figure for figure in figures}
+        return [
+            _check(f"{output}, {name}", measured.get((output, name)), limit, at_least)
+            for at_least, limits in ((True, self.at_least), (False, self.at_most))
+            for output, measures in limits.items()
+            for name, limit in measures.items()
+        ]
+
+
+def template(card: Card) -> str:
+    """It suggests no values: they follow from the clinical use, not from what the bundle reaches."""
+    lines = [
+        f"# Thresholds for {card.title}. Replace each ? that you need, and delete the other lines.",
+        "# Each output, and Screening, needs one under at_least.",
+        "# The worse end of the 95% interval must meet it.",
+        "",
+        "patients = ?  # The fewest labelled patients to accept",
+    ]
+    for output, names in _measures(card).items():
+        for side in "at_least", "at_most":
+            lower_is_better = {*COUNTS, "Brier score", "indeterminate"}
+            if own := [name for name in names if (name in lower_is_better) == (side == "at_most")]:
+                lines += ["", f'[{side}."{output}"]', *(f'"{name}" = ?' for name in own)]
+    return "\n".join(lines)
+
+
+def _measures(card: Card) -> dict[str, list[str]]:
+    measures: dict[str, list[str]] = {}
+    for figure in card.figures:
+        served = figure.output in (*card.outputs, SCREEN) or figure.name in COUNTS
+        if served and not figure.name.endswith(TRAINING_ONLY):
+            measures.setdefault(figure.output, []).append(figure.name)
+    return measures
+
+
+def _spelt(limits: Limits, card: Card) -> Limits:
+    measures, spelt = _measures(card), dict[str, dict[str, float]]()
+    for written_output, values in limits.items():
+        output = _choose(written_output, list(measures))
+        for written_name, value in values.items():
+            name = _choose(written_name, measures[output])
+            if value > 1 and name not in COUNTS:
+                raise ValueError(f"{name} lies between 0 and 1, and is not {value:g}. Write 85% as 0.85")
+            if spelt.setdefault(output, {}).setdefault(name, value) != value:
+                raise ValueError(f"{output}, {name} is set twice")
+    return spelt
+
+
+def _choose(written: str, names: list[str]) -> str:
+    for name in names:
+        if simplified(name) == simplified(written):
+            return name
+    raise ValueError(f"{written[:60]!r} is not one of {', '.join(names)}")
+
+
+def _check(measure: str, figure: Figure | None, limit: float, at_least: bool) -> dict[str, Any]:
+    requirement = f"{measure} {'at least' if at_least else 'at most'} {limit:g}"
+    if figure is None or not figure.patients:
+        return {"requirement": requirement, "measured": "these cases' labels cannot show it", "met": False}
+    # A bootstrap of faultless cases has no spread. No n patients show more than n out of n do, exactly.
+    proven = 0.025 ** (1 / figure.patients)
+    bound = min(figure.low, proven) if at_least else max(figure.high, 1 - proven)
+    side = "lower" if at_least else "upper"
+    return {
+        "requirement": requirement,
+        "measured": f"{figure.value:.3f}, {side} bound {bound:.3f}, from {figure.patients} patients",
+        "met": bound >= limit if at_least else bound <= limit,
+    }

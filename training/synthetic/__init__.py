@@ -1,0 +1,1 @@
+"""Generated pictures and studies, for tests and the demo."""

@@ -1,0 +1,109 @@
+"""Loads the bundles that the ledger names, so that all workers use the same ones without a restart."""
+
+import logging
+from contextlib import suppress
+from typing import NamedTuple
+
+from sqlalchemy.orm import Session
+
+from dicom_node.ledger import heartbeats
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.registry import bundle_store, bundles
+from dicom_node.settings import Settings
+from models.card import BundleError, PipelineName, backbone_cache
+from workers.analyst import Analyst
+
+NOT_LOADED = "it has yet to load the active bundle"
+
+log = logging.getLogger(__name__)
+
+
+class Standing(NamedTuple):
+    """What a report depends on, of the ledger's say about a pipeline."""
+
+    checksum: str | None
+    validated: bool
+
+
+def standing(session: Session, pipeline: PipelineName) -> Standing:
+    active = bundles.active(session, pipeline)
+    return Standing(active.checksum, bool(active.validation)) if active else Standing(None, False)
+
+
+def another_can_serve(session: Session, pipeline: PipelineName) -> bool:
+    """Asked by a worker that cannot, which would else replace the other's findings with "not assessed"."""
+    active = bundles.active(session, pipeline)
+    states = {each.bundle for each in heartbeats.alive(session, pipeline)}
+    return active is not None and bool(states & {active.title, NOT_LOADED})
+
+
+def load(settings: Settings, pipeline: PipelineName, checksum: str) -> Analyst:
+    spool, fault = settings.spool, None
+    try:
+        bundle_store.ready(spool, checksum)
+    except BundleError as error:
+        fault = error.message
+    except OSError as error:
+        fault = f"Cannot copy a backbone to {backbone_cache()}: {error.strerror}. Make that folder writable."
+    analyst = Analyst(pipeline, bundle_store.folder(spool, checksum), settings.video_sample_rate)
+    if fault:
+        analyst.bundle, analyst.model, analyst.fault = None, None, fault
+    return analyst
+
+
+class ModelCache:
+    """A bundle is loaded once, or each time while it is unusable, so that mending it needs no restart."""
+
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        self.settings, self.ledger = settings, ledger
+        self.analysts: dict[PipelineName, dict[str, Analyst]] = {}
+
+    def active(self, pipeline: PipelineName) -> tuple[Analyst, Standing]:
+        with self.ledger.read() as session:
+            current = standing(session, pipeline)
+        if current.checksum is None:
+            with suppress(BundleError), self.ledger.write() as session:
+                bundle_store.active(session, self.settings, pipeline, "worker")
+                current = standing(session, pipeline)
+        if current.checksum is None:  # The settings name no bundle, and the analyst will say why.
+            return Analyst(pipeline, self.settings.bundle_folder(pipeline)), current
+        return self.analyst(pipeline, current.checksum), current
+
+    def analyst(self, pipeline: PipelineName, checksum: str) -> Analyst:
+        known = self.analysts.get(pipeline, {}).get(checksum)
+        if known and not known.fault:
+            return known
+        self._forget_retired(pipeline)
+        analyst = self.analysts[pipeline][checksum] = load(self.settings, pipeline, checksum)
+        if analyst.bundle and analyst.model:
+            analyst.model.warm_up()
+            log.info("The worker has loaded %s", analyst.bundle.card.title)
+        elif not known:
+            log.warning(
+                "%s Until then, this worker cannot assess %s studies with it.", analyst.fault, pipeline
+            )
+        return analyst
+
+    def state(self, session: Session, pipeline: PipelineName) -> str:
+        """For the heartbeat: the active bundle's title, or why this worker does not serve it."""
+        if not (analyst := self._tried(session, pipeline)):
+            return NOT_LOADED
+        return analyst.bundle.card.title if analyst.bundle else str(analyst.fault)
+
+    def stands_aside(self, pipeline: PipelineName) -> bool:
+        with self.ledger.read() as session:
+            tried = self._tried(session, pipeline)
+            if not (tried and tried.fault and another_can_serve(session, pipeline)):
+                return False
+        return bool(self.active(pipeline)[0].fault)  # It may have been mended.
+
+    def _tried(self, session: Session, pipeline: PipelineName) -> Analyst | None:
+        active = bundles.active(session, pipeline)
+        return self.analysts.get(pipeline, {}).get(active.checksum) if active else None
+
+    def _forget_retired(self, pipeline: PipelineName) -> None:
+        with self.ledger.read() as session:
+            in_use = bundles.active(session, pipeline), bundles.in_shadow(session, pipeline)
+            checksums = {bundle.checksum for bundle in in_use if bundle}
+        loaded = self.analysts.get(pipeline, {})
+        self.analysts[pipeline] = {checksum: loaded[checksum] for checksum in checksums & loaded.keys()}

@@ -1,0 +1,1 @@
+"""`scopenode analyze` runs the workers' path on files, with no server."""

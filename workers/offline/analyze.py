@@ -1,0 +1,66 @@
+"""`scopenode analyze`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from dicom_node.commands.options import config_option
+from dicom_node.errors import UserError
+from dicom_node.settings import Settings
+from models.card import PIPELINES, PipelineName
+
+
+@click.command()
+@click.argument(
+    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path)
+)
+@click.option(
+    "--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder for results."
+)
+@click.option(
+    "--as", "pipeline", type=click.Choice(PIPELINES), help="Use this pipeline, whatever the headers say."
+)
+@click.option(
+    "--clinical",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A CSV or Excel export of HPV, cytology and zone.",
+)
+@config_option
+def analyze(
+    paths: tuple[Path, ...],
+    out: Path,
+    pipeline: PipelineName | None,
+    clinical: Path | None,
+    config: Path | None,
+) -> None:
+    """Analyse DICOM files or folders, and write the results and findings.json."""
+    settings = Settings.load(config)
+
+    from dicom_node.clinical.records import read_export
+    from workers.offline.export import Exporter
+    from workers.offline.folders import sort_into_studies
+
+    exported = read_export(clinical) if clinical else {}
+    contents = sort_into_studies(paths, settings.rules, pipeline)
+    skipped = contents.ignored | contents.unreadable
+    for path, reason in skipped.items():
+        click.echo(f"Skipped {path}: {reason}.", err=True)
+    if not contents.studies:
+        raise UserError(
+            "Found no image to analyse. Name VL Endoscopic, VL Photographic or Secondary Capture files."
+        )
+
+    out.mkdir(parents=True, exist_ok=True)
+    exporter, studies = Exporter(settings, exported, out), []
+    for uid, files in contents.studies.items():
+        studies.append(exporter.export(files))
+        click.echo(f"{uid}: {studies[-1]['summary']}")
+    findings = {
+        "studies": studies,
+        "skipped": [{"path": str(path), "reason": why} for path, why in skipped.items()],
+    }
+    (out / "findings.json").write_text(json.dumps(findings, indent=2) + "\n")
+    click.echo(f"Results, for research use, are in {out}")
+    if exporter.faults:
+        raise UserError(" ".join(exporter.faults))
