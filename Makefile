@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint backbone reference
+.PHONY: demo test test-all lint backbone reference
 
 demo: backbone
 	$(BIN)/scopenode demo
 
 test: backbone lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: backbone lint
+	STATE_MACHINE_RUNS=300 $(PYTEST)
 
 lint: .venv
 	$(BIN)/ruff check .

@@ -10,13 +10,16 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 
 from sqlalchemy import insert, text
 
+from dicom_node.imaging.identity import Identity
 from dicom_node.ledger.registry import bundle_store
 from dicom_node.ledger.studies.findings import Particulars
 from dicom_node.ledger.tables import (
+    Arrival,
     AuditEvent,
     Conclusion,
     Delivery,
@@ -27,6 +30,7 @@ from dicom_node.ledger.tables import (
     Review,
     State,
     Study,
+    StudyIdentity,
     now,
 )
 from models.findings import Box, Finding
@@ -61,6 +65,11 @@ PAGES = [
 ]
 
 
+def identity_row(number, patient_id):
+    values = asdict(Identity(patient_id))
+    return values | {"id": number, "study_id": number, "status": "current", "patient_study": b""}
+
+
 def rows_of(number, rng):
     """A delivered study of ten images, with its findings, results and audit rows. One in ten is reviewed."""
     uid, moment, device = f"2.25.{rng.getrandbits(120)}", now(), f"Scope {rng.randrange(DEVICES)}"
@@ -81,9 +90,13 @@ def rows_of(number, rng):
             "device": device,
         },
     )
+    yield StudyIdentity, identity_row(number, f"P{number:07}")
+    patient = {"identity_id": number}
     yield (
         Report,
-        study | {"id": number, "version": 1, "input_sha256": "0", "summary": "A summary of its findings."},
+        study
+        | patient
+        | {"id": number, "version": 1, "input_sha256": "0", "summary": "A summary of its findings."},
     )
     tallies = {
         "month": f"{2020 + month // 12}-{month % 12 + 1:02}",
@@ -95,7 +108,11 @@ def rows_of(number, rng):
     for position in range(IMAGES):
         row = number * IMAGES + position
         place = study | {"image_id": row, "frame": 1}
-        yield Image, study | file | {"id": row, "sop_instance_uid": f"2.25.{row}", "pixel_sha256": "0"}
+        yield (
+            Image,
+            study | patient | file | {"id": row, "sop_instance_uid": f"2.25.{row}", "pixel_sha256": "0"},
+        )
+        yield Arrival, {"image_id": row, "origin": "PACS", "destination": "PACS"}
         found = {"position": position + 1, "pipeline": pipeline, "doubt": rng.random(), "outcome": FINDING}
         yield ReportedFrame, place | found
         if number % 10 == 0:

@@ -13,11 +13,24 @@ from pathlib import Path
 from sqlalchemy import insert, text
 
 from benchmarks import inputs
-from benchmarks.faults import Hospital, Traffic
+from benchmarks.campaign.hospital import Hospital
+from benchmarks.campaign.traffic import Traffic
+from benchmarks.console import identity_row
 from benchmarks.serving import images_per_second
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
-from dicom_node.ledger.tables import AuditEvent, Delivery, Image, Job, Report, Result, Study, now
+from dicom_node.ledger.tables import (
+    Arrival,
+    AuditEvent,
+    Delivery,
+    Image,
+    Job,
+    Report,
+    Result,
+    Study,
+    StudyIdentity,
+    now,
+)
 from dicom_node.logs import protect_patient_data
 from dicom_node.settings import Settings
 from tests.support import servers
@@ -44,14 +57,17 @@ def crowd(ledger, count):
             }
             for n in numbers
         ],
+        StudyIdentity: [identity_row(n, "") for n in numbers],
         Image: [
-            files | {"study_id": n, "sop_instance_uid": f"1.{n}.{i}", "pixel_sha256": ""}
+            files | {"study_id": n, "identity_id": n, "sop_instance_uid": f"1.{n}.{i}", "pixel_sha256": ""}
             for n in numbers
             for i in range(40)
         ],
+        Arrival: [{"image_id": n, "origin": "PACS", "destination": "PACS"} for n in range(1, 40 * count + 1)],
         Job: [{"study_id": n, "pipeline": "uc"} for n in waiting],
         Report: [
-            {"id": n, "study_id": n, "version": 1, "input_sha256": "0", "summary": ""} for n in reported
+            {"id": n, "study_id": n, "identity_id": n, "version": 1, "input_sha256": "0", "summary": ""}
+            for n in reported
         ],
         Result: [
             files
@@ -80,6 +96,8 @@ def crowd(ledger, count):
                 last = rows[-1]["id"], rows[-1]["hash"]
             session.connection().execute(insert(AuditEvent), rows)
         if ledger.engine.dialect.name == "postgresql":
+            for table in "study_identity", "report", "result":  # Their rows came with ids of their own.
+                session.execute(text(f"SELECT setval('{table}_id_seq', {count})"))
             session.execute(text("ANALYZE"))  # As it would have by itself, had the rows come one by one.
 
 
@@ -93,6 +111,7 @@ def measure(folder, database, count, senders):
                 Settings(data_dir=folder / "node", database_url=env.get("SCOPENODE_DATABASE_URL")),
                 create=True,
             )
+            ledger.open_spool()
             crowd(ledger, count)
             ledger.engine.dispose()
         flags = ["--destination", f"PACS@127.0.0.1:{free_port()}", "--allow-research"]
@@ -113,12 +132,12 @@ def memory(folder, count):
     (folder / "disk").mkdir()
     with ExitStack() as stack:
         hospital = Hospital(stack, folder, shared=False, disk=folder / "disk")
-        traffic = Traffic(hospital.ports, count, seed=1)
+        traffic = Traffic(hospital, count, seed=1)
         traffic.released.release(count)
         for fifth in range(5):
             traffic.send_studies(range(fifth * count // 5, (fifth + 1) * count // 5))
             wait_for(lambda: not hospital.unsettled(), 900)
-            pids = hospital.services[-1].process.pid, hospital.embedded_worker()
+            pids = hospital.process_of("node"), hospital.process_of("worker")
             yield [memory_kib(pid, "VmRSS") // 977 for pid in pids]
 
 

@@ -1,4 +1,4 @@
-"""Runs what takes much memory in a process of its own, so that no picture or workbook can stop intake."""
+"""Runs risky work in a process of its own, so that no picture or workbook can stop intake."""
 
 import multiprocessing
 import os
@@ -6,11 +6,14 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import ParamSpec, TypeVar
 
 from dicom_node.errors import UserError
 from dicom_node.logs import protect_patient_data
+
+TIMEOUT_SECONDS = 120
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -18,22 +21,33 @@ Value = TypeVar("Value")
 _turn = threading.Lock()
 
 
+class SubprocessError(UserError):
+    """The work crashed its process, or did not end."""
+
+
 def in_subprocess(
     job: Callable[Arguments, Value], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Value:
-    """One job at a time. The process starts with the first, and again after it has died."""
+    """Run one job at a time. The process starts with the first, and again after it has died."""
     with _turn:
         for _ in range(2):  # It may have died while idle.
             try:
-                return _process().submit(job, *args, **kwargs).result()
+                pool, process_id = _process()
+                return pool.submit(job, *args, **kwargs).result(TIMEOUT_SECONDS)
             except BrokenExecutor:
                 _process.cache_clear()
-    raise UserError("The process that reads this file stopped. The file may be damaged, or too large.")
+            except TimeoutError:
+                _process.cache_clear()
+                with suppress(ProcessLookupError):
+                    os.kill(process_id, signal.SIGKILL)
+                break
+    raise SubprocessError("The process that reads this file stopped. The file may be damaged, or too large.")
 
 
 @cache
-def _process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare)
+def _process() -> tuple[ProcessPoolExecutor, int]:
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare)
+    return pool, pool.submit(os.getpid).result()
 
 
 def _prepare() -> None:

@@ -1,29 +1,60 @@
-"""Runs one of the node's duties over and over, in a thread that outlives any error."""
+"""Runs a task over and over, in a thread that outlives any error."""
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from dicom_node.errors import UserError, cause
+from dicom_node.errors import UserError, cause, is_outage, log_bug
 
 MAX_PAUSE_SECONDS = 15
 
 log = logging.getLogger(__name__)
+_this_thread = threading.local()
 
 
 class PausedError(Exception):
-    """A duty cannot go on for now. The message names the cause and the remedy."""
+    """A task cannot go on for now. The message names the cause and the remedy."""
 
 
-@dataclass(frozen=True)
+class PeerError(PausedError):
+    """A task waits for another system. The node itself is still healthy."""
+
+
+def report_progress() -> None:
+    """Show that a long run of the calling thread's task is not stuck."""
+    if task := getattr(_this_thread, "task", None):
+        task.active_at = time.monotonic()
+
+
+@dataclass
 class PeriodicTask:
+    """A function that is called `every` so many seconds, and less often while it fails."""
+
     name: str
     perform: Callable[[], None]
     every: float = 1
+    patience: float = 60
+    """The seconds without progress after which a run counts as stuck."""
     wake_up: threading.Event = field(default_factory=threading.Event)
-    """Set it to have the duty done sooner, unless it is paused."""
+    """Set it to have the task run sooner, unless it is paused."""
+    active_at: float | None = None
+    """When the present run last made progress. None between runs."""
+    failure: Exception | None = None
+    """What ended the last run."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why this task makes the node unhealthy, if it does."""
+        active_at = self.active_at
+        failure = self.failure
+        if active_at is not None and time.monotonic() - active_at > self.patience:
+            return f"{self.name} is stuck. Check the disks and the database, then restart the node."
+        if failure and not isinstance(failure, PeerError):
+            return f"{self.name} is paused. {_describe(failure)}"
+        return None
 
     @contextmanager
     def running(self, stopping: threading.Event) -> Iterator[None]:
@@ -41,22 +72,36 @@ class PeriodicTask:
         return thread
 
     def _repeat(self, stopping: threading.Event) -> None:
-        pause, complaint = 0.0, None
+        _this_thread.task = self
+        pause = 0.0
         while True:
-            (stopping if complaint else self.wake_up).wait(pause)
+            (stopping if self.failure else self.wake_up).wait(pause)
             self.wake_up.clear()
             if stopping.is_set():
                 return
+            self.active_at = time.monotonic()
             try:
                 self.perform()
             except Exception as error:
-                message = str(error) if isinstance(error, PausedError | UserError) else f"{cause(error)}."
-                if message != complaint:
-                    log.warning(
-                        "%s is paused. %s Nothing is lost, and it resumes by itself.", self.name, message
-                    )
-                pause, complaint = min(1.5 * pause, MAX_PAUSE_SECONDS) if complaint else 1, message
+                pause = min(1.5 * pause, MAX_PAUSE_SECONDS) if self.failure else 1
+                self._log_failure(error)
+                self.failure = error
             else:
-                if complaint:
+                if self.failure:
                     log.info("%s has resumed", self.name)
-                pause, complaint = self.every, None
+                pause = self.every
+                self.failure = None
+            self.active_at = None
+
+    def _log_failure(self, error: Exception) -> None:
+        if self.failure and _describe(self.failure) == _describe(error):
+            return
+        if isinstance(error, PausedError | UserError) or is_outage(error):
+            message = "%s is paused. %s Nothing is lost, and it resumes by itself."
+            log.warning(message, self.name, _describe(error))
+        else:
+            log_bug(self.name, error)
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, PausedError | UserError) else f"{cause(error)}."

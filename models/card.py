@@ -18,6 +18,8 @@ PIPELINES: tuple[PipelineName, ...] = get_args(PipelineName)
 
 CARD_FILE = "card.json"
 WEIGHTS_FILE = "weights.safetensors"
+PATIENTS_FILE = "patients.txt"
+"""The training manifest's names for its patients. They may identify people, so no export holds them."""
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 # Fits a DICOM long string and a file name.

@@ -8,11 +8,17 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from zipfile import BadZipFile, ZipFile
 
-from models.card import CARD_FILE, WEIGHTS_FILE, Bundle, BundleError, check_installed, file_sha256
+from models.card import (
+    CARD_FILE,
+    PATIENTS_FILE,
+    WEIGHTS_FILE,
+    Bundle,
+    BundleError,
+    check_installed,
+    file_sha256,
+)
 
 BACKBONE_FOLDER = "backbones"
-PATIENTS_FILE = "patients.txt"
-"""The training manifest's names for its patients. They may identify people, so no export holds them."""
 MAX_UNPACKED_BYTES = 8 * 10**9
 
 

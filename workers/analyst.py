@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from pydicom import Dataset
 
 from dicom_node.clinical import records
+from dicom_node.imaging.comparison import thumbnail
 from dicom_node.imaging.frames import open_frames, read_header
 from dicom_node.imaging.headers import caption, captured_at, number, text
+from dicom_node.imaging.image_file import open_image
 from dicom_node.imaging.samples import DecodeError
 from dicom_node.imaging.sampling import sample
+from dicom_node.results import patient_study
 from dicom_node.results.assessment import FrameAssessment, Still, StudyAssessment
 from models.card import Bundle, BundleError, PipelineName
 from models.findings import (
@@ -70,12 +73,15 @@ class Analyst:
     def checksum(self) -> str:
         return self.bundle.checksum if self.bundle else NO_MODEL
 
-    def assess(self, paths: Sequence[Path]) -> list[list[FrameAssessment]]:
+    def assess(
+        self, paths: Sequence[Path], progress: Callable[[], None] = lambda: None
+    ) -> list[list[FrameAssessment]]:
         """Every frame of each file. The next are decoded while the model works, and few are held at once."""
         from models.runtime import ahead
 
         size = self.model.working_size if self.model else WORKING_SIZE
         places: list[tuple[int, int, bool]] = []
+        thumbnails: dict[int, str | None] = {}
 
         def begun(path: Path) -> Iterator[tuple[int, Picture | NotAssessed]]:
             """With its first frame decoded, which for a still is all."""
@@ -85,6 +91,11 @@ class Analyst:
         def decoded() -> Iterator[Picture | NotAssessed]:
             for index, frames in enumerate(ahead(_DECODERS, begun, paths, DECODERS)):
                 for frame, picture in frames:
+                    progress()
+                    if index not in thumbnails:
+                        thumbnails[index] = (
+                            thumbnail(picture.pixels) if isinstance(picture, Picture) else None
+                        )
                     places.append((index, frame, isinstance(picture, Picture)))
                     if isinstance(picture, Picture) and size == WORKING_SIZE:  # As overlays would decode it.
                         self._recent.append(((paths[index], frame), picture.pixels))
@@ -93,7 +104,11 @@ class Analyst:
         outcomes = self._outcomes(decoded())
         assessed: list[list[FrameAssessment]] = [[] for _ in paths]
         for (index, frame, was_decoded), outcome in zip(places, outcomes, strict=True):
-            assessed[index].append(FrameAssessment(frame=frame, decoded=was_decoded, outcome=outcome))
+            assessed[index].append(
+                FrameAssessment(
+                    frame=frame, decoded=was_decoded, outcome=outcome, thumbnail=thumbnails.pop(index, None)
+                )
+            )
         return assessed
 
     def _outcomes(self, frames: Iterator[Picture | NotAssessed]) -> list[Outcome]:
@@ -101,11 +116,17 @@ class Analyst:
             return self.model.assess(frames)
         return [NotAssessed(reason=NO_MODEL) if isinstance(each, Picture) else each for each in frames]
 
-    def conclude(self, images: Sequence[AssessedImage], exported: Clinical) -> StudyAssessment:
-        """`exported` values, from a laboratory, override those in the headers."""
+    def conclude(
+        self, images: Sequence[AssessedImage], exported: Clinical, filed_under: bytes | None = None
+    ) -> StudyAssessment:
+        """Answer for a study. A laboratory's `exported` values override those in the headers.
+
+        `filed_under` holds the encoded patient and study attributes, where the first image's do not count.
+        """
         stills = in_capture_order(images)
         outcomes = [still.outcome for still in stills]
-        known = records.combined(records.from_headers(still.header for still in stills), exported)
+        patient = patient_study.as_dataset(filed_under) if filed_under else None
+        known = records.combined(records.from_headers((still.header for still in stills), patient), exported)
         summary = self.model.summarise(outcomes, known) if self.model else Summary(NOTHING_ASSESSED, outcomes)
         kept = dict(self._recent)
         stills = [
@@ -117,9 +138,12 @@ class Analyst:
             self.checksum,
             known.model_dump_json(),
             *sorted(f"{image.sha256} {[each.frame for each in image.frames]}" for image in images),
+            *sorted(f"{image.sha256} crashed" for image in images if image.frames[0].crashed),
         ]
         input_sha256 = hashlib.sha256(" ".join(inputs).encode()).hexdigest()
-        return StudyAssessment(self.pipeline, self.bundle, stills, summary, input_sha256)
+        return StudyAssessment(
+            self.pipeline, self.bundle, stills, summary, input_sha256, patient_study=filed_under
+        )
 
 
 def pictures(path: Path, shorter_side: int, per_second: float) -> Iterator[tuple[int, Picture | NotAssessed]]:
@@ -137,7 +161,7 @@ def pictures(path: Path, shorter_side: int, per_second: float) -> Iterator[tuple
 
 def in_capture_order(images: Sequence[AssessedImage]) -> list[Still]:
     """By acquisition time where every image has one, then by series and instance number."""
-    headers = [read_header(image.path) for image in images]
+    headers = list(map(_header, images))
     timed = all(map(captured_at, headers))
 
     def order(pair: tuple[AssessedImage, Dataset]) -> tuple[str, int, int, str]:
@@ -152,3 +176,11 @@ def in_capture_order(images: Sequence[AssessedImage]) -> list[Still]:
                 Still(len(stills) + 1, image.path, header, assessed.frame, assessed.decoded, assessed.outcome)
             )
     return stills
+
+
+def _header(image: AssessedImage) -> Dataset:
+    """Read a header, and keep away from the pixels of an image that crashes their decoder."""
+    if not image.frames[0].crashed:
+        return read_header(image.path)
+    with open_image(image.path) as file:
+        return file.header

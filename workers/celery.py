@@ -1,8 +1,10 @@
 """The Celery app. It reads the node's settings, from SCOPENODE_CONFIG and SCOPENODE_* variables."""
 
 import logging
+import os
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,12 +14,14 @@ from celery import Celery, signals
 from kombu.exceptions import KombuError
 from sqlalchemy.exc import SQLAlchemyError
 
-from dicom_node.errors import cause
+from dicom_node.errors import cause, is_outage, log_bug, place
 from dicom_node.ledger import broker, heartbeats
+from dicom_node.ledger.node_status import BugRecorder
 from dicom_node.logs import protect_patient_data
 from dicom_node.periodic import PeriodicTask
 from dicom_node.settings import Settings
 from models.card import PIPELINES, PipelineName
+from workers.watchdog import LOADING_SECONDS
 from workers.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -29,6 +33,7 @@ try:
 except click.ClickException as error:
     sys.exit(f"Error: {error.message}")
 
+bugs = BugRecorder()
 stopping = threading.Event()
 app = Celery("scopenode", config_source=broker.configuration(settings))
 
@@ -39,19 +44,22 @@ def work(pipeline: PipelineName) -> None:
         if worker.work(pipeline):
             with suppress(KombuError):  # The node sends reminders.
                 broker.wake(app, pipeline)  # There may be more; other queues get their turn first.
-    except SQLAlchemyError as error:
-        log.warning("The database fails: %s. The study will be tried again.", cause(error))
+    except Exception as error:  # Celery would log its message, which may hold patient data.
+        if is_outage(error):
+            log.warning("The database or the spool fails: %s. The study will be tried again.", cause(error))
+        else:
+            log_bug("A worker", error)
 
 
 @signals.worker_ready.connect
 def load_models(**_: Any) -> None:
-    """Before the first study, and after any fork."""
+    """Start the worker's own tasks and load its models, before the first study and after any fork."""
     served = [pipeline for pipeline in PIPELINES if pipeline in app.amqp.queues.consume_from]
-    PeriodicTask("The worker's heartbeat", partial(worker.beat, served), heartbeats.INTERVAL_SECONDS).start(
-        stopping
-    )
-    with suppress(SQLAlchemyError):  # They are then loaded for the first study.
+    PeriodicTask("The worker's heartbeat", partial(beat, served), heartbeats.INTERVAL_SECONDS).start(stopping)
+    PeriodicTask("The worker's watchdog", exit_if_stalled).start(stopping)
+    with suppress(SQLAlchemyError), worker.watchdog.watching():  # They are then loaded for the first study.
         for pipeline in served:
+            worker.watchdog.allow(LOADING_SECONDS)
             worker.analyst(pipeline)
         worker.beat(served)
     log.info("A worker is ready")
@@ -61,4 +69,19 @@ def load_models(**_: Any) -> None:
 def sign_off(**_: Any) -> None:
     stopping.set()
     with suppress(SQLAlchemyError):
-        worker.beat([])
+        beat([])
+
+
+def beat(served: list[PipelineName]) -> None:
+    worker.beat(served)
+    if bugs.waiting:
+        with worker.ledger.write() as session:
+            bugs.write(session)
+
+
+def exit_if_stalled() -> None:
+    """End a worker that hangs. No thread can be interrupted in a read, so only a new process helps."""
+    if worker.watchdog.is_stalled:
+        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        log.error("The worker hangs at %s, and exits so that it is replaced.", place(stack))
+        os._exit(os.EX_TEMPFAIL)

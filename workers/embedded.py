@@ -3,7 +3,9 @@
 import os
 import sys
 import threading
+import time
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from celery import signals
@@ -18,6 +20,13 @@ def exit_with_node() -> None:
     os._exit(0)
 
 
+def show_signs_of_life() -> None:
+    """Write a byte each second to the node, which replaces a worker that falls silent."""
+    with suppress(BrokenPipeError):
+        while os.write(sys.stdout.fileno(), b"."):
+            time.sleep(1)
+
+
 @signals.setup_logging.connect
 def log_like_the_node(**_: Any) -> None:
     start_logging()
@@ -25,6 +34,7 @@ def log_like_the_node(**_: Any) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=exit_with_node, daemon=True).start()
+    threading.Thread(target=show_signs_of_life, daemon=True).start()
     os.nice(5)  # When cores are short, intake comes before inference.
 
     # The node speaks for its worker: Celery's advice names options that `serve` does not have.

@@ -3,27 +3,29 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 from sqlalchemy import select, update
 
 from dicom_node.errors import cause
 from dicom_node.ledger.registry import bundles, shadow
+from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import clinical, jobs
 from dicom_node.ledger.tables import Image, ShadowRun, Study, now
 from dicom_node.results.assessment import FRAMES, StudyAssessment
 from models.card import PipelineName
+from workers import image_files
 from workers.analyst import BATCH_SIZE, AssessedImage
+from workers.image_files import DamagedImagesError
 from workers.model_cache import ModelCache
+from workers.watchdog import Watchdog
 
-LEASE = timedelta(minutes=5)
 MAX_ATTEMPTS = 2
 
 log = logging.getLogger(__name__)
 
 
-def work(models: ModelCache, pipeline: PipelineName) -> bool:
+def work(models: ModelCache, spool: Spool, watchdog: Watchdog, pipeline: PipelineName) -> bool:
     """Compare the two bundles on one study. Returns whether there was one."""
     with models.ledger.read() as session:
         if not shadow.due(session, pipeline, limit=1):
@@ -33,10 +35,12 @@ def work(models: ModelCache, pipeline: PipelineName) -> bool:
         if not candidate or not waiting:
             return False
         run = session.get_one(ShadowRun, (candidate.checksum, waiting[0][0]))
-        run.due_at, run.attempts = now() + LEASE, run.attempts + 1
-    trial = Trial(models, pipeline, run)
+        run.due_at, run.attempts = now() + shadow.LEASE, run.attempts + 1
+    trial = Trial(models, spool, watchdog, pipeline, run)
     try:
         outcome = trial.outcome()
+    except DamagedImagesError:
+        outcome = {"fault": "an image in the spool is damaged or missing"}
     except Exception as error:  # A candidate's failure is a finding, and must not disturb live work.
         outcome = {"fault": f"the analysis failed ({cause(error)})"}
     if fault := outcome.get("fault"):
@@ -48,28 +52,38 @@ def work(models: ModelCache, pipeline: PipelineName) -> bool:
 @dataclass(frozen=True)
 class Trial:
     models: ModelCache
+    spool: Spool
+    watchdog: Watchdog
     pipeline: PipelineName
     run: ShadowRun
 
     def outcome(self) -> dict[str, Any]:
         """The run's new values."""
-        models, run, spool = self.models, self.run, self.models.settings.spool
+        models = self.models
+        run = self.run
         if run.attempts > MAX_ATTEMPTS:
             return {"fault": "the worker stopped"}
         with models.ledger.read() as session:
             images = session.scalars(select(Image).filter_by(study_id=run.study_id, conflict=None)).all()
-            exported = clinical.on_file(session, session.get_one(Study, run.study_id))
+            study = session.get_one(Study, run.study_id)
+            exported = clinical.on_file(session, study)
+            patient = study.identity.patient_study
         active, _ = models.active(self.pipeline)
         if any(image.purged for image in images):
             return {"fault": "its images were purged"}
+        if any(image.attempts for image in images):
+            return {"fault": "one of its images makes the software fail"}
         if {run.against} != {active.checksum, *(image.bundle_checksum for image in images)}:
             return {"fault": "the study or the active bundle changed first"}
         candidate = models.analyst(self.pipeline, run.checksum)
         if candidate.fault:
             return {"fault": candidate.fault}
 
+        image_files.check(self.spool, self.watchdog, images)
         stored = [
-            AssessedImage(spool / image.path, image.sha256, FRAMES.validate_json(image.assessment or ""))
+            AssessedImage(
+                self.spool.root / image.path, image.sha256, FRAMES.validate_json(image.assessment or "")
+            )
             for image in images
         ]
         tried: list[AssessedImage] = []
@@ -77,9 +91,11 @@ class Trial:
             if self._live_work_waits():
                 return {"due_at": now(), "attempts": run.attempts - 1}
             batch = stored[start : start + BATCH_SIZE]
-            assessed = candidate.assess([image.path for image in batch])
+            assessed = candidate.assess([image.path for image in batch], self.watchdog.progress)
             tried += [image._replace(frames=frames) for image, frames in zip(batch, assessed, strict=True)]
-        return compare(active.conclude(stored, exported), candidate.conclude(tried, exported))
+        return compare(
+            active.conclude(stored, exported, patient), candidate.conclude(tried, exported, patient)
+        )
 
     def note(self, **values: Any) -> None:
         """Unless a new report has queued the study again, or another worker has taken it."""

@@ -4,30 +4,35 @@ import hashlib
 import logging
 import os
 import socket
-import traceback
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from sqlalchemy import Select, select, update
 from sqlalchemy.orm import Session
 
-from dicom_node.errors import cause
+from dicom_node.errors import cause, is_outage, log_bug
 from dicom_node.ledger import audit, heartbeats
 from dicom_node.ledger.database import Ledger
-from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import jobs
+from dicom_node.ledger.studies import jobs, repair
 from dicom_node.ledger.studies.jobs import Lease, LeaseLostError
 from dicom_node.ledger.tables import Image, Job, State, Study, now
-from dicom_node.results.assessment import FRAMES
+from dicom_node.results.assessment import FRAMES, FrameAssessment
 from dicom_node.settings import Settings
 from models.card import PipelineName
-from workers import model_cache, shadow
+from models.findings import NotAssessed
+from workers import image_files, model_cache, shadow
 from workers.analyst import BATCH_SIZE, Analyst
+from workers.image_files import DamagedImagesError
 from workers.model_cache import ModelCache
-from workers.reporter import ACTOR, Reporter, inputs_of
+from workers.reporter import ACTOR, Inputs, Reporter, inputs_of
+from workers.watchdog import LOADING_SECONDS, Watchdog
 
 DRAFTING_LEAD = timedelta(seconds=0.7)
+MAX_IMAGE_ATTEMPTS = 2
+CRASHED = FrameAssessment(
+    decoded=False, crashed=True, outcome=NotAssessed(reason="the software failed each time on this image")
+)
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +40,11 @@ log = logging.getLogger(__name__)
 class Worker:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.ledger, self.spool = Ledger(settings, create=True), Spool(settings.spool)
-        self.models, self.reporter = ModelCache(settings, self.ledger), Reporter(self.spool)
+        self.ledger = Ledger(settings, create=True)
+        self.spool = self.ledger.open_spool()
+        self.watchdog = Watchdog()
+        self.models = ModelCache(settings, self.ledger)
+        self.reporter = Reporter(self.spool, self.watchdog)
 
     def analyst(self, pipeline: PipelineName) -> Analyst:
         return self.models.active(pipeline)[0]
@@ -48,67 +56,158 @@ class Worker:
 
     def work(self, pipeline: PipelineName) -> bool:
         """Attend to one study. Returns whether there was one."""
-        if self.models.stands_aside(pipeline):
-            return False
-        lease = jobs.claim(self.ledger, pipeline)
-        if lease is None:
-            return shadow.work(self.models, pipeline)
-        with lease.kept_alive(), suppress(LeaseLostError):
-            try:
-                self._attend(lease, pipeline)
-            except LeaseLostError:
-                raise
-            except Exception as error:
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                log.error("Study %d: %s at %s:%s", lease.study_id, cause(error), place.filename, place.lineno)
-                lease.fail(f"the analysis failed ({cause(error)})")
+        with self.watchdog.watching():
+            self.watchdog.allow(LOADING_SECONDS)
+            if self.models.stands_aside(pipeline):
+                return False
+            lease = jobs.claim(self.ledger, pipeline)
+            if lease is None:
+                return shadow.work(self.models, self.spool, self.watchdog, pipeline)
+            with lease.kept_alive(), suppress(LeaseLostError):
+                try:
+                    self._attend(lease, pipeline)
+                except LeaseLostError:
+                    raise
+                except Exception as error:
+                    _record_error(lease, error)
         return True
 
     def _attend(self, lease: Lease, pipeline: PipelineName) -> None:
         """Assess what has arrived, and report if the study has closed. Images may arrive at any step."""
         while True:
+            self.watchdog.allow(0)
+            self.spool.check_available()  # Or its bundles would seem to be gone.
+            self.watchdog.allow(LOADING_SECONDS)
             analyst, standing = self.models.active(pipeline)
+            self.watchdog.allow(0)
             with lease.write() as (session, job, study):
                 waiting = session.scalars(_unassessed(study, analyst).limit(BATCH_SIZE)).all()
-                if (
-                    not waiting
-                    and study.state != State.ANALYSING
-                    and not _is_about_to_close(session, job, study)
-                ):
+                if not waiting and study.state != State.ANALYSING and not _can_draft(session, job, study):
                     return _leave(session, job, study)
                 if analyst.fault and model_cache.another_can_serve(session, pipeline):
                     return jobs.put_back(job)
                 if job.bulk and jobs.live_work_waits(session, pipeline):
                     return jobs.put_back(job)
                 inputs = None if waiting else inputs_of(session, study, analyst)
-            if inputs is None:
-                self._assess(lease, analyst, waiting)
-            elif inputs.standing == standing and self.reporter.report(lease, analyst, inputs):
-                return None
+                has_failed = job.has_failed
+            if inputs is None and has_failed:
+                self._assess_alone(lease, analyst, waiting[0])
+            elif inputs is None:
+                image_files.check(self.spool, self.watchdog, waiting)
+                _record(lease, analyst, waiting, self._assess(analyst, waiting))
+            elif inputs.standing == standing:
+                if has_failed and not self._write_each_alone(lease, analyst, inputs):
+                    continue
+                if self.reporter.report(lease, analyst, inputs):
+                    return None
 
-    def _assess(self, lease: Lease, analyst: Analyst, images: Sequence[Image]) -> None:
-        assessed = analyst.assess([self.spool.root / image.path for image in images])
+    def _assess(self, analyst: Analyst, images: Sequence[Image]) -> list[list[FrameAssessment]]:
+        return analyst.assess([self.spool.root / image.path for image in images], self.watchdog.progress)
+
+    def _assess_alone(self, lease: Lease, analyst: Analyst, image: Image) -> None:
+        """After a failure, assess one image at a time, so that the next failure names its image."""
+        if image.attempts >= MAX_IMAGE_ATTEMPTS:
+            _record(lease, analyst, [image], [[CRASHED]])
+            return
+        with lease.ledger.read() as session:
+            passed = select(Image.id).filter_by(
+                study_id=image.study_id, bundle_checksum=analyst.checksum, attempts=0
+            )
+            others_passed = session.scalar(passed.limit(1)) is not None
+        with _blaming(lease, image.id, others_passed):
+            image_files.check(self.spool, self.watchdog, [image])
+            assessed = self._assess(analyst, [image])
+        _record(lease, analyst, [image], assessed)
+
+    def _write_each_alone(self, lease: Lease, analyst: Analyst, inputs: Inputs) -> bool:
+        """After a failure, try the writers of results on each image. Returns whether none was given up."""
+        with lease.ledger.read() as session:
+            counted = select(Image).filter_by(study_id=lease.study_id, conflict=None)
+            images = {each.path: each for each in session.scalars(counted.order_by(Image.attempts, Image.id))}
+        assessed = {each.path: each for each in inputs.images}
+        others_passed = False
+        for path, image in images.items():
+            if path not in assessed or FRAMES.validate_json(assessed[path].assessment) == [CRASHED]:
+                continue
+            if image.attempts >= MAX_IMAGE_ATTEMPTS:
+                _record(lease, analyst, [image], [[CRASHED]], is_progress=others_passed)
+                return False
+            with _blaming(lease, image.id, others_passed):
+                self.reporter.try_writing(analyst, inputs, assessed[path])
+            others_passed = True
+        return True
+
+
+@contextmanager
+def _blaming(lease: Lease, image_id: int, others_passed: bool) -> Iterator[None]:
+    """Count an attempt against one image first, since a crash leaves no time for that afterwards.
+
+    Where other images have passed, it does not count against the study. Where none has, the fault may lie
+    with the model, and the study must fail rather than be reported as not assessed.
+    """
+    own = update(Image).where(Image.id == image_id)
+    with lease.write() as (session, job, _):
+        session.execute(own.values(attempts=Image.attempts + 1))
+        job.attempts -= others_passed
+    try:
+        yield
+    except Exception as error:
+        if is_outage(error) or isinstance(error, DamagedImagesError):
+            with lease.write() as (session, _, _):
+                session.execute(own.values(attempts=Image.attempts - 1))
+        raise
+    with lease.write() as (session, job, _):
+        session.execute(own.values(attempts=0))
+        job.attempts += others_passed
+
+
+def _record(
+    lease: Lease,
+    analyst: Analyst,
+    images: Sequence[Image],
+    assessed: Sequence[list[FrameAssessment]],
+    is_progress: bool = True,
+) -> None:
+    with lease.write() as (session, job, study):
+        if is_progress:  # Only failures in a row set a study aside.
+            job.attempts = 1
+            study.reason = None
+        for image, frames in zip(images, assessed, strict=True):
+            assessment = FRAMES.dump_json(frames)
+            unreplaced = update(Image).where(Image.id == image.id, Image.sha256 == image.sha256)
+            session.execute(
+                unreplaced.values(bundle_checksum=analyst.checksum, assessment=assessment.decode())
+            )
+            audit.record(
+                session,
+                "image.failed" if frames == [CRASHED] else "inference",
+                study.study_uid,
+                ACTOR,
+                sop_instance_uid=image.sop_instance_uid,
+                bundle=analyst.bundle and analyst.bundle.card.title,
+                bundle_sha256=analyst.bundle and analyst.bundle.checksum,
+                input_sha256=image.sha256,
+                output_sha256=hashlib.sha256(assessment).hexdigest(),
+            )
+
+
+def _record_error(lease: Lease, error: Exception) -> None:
+    if isinstance(error, DamagedImagesError):
         with lease.write() as (session, job, study):
-            job.attempts, study.reason = 1, None  # Progress: only failures in a row set a study aside.
-            for image, frames in zip(images, assessed, strict=True):
-                assessment = FRAMES.dump_json(frames)
-                values = {"bundle_checksum": analyst.checksum, "assessment": assessment.decode()}
-                session.execute(update(Image).where(Image.id == image.id).values(values))
-                audit.record(
-                    session,
-                    "inference",
-                    study.study_uid,
-                    ACTOR,
-                    sop_instance_uid=image.sop_instance_uid,
-                    bundle=analyst.bundle and analyst.bundle.card.title,
-                    bundle_sha256=analyst.bundle and analyst.bundle.checksum,
-                    input_sha256=image.sha256,
-                    output_sha256=hashlib.sha256(assessment).hexdigest(),
-                )
+            jobs.put_back(job)
+            repair.note_damaged_images(session, study, error.paths)
+    elif is_outage(error):
+        if lease.postpone(f"waiting for the spool or the database ({cause(error)})"):
+            log.warning(
+                "Study %d waits, since the spool or the database fails: %s.", lease.study_id, cause(error)
+            )
+    else:
+        log_bug(f"The analysis of study {lease.study_id}", error)
+        lease.fail(f"the analysis failed ({cause(error)})")
 
 
-def _is_about_to_close(session: Session, job: Job, study: Study) -> bool:
-    """And nothing else waits. Its results are then drafted, so that they can go out the moment it does."""
+def _can_draft(session: Session, job: Job, study: Study) -> bool:
+    """Tell whether the quiet period ends soon and no other job is due, so that results can be built early."""
     soon = study.state == State.RECEIVING and study.closes_at <= now() + DRAFTING_LEAD
     return soon and not jobs.due(session, job.pipeline, limit=1)
 
@@ -121,6 +220,6 @@ def _leave(session: Session, job: Job, study: Study) -> None:
 
 
 def _unassessed(study: Study, analyst: Analyst) -> Select[Image]:
-    """Another bundle's assessment counts as none, so that no report mixes two models."""
-    images = select(Image).filter_by(study_id=study.id, conflict=None).order_by(Image.id)
+    """Select the images to assess. Another bundle's assessment counts as none, so no report mixes two."""
+    images = select(Image).filter_by(study_id=study.id, conflict=None).order_by(Image.attempts, Image.id)
     return images.where(Image.bundle_checksum.is_distinct_from(analyst.checksum))

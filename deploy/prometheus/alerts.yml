@@ -7,6 +7,12 @@ groups:
         labels: { severity: critical }
         annotations: { summary: "The node or its database is down. Run scopenode doctor." }
 
+      - alert: ScopeNodeUnhealthy
+        expr: max(scopenode_problems) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "The node has a problem that it cannot mend. /healthz and its log name it." }
+
       - alert: ScopeNodeNoWorker
         expr: max by (pipeline) (scopenode_workers) == 0
         for: 5m
@@ -41,7 +47,7 @@ groups:
               and predict_linear(scopenode_disk_free_bytes[6h], 86400) < 0)
         for: 15m
         labels: { severity: warning }
-        annotations: { summary: "The {{ $labels.folder }} disk is filling. Add space, or lower purge_after_days." }
+        annotations: { summary: "The {{ $labels.folder }} disk is filling. Add space, or lower purge_after_days and expire_after_days." }
 
       - alert: ScopeNodeAuditLogShrank
         expr: scopenode_audit_rows < max_over_time(scopenode_audit_rows[1h])

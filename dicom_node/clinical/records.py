@@ -81,11 +81,14 @@ def combined(earlier: Known, later: Known) -> Known:
     return earlier.model_copy(update=later.model_dump(exclude_none=True))
 
 
-def from_headers(headers: Iterable[Dataset]) -> Clinical:
-    """A value on which the images disagree is unknown, except that glandular cytology always stands."""
+def from_headers(headers: Iterable[Dataset], patient: Dataset | None = None) -> Clinical:
+    """Read what the images state. Where they disagree it is unknown, but glandular cytology always stands.
+
+    The birth date of `patient` overrides theirs, since a correction may have reached only some of them.
+    """
     seen = defaultdict(set)
     for header in headers:
-        for name, value in _stated(header):
+        for name, value in [("age", _age(header, patient or header)), *_stated(header)]:
             if value is not None:
                 seen[name].add(value)
     if glandular := seen["cytology"] & {"AGC", "AIS"}:
@@ -144,7 +147,6 @@ def _meaning_of_dash(path: Path, rows: list[dict[str, str]]) -> str:
 
 
 def _stated(header: Dataset) -> Iterator[tuple[str, Any]]:
-    yield "age", _age(header)
     for item in items(header, "AcquisitionContextSequence"):
         concept = text(item, "ConceptNameCodeSequence").lower()
         coded = [text(code, "CodeMeaning") for code in items(item, "ConceptCodeSequence")]
@@ -155,8 +157,8 @@ def _stated(header: Dataset) -> Iterator[tuple[str, Any]]:
                     yield name, PARSERS[name](value)
 
 
-def _age(header: Dataset) -> int | None:
-    born, seen = written_date(header, "PatientBirthDate"), written_date(header, "StudyDate")
+def _age(header: Dataset, patient: Dataset) -> int | None:
+    born, seen = written_date(patient, "PatientBirthDate"), written_date(header, "StudyDate")
     if born and seen and date(1901, 1, 1) < born <= seen:  # Earlier dates are placeholders.
         return seen.year - born.year - ((seen.month, seen.day) < (born.month, born.day))
     years = re.fullmatch(r"(\d{1,3})Y?", text(header, "PatientAge").upper())

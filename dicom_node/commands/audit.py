@@ -16,8 +16,9 @@ from dicom_node.commands.ledger_access import find, opened, user
 from dicom_node.commands.options import config_option, data_dir_option, limit_option
 from dicom_node.commands.output import local_time, print_table
 from dicom_node.ledger import audit as audit_log
+from dicom_node.ledger.audit import reasons
 from dicom_node.ledger.audit.checkpoints import Checkpoints
-from dicom_node.ledger.tables import AuditEvent, Study
+from dicom_node.ledger.tables import AuditEvent, Study, StudyIdentity
 from dicom_node.settings import Settings
 from dicom_node.typed_dates import typed_moment
 
@@ -54,15 +55,16 @@ def show(limit: int, config: Path | None, data_dir: Path | None, **search: str |
         newest = select(AuditEvent).where(*_conditions(session, **search)).order_by(AuditEvent.id.desc())
         events = session.scalars(newest if search["study"] else newest.limit(limit + 1)).all()
         more = len(events) > limit and not search["study"]
+        shown = (events[:-1] if more else events)[::-1]
         rows = [
             [
                 event.id,
                 local_time(datetime.fromisoformat(event.at)),
                 event.action,
                 event.actor,
-                _detail(event),
+                _described(detail),
             ]
-            for event in reversed(events[:-1] if more else events)
+            for event, detail in zip(shown, reasons.details(session, shown), strict=True)
         ]
     print_table(["ROW", "TIME", "ACTION", "BY", "DETAIL"], rows)
     if more:
@@ -134,7 +136,9 @@ def _conditions(
         )
     if patient:
         conditions.append(
-            AuditEvent.study_uid.in_(select(Study.study_uid).filter_by(patient_id=patient.strip()))
+            AuditEvent.study_uid.in_(
+                select(Study.study_uid).join(StudyIdentity).where(StudyIdentity.patient_id == patient.strip())
+            )
         )
     if peer:
         # Whole names only: PACS@10.0.0.5:104 is found by PACS and by 10.0.0.5, but not by 10.0.0.
@@ -164,5 +168,9 @@ def _as_cells(rows: Iterator[Row[Any]]) -> Iterator[list[object]]:
         yield [f"'{cell}" if str(cell).lstrip().startswith(("=", "+", "-", "@")) else cell for cell in row]
 
 
-def _detail(event: AuditEvent) -> str:
-    return " ".join(f"{name}={json.dumps(value)}" for name, value in json.loads(event.detail).items())
+def _described(detail: dict[str, Any]) -> str:
+    """Letters of any script stay as they are. What could steer a terminal is escaped."""
+    return " ".join(
+        f"{name}={json.dumps(value, ensure_ascii=not str(value).isprintable())}"
+        for name, value in detail.items()
+    )

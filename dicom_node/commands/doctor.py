@@ -21,11 +21,12 @@ from sqlalchemy.exc import DBAPIError
 
 from dicom_node.commands.options import config_option, data_dir_option, destination_option, destinations_from
 from dicom_node.errors import cause
-from dicom_node.ledger import broker, heartbeats
-from dicom_node.ledger.database import Ledger
+from dicom_node.ledger import broker, heartbeats, node_status
+from dicom_node.ledger.database import Ledger, check_that_node_is_new
 from dicom_node.ledger.registry import bundle_store, bundles
 from dicom_node.ledger.spool import reserve
-from dicom_node.ledger.tables import State, Study
+from dicom_node.ledger.studies import lifecycle, origins
+from dicom_node.ledger.tables import Study
 from dicom_node.network import tls
 from dicom_node.network.clients.connect import probe
 from dicom_node.network.scp.server import addresses
@@ -35,7 +36,6 @@ from models.card import PIPELINES, Bundle, PipelineName, check_installed
 
 LOW_SPACE = 10 * 10**9
 EXPIRY_NOTICE = timedelta(days=30)
-NEEDS_A_PERSON = (State.HELD, State.FAILED, State.INCOMPLETE)
 
 
 class Verdict(NamedTuple):
@@ -80,7 +80,7 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Check]]:
     for destination in settings.destinations:
         yield f"Destination {destination.ae_title}", partial(_destination, settings, destination)
     for sender in settings.senders:
-        yield f"Sender {sender.ae_title}@{sender.host}", partial(_sender, sender)
+        yield f"Sender {sender.ae_title}@{sender.host}", partial(_sender, settings, sender)
     if settings.syslog:
         yield "Audit repository", partial(_syslog, settings, settings.syslog.host, settings.syslog.port)
 
@@ -119,7 +119,7 @@ def _folder(folder: Path) -> Verdict:
     disk = shutil.disk_usage(existing)
     free = f"{folder} has {disk.free / 10**9:.1f} GB free"
     if disk.free < reserve(disk.total):
-        return Verdict("FAIL", f"{free}, so images are refused. Make room, or lower purge_after_days.")
+        return Verdict("FAIL", f"{free}, so images are refused. Make room, or discard old studies.")
     if folder.exists() and any(each.stat().st_mode & 0o004 for each in folder.glob("scopenode.db*")):
         return Verdict("FAIL", f"Other users can read the database. Run `chmod -R go= {folder}`.")
     return Verdict("note", f"{free}. Make room soon.") if disk.free < LOW_SPACE else Verdict("ok", free)
@@ -127,11 +127,24 @@ def _folder(folder: Path) -> Verdict:
 
 def _database(settings: Settings) -> Verdict:
     if not _has_ledger(settings):
+        check_that_node_is_new(settings)
         return Verdict("ok", "SQLite, which `scopenode serve` will create")
     ledger = Ledger(settings)
-    stuck = select(Study.state, func.count()).where(Study.state.in_(NEEDS_A_PERSON)).group_by(Study.state)
+    stuck = (
+        select(Study.state, func.count())
+        .where(Study.state.in_(lifecycle.NEED_A_PERSON))
+        .group_by(Study.state)
+    )
     with ledger.write() as session:
         counts = ", ".join(f"{count} {state}" for state, count in session.execute(stuck))
+        status = node_status.read(session)
+        bug = node_status.recent_bug(session)
+    if status.spool_id:
+        ledger.open_spool()
+    if bug:
+        return Verdict("FAIL", f"{bug}. Please report it.")
+    if status.restore == "waiting":
+        return Verdict("FAIL", "It was restored, and nothing is sent yet. Run `scopenode backup reconcile`.")
     if counts:
         return Verdict("note", f"Studies need a person: {counts}. `scopenode status` says why.")
     return Verdict("ok", str(ledger.engine.url))
@@ -195,7 +208,11 @@ def _destination(settings: Settings, destination: Destination) -> Verdict:
     return Verdict("ok", f"{destination} answers")
 
 
-def _sender(sender: Sender) -> Verdict:
+def _sender(settings: Settings, sender: Sender) -> Verdict:
+    if settings.destinations and not origins.destinations_for(sender.ae_title, settings.destinations):
+        return Verdict(
+            "note", f'No destination gets its results. Add origins = ["{sender.ae_title}"] to one.'
+        )
     if found := addresses(sender.host):
         return Verdict("ok", f"May call from {min(found, key=len)}")
     return Verdict("FAIL", f"{sender.host} cannot be looked up. Check the name, or give its address.")

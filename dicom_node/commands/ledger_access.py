@@ -9,19 +9,27 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError, cause
-from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.database import COMMAND_IDLE_SECONDS, Ledger
 from dicom_node.ledger.tables import Study
 from dicom_node.settings import Settings
 
 
 @contextmanager
-def opened(settings: Settings, write: bool = False) -> Iterator[Session]:
-    ledger = Ledger(settings)
+def open_ledger(settings: Settings) -> Iterator[Ledger]:
+    ledger = Ledger(settings, idle_seconds=COMMAND_IDLE_SECONDS)
     try:
-        with ledger.write() if write else ledger.read() as session:
-            yield session
+        yield ledger
     except DBAPIError as error:
         raise UserError(f"The database fails: {cause(error)}. Check it, or restore a backup.") from error
+    finally:
+        ledger.engine.dispose()
+
+
+@contextmanager
+def opened(settings: Settings, write: bool = False) -> Iterator[Session]:
+    """Open the ledger for one transaction."""
+    with open_ledger(settings) as ledger, ledger.write() if write else ledger.read() as session:
+        yield session
 
 
 def find(session: Session, name: str) -> Study:

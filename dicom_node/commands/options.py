@@ -34,3 +34,4 @@ def destinations_from(flag: str | None, allow_research: bool = False) -> list[di
 limit_option = click.option(
     "--limit", default=50, type=click.IntRange(1, 10**9), help="The most rows to show [50]."
 )
+yes_option = click.option("--yes", is_flag=True, help="Do not ask first.")

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import click
 from pydicom import Dataset
-from sqlalchemy import select
 
 from dicom_node.commands.ledger_access import user
 from dicom_node.commands.options import config_option, data_dir_option, destination_option, destinations_from
@@ -14,9 +13,7 @@ from dicom_node.errors import UserError
 from dicom_node.imaging.headers import text
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
-from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import lifecycle
-from dicom_node.ledger.tables import AuditEvent, State, Study, now
+from dicom_node.ledger.studies import pulls
 from dicom_node.network.clients.base import Client, RetrievalError, UnavailableError
 from dicom_node.network.clients.connect import client_for
 from dicom_node.network.ingest import Ingest
@@ -39,7 +36,7 @@ FEWEST_CUT_OFF = 50
     help="With --date: which studies [ES and XC].",
 )
 @click.option("--from", "source", metavar="AE", help="The destination to pull from, if there are several.")
-@click.option("--for-training", is_flag=True, help="Spare the studies from the purge.")
+@click.option("--for-training", is_flag=True, help="Keep the studies for training, and send no results.")
 @click.option("--dry-run", is_flag=True, help="List the studies, and fetch nothing.")
 @destination_option
 @config_option
@@ -71,7 +68,8 @@ def pull(
         else:
             found = dict(_by_accession(client, [each.strip() for each in accessions]))
             failures = [f"{each}: not found" for each in accessions if each.strip() not in found.values()]
-        ingest = None if dry_run else Ingest(settings, Ledger(settings), Spool(settings.spool))
+        ledger = None if dry_run else Ledger(settings)
+        ingest = ledger and Ingest(settings, ledger, ledger.open_spool())
         for study_uid, accession_number in found.items():
             name = accession_number or study_uid
             try:
@@ -126,26 +124,19 @@ def _by_date(client: Client, first: date, last: date, modalities: Sequence[str])
 
 
 def _fetch(client: Client, ingest: Ingest, study_uid: str, for_training: bool) -> str:
-    this_study = select(Study).filter_by(study_uid=study_uid)
-    with ingest.ledger.read() as session:
-        study = session.scalar(this_study)
-        pulled = session.scalar(select(AuditEvent.id).filter_by(study_uid=study_uid, action="study.pulled"))
-        here = study and pulled and not lifecycle.is_purged(session, study)
-    if not here:
+    """Retrieve a study unless it is here whole. Returns what to say of it."""
+    peer = client.peer
+    with ingest.ledger.write() as session:
+        is_here = pulls.begin(session, study_uid, peer.ae_title, for_training)
+    if not is_here:
         client.retrieve(study_uid, ingest)
     with ingest.ledger.write() as session:
-        if not (study := session.scalar(this_study)):
+        study = pulls.finish(session, study_uid, for_training)
+        if study is None:
             return "it holds no image of a kind that is analysed"
-        if study.bulk and study.state == State.RECEIVING:  # It is whole, and need not wait for more.
-            study.closes_at = now()
-        if not here or for_training > study.for_training:
+        if not is_here or for_training > study.for_training:
             study.for_training |= for_training
             audit.record(
-                session,
-                "study.pulled",
-                study_uid,
-                user(),
-                destination=str(client.peer),
-                for_training=for_training,
+                session, "study.pulled", study_uid, user(), destination=str(peer), for_training=for_training
             )
-    return f"{'already here' if here else 'pulled'}, as study {study.id}"
+    return f"{'already here' if is_here else 'pulled'}, as study {study.id}"

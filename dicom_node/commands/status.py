@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from dicom_node.commands.ledger_access import find, opened
 from dicom_node.commands.options import config_option, data_dir_option, limit_option
 from dicom_node.commands.output import local_time, print_table
+from dicom_node.ledger.studies import identity
 from dicom_node.ledger.tables import Delivery, Image, State, Study
 from dicom_node.settings import Settings
 from models.card import PIPELINES
@@ -36,6 +37,7 @@ def status(
         if study:
             found = find(session, study)
             _print_studies(session, [found])
+            _print_identities(session, found)
             _print_results(session, found, settings.spool)
             return
         counts = session.execute(select(Study.state, func.count()).group_by(Study.state)).all()
@@ -56,13 +58,35 @@ def _print_studies(session: Session, listed: Sequence[Study]) -> None:
             session.scalar(select(func.count()).where(Image.study_id == study.id)),
             study.state,
             study.study_uid,
-            study.reason or "",
+            study.explanation or "",
         ]
         for study in listed
     ]
     print_table(
         ["STUDY", "RECEIVED", "ACCESSION", "PIPELINE", "IMAGES", "STATE", "STUDY UID", "REASON"], rows
     )
+
+
+def _print_identities(session: Session, study: Study) -> None:
+    """Show whom the images name, if they do not all name the same."""
+    if len(study.identities) < 2:
+        return
+    counts = identity.image_counts(session, study)
+    rows = [
+        [
+            each.status,
+            counts.get(each.id, 0),
+            each.patient_id,
+            each.values.stated_issuer,
+            each.name,
+            each.birth_date,
+            each.sex,
+            each.accession_number,
+        ]
+        for each in study.identities
+    ]
+    click.echo()
+    print_table(["IDENTITY", "IMAGES", "PATIENT ID", "ISSUER", "NAME", "BORN", "SEX", "ACCESSION"], rows)
 
 
 def _print_results(session: Session, study: Study, spool: Path) -> None:
@@ -73,4 +97,5 @@ def _print_results(session: Session, study: Study, spool: Path) -> None:
             deliveries = session.scalars(select(Delivery).where(Delivery.result_id == result.id))
             fate = ", ".join(f"{delivery.destination} {delivery.state}" for delivery in deliveries)
             rows.append([result.kind, fate or "not sent", "purged" if result.purged else spool / result.path])
-        print_table(["RESULT", "DELIVERY", "FILE"], rows)
+        if rows:
+            print_table(["RESULT", "DELIVERY", "FILE"], rows)

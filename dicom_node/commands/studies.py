@@ -1,72 +1,147 @@
-"""`scopenode route`, `retry` and `retract` act on studies."""
+"""`scopenode route`, `retry`, `resend`, `retract` and `discard` act on one study or many."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, wraps
 from pathlib import Path
+from typing import Any
 
 import click
 
-from dicom_node.commands.ledger_access import find, opened, user
-from dicom_node.commands.options import config_option, data_dir_option
-from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import actions
+from dicom_node.commands.ledger_access import find, open_ledger, user
+from dicom_node.commands.options import config_option, data_dir_option, yes_option
+from dicom_node.errors import UserError
+from dicom_node.ledger.audit import reasons
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.studies import actions, selection
+from dicom_node.ledger.studies.selection import Action, Selection
+from dicom_node.ledger.tables import State
 from dicom_node.settings import Settings
+from dicom_node.typed_dates import typed_days
 from models.card import PIPELINES
 
 
+@dataclass(frozen=True)
+class Chosen:
+    """The studies that a command line names."""
+
+    ledger: Ledger
+    names: tuple[str, ...]
+    states: tuple[str, ...]
+    days: str | None
+    yes: bool
+
+    def apply(self, verb: str, action: Action, is_final: bool = False) -> None:
+        """Ask first if the studies were not named one by one, or if the action `is_final`."""
+        with self.ledger.read() as session:
+            chosen = Selection(
+                ids=[find(session, name).id for name in self.names],
+                states=list(map(State, self.states)),
+                days=typed_days(self.days) if self.days else None,
+                spare_training=is_final and not self.names,
+            )
+            ids = chosen.find(session)
+        if not ids:
+            click.echo("No study fits.")
+            return
+        if not self.yes and (is_final or not self.names):
+            click.confirm(
+                f"{verb} {f'study {ids[0]}' if len(ids) == 1 else f'{len(ids)} studies'}?", abort=True
+            )
+        outcome = selection.apply(self.ledger, chosen, ids, action)
+        for sentence in outcome.done.values():
+            click.echo(sentence)
+        if outcome.refused:
+            heading = [f"{len(outcome.refused)} of {len(ids)} studies were left as they are:"] * (
+                len(ids) > 1
+            )
+            raise UserError("\n  ".join([*heading, *outcome.refused.values()]))
+
+
+def acts_on_studies(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the arguments that choose studies, and pass it the choice."""
+
+    @click.argument("names", metavar="[STUDY]...", nargs=-1)
+    @click.option(
+        "--state",
+        "states",
+        multiple=True,
+        type=click.Choice([str(state) for state in State], case_sensitive=False),
+        help="All studies in this state. May be repeated.",
+    )
+    @click.option("--date", "days", metavar="DAY[..DAY]", help="All studies received on this day, or these.")
+    @yes_option
+    @config_option
+    @data_dir_option
+    @wraps(command)
+    def choosing(
+        names: tuple[str, ...],
+        states: tuple[str, ...],
+        days: str | None,
+        yes: bool,
+        config: Path | None,
+        data_dir: Path | None,
+        **options: Any,
+    ) -> None:
+        with open_ledger(Settings.load(config, data_dir=data_dir)) as ledger:
+            command(Chosen(ledger, names, states, days, yes), **options)
+
+    return choosing
+
+
 @click.command()
-@click.argument("study")
 @click.option("--as", "pipeline", required=True, type=click.Choice(PIPELINES))
 @click.option("--without-conflicts", is_flag=True, help="Leave out images that contradict earlier ones.")
 @click.option("--corrected", is_flag=True, help="Use the patient and the images that arrived last.")
-@config_option
-@data_dir_option
-def route(
-    study: str,
-    pipeline: str,
-    without_conflicts: bool,
-    corrected: bool,
-    config: Path | None,
-    data_dir: Path | None,
-) -> None:
-    """Release a held or retracted STUDY to a pipeline."""
-    settings = Settings.load(config, data_dir=data_dir)
-    with opened(settings, write=True) as session:
-        found = find(session, study)
-        if corrected:
-            from dicom_node.ledger.studies.retraction import adopt_correction
-
-            adopt_correction(session, Spool(settings.spool), found, user())
-        actions.route(session, found, pipeline, user(), without_conflicts or corrected)
-    click.echo(f"Study {found.id} goes to the {pipeline} pipeline.")
+@acts_on_studies
+def route(chosen: Chosen, pipeline: str, without_conflicts: bool, corrected: bool) -> None:
+    """Release each held or retracted STUDY to a pipeline."""
+    keep: actions.Keep | None = "corrected" if corrected else "first" if without_conflicts else None
+    chosen.apply("Route", partial(actions.route, pipeline=pipeline, actor=user(), keep=keep))
 
 
 @click.command()
-@click.argument("study")
-@config_option
-@data_dir_option
-def retry(study: str, config: Path | None, data_dir: Path | None) -> None:
-    """Analyse STUDY again if it failed or its bundle changed, and send what is still undelivered."""
-    with opened(Settings.load(config, data_dir=data_dir), write=True) as session:
-        found = find(session, study)
-        actions.retry(session, found, user())
-    click.echo(f"Study {found.id} will be tried again.")
+@acts_on_studies
+def retry(chosen: Chosen) -> None:
+    """Analyse each STUDY again if it failed or its bundle changed, and send what is still undelivered."""
+    chosen.apply("Retry", partial(actions.retry, actor=user()))
 
 
 @click.command()
-@click.argument("study")
+@acts_on_studies
+def resend(chosen: Chosen) -> None:
+    """Send the newest report of each STUDY again, with the same UIDs."""
+    chosen.apply("Resend", partial(actions.resend, actor=user()))
+
+
+@click.command()
 @click.option("--reason", required=True, help="Why. Readers see it in the PACS.")
 @click.option("--superseded", is_flag=True, help="Keep the newest report, and withdraw those before it.")
-@config_option
-@data_dir_option
-def retract(study: str, reason: str, superseded: bool, config: Path | None, data_dir: Path | None) -> None:
-    """Withdraw the results of STUDY from every destination that has them."""
+@click.option(
+    "--send-nothing", is_flag=True, help="Tell no destination, as for a study that the PACS has deleted."
+)
+@acts_on_studies
+def retract(chosen: Chosen, reason: str, superseded: bool, send_nothing: bool) -> None:
+    """Withdraw the results of each STUDY from every destination that has them."""
     from dicom_node.ledger.studies import retraction  # Imports pydicom, which the other commands do without.
 
-    settings = Settings.load(config, data_dir=data_dir)
-    with opened(settings, write=True) as session:
-        found = find(session, study)
-        count = retraction.retract(session, Spool(settings.spool), found, reason, user(), superseded)
-    others = "Others keep them, marked as replaced." if superseded else "Others get a report that says so."
-    click.echo(
-        f"Reports withdrawn from study {found.id}: {count}. "
-        f"Destinations with iocm get a rejection note. {others}"
+    action = partial(
+        retraction.retract,
+        spool=chosen.ledger.open_spool(),
+        reason=reasons.tidied(reason),
+        actor=user(),
+        superseded=superseded,
+        send_nothing=send_nothing,
     )
+    chosen.apply("Retract", action)
+
+
+@click.command()
+@acts_on_studies
+def discard(chosen: Chosen) -> None:
+    """Stop all work on each STUDY, and delete its images and results from the node.
+
+    What a PACS already has stays there. By --state or --date, studies kept for training are spared.
+    """
+    action = partial(actions.discard, spool=chosen.ledger.open_spool(), actor=user())
+    chosen.apply("Delete the images and results of", action, is_final=True)

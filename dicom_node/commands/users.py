@@ -28,7 +28,7 @@ def users() -> None:
     \b
     viewer         sees studies, models and the node's health
     reviewer       also labels images and enters clinical data
-    administrator  also routes, resends and retracts, and manages models and accounts
+    administrator  also acts on studies, erases patients, and manages models and accounts
     sender         a program that only sends images and clinical data, and reads nothing
     """
 

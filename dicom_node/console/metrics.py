@@ -1,7 +1,7 @@
 """Prometheus metrics. They hold no patient data, and are read from the ledger, so a restart resets none."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -31,11 +31,14 @@ Gauges = Iterator[GaugeMetricFamily]
 
 
 class Metrics(Collector):
-    def __init__(self, ledger: Ledger, settings: Settings) -> None:
-        self.ledger, self.settings = ledger, settings
+    def __init__(self, ledger: Ledger, settings: Settings, problems: Callable[[], list[str]]) -> None:
+        self.ledger = ledger
+        self.settings = settings
+        self.problems = problems
 
     def collect(self) -> Gauges:
         yield _gauge("info", "The software's version", "version", {__version__: 1})
+        yield _gauge("problems", "The problems that /healthz lists", "", {(): len(self.problems())})
         with self.ledger.read() as session:
             yield from _studies(session)
             yield from _workers(session)

@@ -61,6 +61,7 @@ def _environment() -> "Environment":
         "count_of": lambda count, noun, plural=None: (
             f"{count:,} {noun if count == 1 else plural or noun + 's'}"
         ),
+        "day": lambda digits: f"{digits[:4]}-{digits[4:6]}-{digits[6:]}" if digits else "Not stated",
         "grouped": "{:,}".format,
         "percent": percent,
         "person": person,

@@ -3,7 +3,7 @@
 import logging
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,19 +13,20 @@ from sqlalchemy import select
 from dicom_node.console import address
 from dicom_node.console.app import create_app
 from dicom_node.errors import UserError
-from dicom_node.ledger.database import Ledger
-from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.tables import Account
+from dicom_node.network.ingest import Ingest
 from dicom_node.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def serving(settings: Settings, ledger: Ledger, spool: Spool, listener: socket.socket) -> Iterator[None]:
+def serving(ingest: Ingest, listener: socket.socket, problems: Callable[[], list[str]]) -> Iterator[None]:
+    """Serve the console while the block lasts. `problems` lists what keeps the node from working."""
+    settings = ingest.settings
     certificate, key = _certificate(settings)
     config = uvicorn.Config(
-        create_app(settings, ledger, spool),
+        create_app(ingest, problems),
         log_config=None,
         access_log=False,  # A search's address holds a patient's name.
         server_header=False,
@@ -49,7 +50,7 @@ def serving(settings: Settings, ledger: Ledger, spool: Spool, listener: socket.s
     try:
         address.note_url(settings)
         log.info("The console is at %s", address.console_url(settings))
-        with ledger.read() as session:
+        with ingest.ledger.read() as session:
             if not session.scalar(select(Account.name).limit(1)):
                 log.info("It has no login yet. Add one: scopenode users add NAME --role administrator")
         yield

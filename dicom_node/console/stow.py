@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 from dicom_node.console.auth.access import Visitor, allowed
 from dicom_node.imaging.headers import dataset
 from dicom_node.ledger.studies.intake import Origin
-from dicom_node.network.ingest import OUT_OF_RESOURCES, Ingest, Receipt
+from dicom_node.network.ingest import OUT_OF_RESOURCES, PROCESSING_FAILURE, Ingest, Receipt
 from dicom_node.network.multipart import BodyError, MediaTypeError, Parts
 
 router = APIRouter(prefix="/dicomweb", tags=["DICOMweb"])
@@ -30,7 +30,7 @@ async def store_instances_of_study(request: Request, visitor: Sender, study_uid:
 
 async def _store(request: Request, visitor: Visitor, study_uid: str | None) -> Response:
     ingest: Ingest = request.app.state.ingest
-    origin = Origin(visitor.actor, detail={"address": visitor.address})
+    origin = Origin(visitor.actor, visitor.actor, detail={"address": visitor.address})
     try:
         with Parts(ingest, origin, request.headers.get("Content-Type", ""), study_uid) as parts:
             async for chunk in request.stream():
@@ -51,6 +51,6 @@ def _answer(receipts: list[Receipt]) -> Response:
             item.FailureReason, item.ErrorComment = receipt.status, receipt.reason[:64]
         (answer.FailedSOPSequence if receipt.status else answer.ReferencedSOPSequence).append(item)
     status = 409 if not answer.ReferencedSOPSequence else 202 if answer.FailedSOPSequence else 200
-    if any(receipt.status == OUT_OF_RESOURCES for receipt in receipts):
+    if any(receipt.status in (OUT_OF_RESOURCES, PROCESSING_FAILURE) for receipt in receipts):
         status = 503  # So that the sender tries again.
     return Response(answer.to_json(), status, media_type="application/dicom+json")

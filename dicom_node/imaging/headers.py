@@ -11,6 +11,8 @@ from pydicom.dataelem import RawDataElement
 from pydicom.multival import ConstrainedList
 from pydicom.tag import Tag
 
+from dicom_node.imaging.identity import Identity
+
 MANUFACTURER = "ScopeNode"
 MAX_FRAMES = 1_000_000
 
@@ -46,9 +48,7 @@ class Header:
     series_uid: str
     sop_class_uid: str
     sop_instance_uid: str
-    patient_id: str
-    patient_name: str
-    accession_number: str
+    identity: Identity
     device: str
     pixel_sha256: str
 
@@ -59,20 +59,23 @@ class Header:
             series_uid=required_uid(dataset, "SeriesInstanceUID"),
             sop_class_uid=required_uid(dataset, "SOPClassUID"),
             sop_instance_uid=required_uid(dataset, "SOPInstanceUID"),
-            patient_id=text(dataset, "PatientID"),
-            patient_name=text(dataset, "PatientName"),
-            accession_number=text(dataset, "AccessionNumber"),
+            identity=identity_of(dataset),
             device=" ".join(filter(None, (text(dataset, keyword) for keyword in DEVICE))),
             pixel_sha256=pixel_sha256,
         )
 
-    def conflict(self, patient_id: str, patient_name: str, known_pixels: set[str]) -> str | None:
-        """Why a person must look at this image, given its study's patient and the pixels known by its UID."""
-        if (self.patient_id or self.patient_name) != (patient_id or patient_name):
-            return "two patients share this Study Instance UID"
-        if known_pixels and self.pixel_sha256 not in known_pixels:
-            return "two different images share a SOP Instance UID"
-        return None
+
+def identity_of(dataset: Dataset) -> Identity:
+    qualifiers = items(dataset, "IssuerOfPatientIDQualifiersSequence")
+    return Identity(
+        patient_id=text(dataset, "PatientID"),
+        issuer=text(dataset, "IssuerOfPatientID"),
+        universal_issuer=text(qualifiers[0], "UniversalEntityID") if qualifiers else "",
+        name=text(dataset, "PatientName"),
+        birth_date=dicom_date(dataset, "PatientBirthDate"),
+        sex=patient_sex(dataset),
+        accession_number=text(dataset, "AccessionNumber"),
+    )
 
 
 def reason_to_ignore(dataset: Dataset) -> str | None:
@@ -121,6 +124,18 @@ def written_date(dataset: Dataset, keyword: str) -> date | None:
         return date.fromisoformat(re.sub(r"[./]", "-", text(dataset, keyword)))
     except ValueError:
         return None
+
+
+def dicom_date(dataset: Dataset, keyword: str) -> str:
+    """Return a date as YYYYMMDD, or nothing. Devices write the years 1 and 9999 for "unknown"."""
+    day = written_date(dataset, keyword)
+    return f"{day:%Y%m%d}" if day and 1000 <= day.year < 3000 else ""
+
+
+def patient_sex(dataset: Dataset) -> str:
+    """Return M, F, O or nothing."""
+    sex = text(dataset, "PatientSex").upper()
+    return sex[0] if sex in ("M", "F", "O", "MALE", "FEMALE", "OTHER") else ""
 
 
 def frame_count(dataset: Dataset) -> int:

@@ -67,9 +67,15 @@ UPPER_GI = _signs(
 )
 
 
+def ignoring_rule(dataset: Dataset, rules: Sequence[Rule]) -> str | None:
+    """Return a reason to drop the image, if the first rule that applies to it says so."""
+    index, rule = _first_rule(dataset, rules)
+    return f"site rule {index} ignores it" if rule and rule.pipeline == "ignore" else None
+
+
 def route(dataset: Dataset, rules: Sequence[Rule], called: PipelineName | None = None) -> Route:
     """Route one image. `called` is the pipeline of the AE title that the sender called, if it has one."""
-    index, rule = next(((i, rule) for i, rule in enumerate(rules, 1) if _applies(rule, dataset)), (0, None))
+    index, rule = _first_rule(dataset, rules)
     vouched_for = rule.when if rule else {}
     evidence = {
         name: " ".join(text(dataset, keyword) for keyword in keywords if keyword not in vouched_for).replace(
@@ -82,7 +88,7 @@ def route(dataset: Dataset, rules: Sequence[Rule], called: PipelineName | None =
         if UPPER_GI.search(words):
             return Route("hold", f"its {name} says gastroscopy, for which there is no model")
     if rule:
-        return Route(rule.pipeline, f"site rule {index} applies")
+        return Route("hold" if rule.pipeline == "ignore" else rule.pipeline, f"site rule {index} applies")
     if called:
         return Route(called, "by called AE title")
     for name, words in evidence.items():
@@ -92,6 +98,11 @@ def route(dataset: Dataset, rules: Sequence[Rule], called: PipelineName | None =
             case [_, *_]:
                 return Route("hold", f"its {name} names more than one kind of examination")
     return UNKNOWN
+
+
+def _first_rule(dataset: Dataset, rules: Sequence[Rule]) -> tuple[int, Rule | None]:
+    applying = ((index, rule) for index, rule in enumerate(rules, 1) if _applies(rule, dataset))
+    return next(applying, (0, None))
 
 
 def _applies(rule: Rule, dataset: Dataset) -> bool:

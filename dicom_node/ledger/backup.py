@@ -1,137 +1,101 @@
-"""Backups of a running node. Checkpoints are copied before the ledger, and the ledger before its files.
+"""Writes backups of a running node.
 
-So a backup's audit log reaches its last checkpoint, and its spool has whatever its ledger names.
+Checkpoints are copied before the ledger, and the ledger before its files. So a backup's audit log reaches
+its last checkpoint, and its spool has whatever its ledger names.
 """
 
 import os
 import shutil
 import subprocess
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from sqlalchemy import make_url, select, union
+from sqlalchemy import make_url, select, union_all
+from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit
 from dicom_node.ledger.audit.checkpoints import Checkpoints
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.tables import AuditEvent, Image, Result
+from dicom_node.ledger.tables import Image, Result
 from dicom_node.settings import Settings
+from models.card import file_sha256
 
-SQLITE, POSTGRESQL = "ledger.sqlite", "ledger.pgdump"
+SQLITE = "ledger.sqlite"
+POSTGRESQL = "ledger.pgdump"
 DRAFT = "draft"
 
 
-class Restored(NamedTuple):
-    as_of: str
-    missing: int
-    """Files that the ledger names."""
+class Written(NamedTuple):
+    files: int
+    damaged: int
+    """Files that the ledger names, and of which neither the spool nor the backup has a good copy."""
 
 
-def write_backup(settings: Settings, folder: Path, actor: str) -> int:
-    """An earlier backup there stays whole until the new one is. Returns the number of the spool's files."""
-    ledger, draft = Ledger(settings), folder / DRAFT
+def write_backup(settings: Settings, folder: Path, actor: str) -> Written:
+    """Bring a backup up to date. An earlier backup there stays whole until the new one is."""
+    ledger = Ledger(settings)
+    draft = folder / DRAFT
     if folder.resolve().is_relative_to(settings.spool.resolve()) or _holds_other_things(settings, folder):
         raise UserError(f"{folder} holds other things than a backup of this node. Name a folder of its own.")
-    if not (settings.spool / "images").is_dir():
-        raise UserError(f"The spool {settings.spool} is not there. Check that it is mounted.")
+    spool = ledger.open_spool()
     with ledger.exclusive("backup") as alone:
         if not alone:
             raise UserError("Another backup of this node is being written. Wait until it ends.")
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(0o700, parents=True)
-        for name, file in _loose_files(settings).items():
+        for name, file in loose_files(settings).items():
             if file.exists():
                 shutil.copyfile(file, draft / name)
-        dump = draft / _dump_name(settings)
+        dump = draft / (POSTGRESQL if settings.database_url else SQLITE)
         if settings.database_url:
-            _postgresql(settings.database_url, "pg_dump", "--format=custom", f"--file={dump}")
+            run_postgresql_client(settings.database_url, "pg_dump", "--format=custom", f"--file={dump}")
         else:
             with ledger.engine.connect() as connection:
                 connection.exec_driver_sql("VACUUM INTO ?", (str(dump),))
-        files = _files(settings.spool, "images", "results", "bundles")
-        _copy(files, settings.spool, folder / "spool")
+        with ledger.read() as session:
+            named = named_files(session)
+        lacking = {
+            path for path, sha256 in named.items() if not _copy_checked(spool, path, sha256, folder / "spool")
+        }
+        bundles = files_in(spool.root, "bundles")
+        for path in bundles:
+            copy_if_changed(spool.root / path, folder / "spool" / path)
         os.sync()
         for file in sorted(draft.iterdir(), key=lambda file: file != dump):
             file.replace(folder / file.name)
         draft.rmdir()
-        # What the node has purged must not linger here. What it has lost must.
-        for path in _files(folder / "spool", "images", "results") - files - _named(ledger):
+        # What the node has purged or erased must not linger here. What it has lost must.
+        for path in files_in(folder / "spool", "images", "results") - named.keys():
             (folder / "spool" / path).unlink()
+        if settings.database_url:  # From before the node moved to PostgreSQL.
+            (folder / SQLITE).unlink(missing_ok=True)
     with ledger.write() as session:
-        audit.record(session, "backup.written", actor=actor, files=len(files))
+        written = Written(
+            len(named) - len(lacking) + len(bundles),
+            len(lacking & named_files(session).keys()) if lacking else 0,
+        )
+        audit.record(session, "backup.written", actor=actor, files=written.files, damaged=written.damaged)
     ledger.engine.dispose()
-    return len(files)
+    return written
 
 
-def restore_backup(settings: Settings, folder: Path, actor: str) -> Restored:
-    """It overwrites nothing."""
-    dump, database = folder / _dump_name(settings), settings.data_dir / "scopenode.db"
-    if not dump.is_file():
-        raise UserError(
-            f"{folder} has no {dump.name}. Name a backup, and use the kind of database that it was made of."
-        )
-    loose = {folder / name: file for name, file in _loose_files(settings).items() if (folder / name).exists()}
-    taken = [file for kept, file in loose.items() if file.exists() and file.read_bytes() != kept.read_bytes()]
-    if taken := [*settings.data_dir.glob(f"{database.name}*"), *taken]:
-        raise UserError(
-            f"{taken[0]} exists. Stop the node, and move that aside or restore into a new folder."
-        )
-    settings.data_dir.mkdir(0o700, parents=True, exist_ok=True)
-    if settings.database_url:
-        # In one transaction, which fails if any of the tables is there.
-        _postgresql(
-            settings.database_url, "pg_restore", "--single-transaction", "--no-owner", "--no-acl", str(dump)
-        )
-    else:
-        shutil.copyfile(dump, database)
-    for kept, file in loose.items():
-        shutil.copyfile(kept, file)
-
-    ledger = Ledger(settings)
-    # Files that came after the ledger was copied stay out, since no purge would ever find them.
-    files = _named(ledger) | _files(folder / "spool", "bundles")
-    missing = _copy(files, folder / "spool", Spool(settings.spool).root)
-    os.sync()
-    with ledger.read() as session:
-        rows = audit.verify(session, Checkpoints(settings).read())
-        as_of = session.scalar(select(AuditEvent.at).where(AuditEvent.id == rows)) or "its start"
-    with ledger.write() as session:
-        audit.record(session, "backup.restored", actor=actor, as_of=as_of, missing=missing)
-    ledger.engine.dispose()
-    return Restored(as_of, missing)
-
-
-def _dump_name(settings: Settings) -> str:
-    return POSTGRESQL if settings.database_url else SQLITE
-
-
-def _loose_files(settings: Settings) -> dict[str, Path]:
+def loose_files(settings: Settings) -> dict[str, Path]:
+    """Return the node's files outside the ledger and the spool, by their names in a backup."""
     checkpoints = Checkpoints(settings)
     files = {name: settings.data_dir / name for name in ("audit-forwarded.txt", "console.crt", "console.key")}
     return files | {"audit-checkpoints.txt": checkpoints.path, "audit-key.pem": checkpoints.key_path}
 
 
-def _holds_other_things(settings: Settings, folder: Path) -> bool:
-    """Such as a node, or another node's backup, which has another key."""
-    names = {path.name for path in folder.glob("*")} - {"lost+found"}
-    if names - {*_loose_files(settings), _dump_name(settings), "spool", DRAFT}:
-        return True
-    if names and names.isdisjoint({_dump_name(settings), DRAFT}):
-        return True
-    key = folder / "audit-key.pem"
-    return key.exists() and key.read_bytes() != Checkpoints(settings).key_path.read_bytes()
+def named_files(session: Session) -> dict[str, str]:
+    """Return the SHA-256 of each file that the ledger needs, by its path."""
+    images = select(Image.path, Image.sha256).where(~Image.purged)
+    results = select(Result.path, Result.sha256).where(~Result.purged)
+    return {row.path: row.sha256 for row in session.execute(union_all(images, results))}
 
 
-def _named(ledger: Ledger) -> set[str]:
-    images, results = select(Image.path).where(~Image.purged), select(Result.path).where(~Result.purged)
-    with ledger.read() as session:
-        return set(session.scalars(union(images, results)))
-
-
-def _files(spool: Path, *parts: str) -> set[str]:
+def files_in(spool: Path, *parts: str) -> set[str]:
     return {
         str(Path(parent, name).relative_to(spool))
         for part in parts
@@ -140,22 +104,14 @@ def _files(spool: Path, *parts: str) -> set[str]:
     }
 
 
-def _copy(paths: Iterable[str], source: Path, target: Path) -> int:
-    """A spool's files never change, so one of the right size is there. Returns how many were not found."""
-    missing = 0
-    for path in paths:
-        original, copy = source / path, target / path
-        try:
-            if not copy.exists() or copy.stat().st_size != original.stat().st_size:
-                copy.parent.mkdir(0o700, parents=True, exist_ok=True)
-                shutil.copyfile(original, copy)
-        except FileNotFoundError:  # Purged meanwhile.
-            missing += 1
-    return missing
+def copy_if_changed(original: Path, copy: Path) -> None:
+    if not copy.exists() or file_sha256(copy) != file_sha256(original):
+        copy.parent.mkdir(0o700, parents=True, exist_ok=True)
+        shutil.copyfile(original, copy)
 
 
-def _postgresql(database_url: str, program: str, *arguments: str) -> None:
-    """The password goes by the environment, since any user can read a command line."""
+def run_postgresql_client(database_url: str, program: str, *arguments: str) -> None:
+    """Run pg_dump or pg_restore. The password goes by the environment, since a command line is public."""
     if not shutil.which(program):
         raise UserError(f"{program} is not installed. Install PostgreSQL's client, of the server's version.")
     url = make_url(database_url).set(drivername="postgresql")
@@ -164,6 +120,31 @@ def _postgresql(database_url: str, program: str, *arguments: str) -> None:
     command = [program, "--no-password", f"--dbname={address}", *arguments]
     ran = subprocess.run(command, env=os.environ | password, capture_output=True, text=True, errors="replace")
     if ran.returncode:
-        # Later lines may quote a row.
-        remedy = " Restore into a new, empty database." if "already exists" in ran.stderr else ""
-        raise UserError(f"{ran.stderr.partition(os.linesep)[0]}.{remedy}")
+        raise UserError(f"{ran.stderr.partition(os.linesep)[0]}.")  # Later lines may quote a row.
+
+
+def _holds_other_things(settings: Settings, folder: Path) -> bool:
+    """Tell whether a folder has, say, a node in it, or another node's backup, which has another key."""
+    names = {path.name for path in folder.glob("*")} - {"lost+found"}
+    if names - {*loose_files(settings), SQLITE, POSTGRESQL, "spool", DRAFT}:
+        return True
+    if names and names.isdisjoint({SQLITE, POSTGRESQL, DRAFT}):
+        return True
+    key = folder / "audit-key.pem"
+    return key.exists() and key.read_bytes() != Checkpoints(settings).key_path.read_bytes()
+
+
+def _copy_checked(spool: Spool, path: str, sha256: str, target: Path) -> bool:
+    """Copy a file unless the backup has it, and never a damaged one. Returns whether the backup has it."""
+    original = spool.root / path
+    copy = target / path
+    try:
+        if copy.exists() and copy.stat().st_size == original.stat().st_size:
+            return True
+        if spool.is_intact(path, sha256):
+            copy.parent.mkdir(0o700, parents=True, exist_ok=True)
+            shutil.copyfile(original, copy)
+            return True
+    except FileNotFoundError:  # It is lost, or was purged meanwhile.
+        spool.check_available()
+    return copy.exists() and file_sha256(copy) == sha256

@@ -2,21 +2,36 @@
 
 import fcntl
 import threading
+import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, create_engine, event, func, make_url, select, text
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import URL, Connection, Engine, create_engine, event, func, inspect, make_url, select, text
+from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError, cause
+from dicom_node.ledger import schema
+from dicom_node.ledger.spool import AFTER_COMMIT, Spool, SpoolUnavailableError
+from dicom_node.ledger.tables import NodeStatus
 from dicom_node.settings import Settings
 
-MIGRATIONS = Path(__file__).parent / "migrations"
-WRITE_LOCK = {"sqlite": text("BEGIN IMMEDIATE"), "postgresql": text("SELECT pg_advisory_xact_lock(11112)")}
+SQLITE_FILE = "scopenode.db"
+LOCK_SECONDS = 30
+"""The longest wait for the turn to write."""
+IDLE_SECONDS = 20
+"""PostgreSQL ends a transaction that does nothing for so long, so that a frozen writer blocks nobody."""
+COMMAND_IDLE_SECONDS = 600
+"""A command may work through a large import between two statements."""
+
+_SQLITE_LOCK = text("BEGIN IMMEDIATE")
+_POSTGRESQL_LOCK = text(
+    "SELECT set_config('lock_timeout', :lock, true), "
+    "set_config('idle_in_transaction_session_timeout', :idle, true), pg_advisory_xact_lock(11112)"
+)
 # A machine that vanishes must neither hang this process, nor keep its locks for long.
 POSTGRESQL = {
     "connect_timeout": 5,
@@ -27,36 +42,27 @@ POSTGRESQL = {
 
 
 class Ledger:
-    """One writer at a time on either database: the audit chain needs that, and it rules out races."""
+    """The node's database. It has one writer at a time, which the audit chain needs and rules out races."""
 
-    def __init__(self, settings: Settings, *, create: bool = False) -> None:
-        self.data_dir = settings.data_dir
-        # Statement parameters are patient data, and must not reach an error message.
-        if settings.database_url:
-            try:
-                url = make_url(settings.database_url).set(drivername="postgresql+psycopg")
-            except ValueError as error:
-                raise UserError(
-                    "Bad database_url. Write postgresql://USER:PASSWORD@HOST:PORT/NAME."
-                ) from error
-            self.engine = create_engine(
-                url, hide_parameters=True, pool_pre_ping=True, connect_args=POSTGRESQL
-            )
-        else:
-            file = settings.data_dir / "scopenode.db"
-            if not create and not file.is_file():
+    def __init__(self, settings: Settings, *, create: bool = False, idle_seconds: int = IDLE_SECONDS) -> None:
+        self.settings = settings
+        self.idle_seconds = idle_seconds
+        file = settings.data_dir / SQLITE_FILE
+        if not settings.database_url and not file.is_file():
+            if not create:
                 raise UserError(f"{file} does not exist. Name the node's folder with --data-dir.")
+            check_that_node_is_new(settings)
             settings.data_dir.mkdir(0o700, parents=True, exist_ok=True)
-            url = URL.create("sqlite", database=str(file))
-            self.engine = create_engine(url, hide_parameters=True, connect_args={"timeout": 30})
-            event.listen(self.engine, "connect", _make_durable)
+        self.engine = connect(settings)
         # Threads queue here, since SQLite's own waiting sleeps for up to 100 ms at a time.
         self._writing = threading.Lock()
         try:
-            self._migrate()
+            if not schema.is_current(self.engine):
+                self._migrate()
         except DBAPIError as error:
             raise UserError(
-                f"Cannot open the database {url}: {cause(error)}. Check that it is available and undamaged."
+                f"Cannot open the database {self.engine.url}: {cause(error)}. "
+                "Check that it is available and undamaged."
             ) from error
 
     def read(self) -> Session:
@@ -64,42 +70,142 @@ class Ledger:
 
     @contextmanager
     def write(self) -> Iterator[Session]:
-        with self._writing, Session(self.engine, expire_on_commit=False) as session, session.begin():
-            session.connection().execute(WRITE_LOCK[self.engine.dialect.name])
+        """Open a transaction that commits when the block ends."""
+        after_commit: list[Callable[[], None]] = []
+        with self._turn(), Session(self.engine, expire_on_commit=False) as session, session.begin():
+            session.info[AFTER_COMMIT] = after_commit
+            lock(session.connection(), self.idle_seconds)
             yield session
+        for step in after_commit:
+            with suppress(OSError):  # The file keeps its marker, by which it is tidied later.
+                step()
 
     @contextmanager
-    def exclusive(self, duty: str) -> Iterator[bool]:
-        """Whether this process alone has the duty meanwhile. It loses it when it dies."""
-        key = zlib.crc32(duty.encode())
+    def exclusive(self, task: str) -> Iterator[bool]:
+        """Yield whether this process alone has the task meanwhile. It loses it when it dies."""
+        key = zlib.crc32(task.encode())
         if self.engine.dialect.name == "postgresql":
             with self.engine.connect() as connection:
                 yield bool(connection.scalar(select(func.pg_try_advisory_xact_lock(11112, key >> 1))))
-            return
-        with (self.data_dir / f".{key}.lock").open("a") as file:
-            alone = False
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                alone = True
-            yield alone
+        else:
+            with _locked(self.settings.data_dir / f".{key}.lock") as alone:
+                yield alone
+
+    def open_spool(self) -> Spool:
+        """Return this ledger's spool. It is created on first use, and never again."""
+        with self.read() as session:
+            spool_id = session.get_one(NodeStatus, 1).spool_id
+        if spool_id is None:
+            with self.write() as session:
+                status = session.get_one(NodeStatus, 1)
+                if status.spool_id is None:
+                    check_that_node_is_new(self.settings)
+                    status.spool_id = Spool.create(self.settings.spool, uuid.uuid4().hex).id
+                spool_id = status.spool_id
+        spool = Spool(self.settings.spool, spool_id)
+        try:
+            spool.check_available()
+        except SpoolUnavailableError as error:
+            raise UserError(
+                f"The spool {spool.root} is not there, or is another node's. Check that it is mounted, and "
+                f"check spool_dir. If it is lost for good, restore a backup; or, to go on without its files, "
+                "make the folders images, results and incoming in it, "
+                f"and write {spool_id} to {spool.id_file}."
+            ) from error
+        return spool
+
+    def compact(self) -> None:
+        """Rewrite the database's files, so that no free page holds what was deleted."""
+        with self.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            if self.engine.dialect.name == "postgresql":
+                # The audit log never loses a row, so it has nothing to hide. Statistics hold sample values.
+                for table in sorted(set(inspect(connection).get_table_names()) - {"audit_event"}):
+                    connection.exec_driver_sql(f'VACUUM (FULL, ANALYZE) "{table}"')
+                connection.exec_driver_sql("VACUUM FULL pg_catalog.pg_statistic")
+                return
+            with self._turn():
+                connection.exec_driver_sql("VACUUM")
+                is_blocked = connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+            if is_blocked:
+                raise OperationalError(None, None, TimeoutError("a long query still reads the old pages"))
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        if not self._writing.acquire(timeout=LOCK_SECONDS):
+            raise OperationalError(None, None, TimeoutError("database is locked"))
+        try:
+            yield
+        finally:
+            self._writing.release()
 
     def _migrate(self) -> None:
-        # Revisions are numbered in a row, so Alembic, which is slow to load, is seldom needed.
-        newest = len(list(MIGRATIONS.glob("versions/*.py")))
-        with suppress(DBAPIError), self.read() as session:
-            if session.scalar(text("SELECT version_num FROM alembic_version")) == f"{newest:04}":
-                return
-        from alembic import command, config, util
+        with self.engine.connect() as connection:
+            connection.detach()  # Its settings must not return to the pool.
+            if self.engine.dialect.name == "sqlite":  # It alters a table by replacing it.
+                connection.exec_driver_sql("PRAGMA foreign_keys=OFF")
+            lock(connection, COMMAND_IDLE_SECONDS)
+            if not inspect(connection).has_table("alembic_version"):
+                check_that_node_is_new(self.settings)
+            schema.upgrade(connection, self.settings.spool)
+            connection.commit()
 
-        with self.write() as session:
-            alembic = config.Config(attributes={"connection": session.connection()})
-            alembic.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-            try:
-                command.upgrade(alembic, "head")
-            except util.CommandError as error:
-                raise UserError(
-                    f"A newer ScopeNode wrote the database {self.engine.url}. Upgrade this one."
-                ) from error
+
+def connect(settings: Settings) -> Engine:
+    # Statement parameters are patient data, and must not reach an error message.
+    if not settings.database_url:
+        url = URL.create("sqlite", database=str(settings.data_dir / SQLITE_FILE))
+        engine = create_engine(url, hide_parameters=True, connect_args={"timeout": LOCK_SECONDS})
+        event.listen(engine, "connect", _make_durable)
+        return engine
+    try:
+        url = make_url(settings.database_url).set(drivername="postgresql+psycopg")
+    except ValueError as error:
+        raise UserError("Bad database_url. Write postgresql://USER:PASSWORD@HOST:PORT/NAME.") from error
+    return create_engine(url, hide_parameters=True, pool_pre_ping=True, connect_args=POSTGRESQL)
+
+
+def lock(connection: Connection, idle_seconds: int) -> None:
+    """Wait until this connection's transaction is the only one that writes."""
+    if connection.dialect.name == "sqlite":
+        connection.execute(_SQLITE_LOCK)
+    else:
+        connection.execute(_POSTGRESQL_LOCK, {"lock": f"{LOCK_SECONDS}s", "idle": f"{idle_seconds}s"})
+
+
+def check_that_node_is_new(settings: Settings) -> None:
+    """Refuse to start an empty ledger beside the files of a node that has run."""
+    used = [settings.spool / folder for folder in ("images", "results", "bundles")]
+    traces = [folder for folder in used if next(folder.glob("*"), None)]
+    if settings.checkpoints_file.exists():
+        traces.append(settings.checkpoints_file)
+    if traces:
+        database = "The database" if settings.database_url else settings.data_dir / SQLITE_FILE
+        raise UserError(
+            f"{database} is missing or empty, but {traces[0]} shows that this node has run. Check data_dir "
+            "and database_url, or restore a backup. For a new node, name new folders."
+        )
+
+
+@contextmanager
+def sole_node(data_dir: Path) -> Iterator[None]:
+    """Keep a data folder to this process, or say that a node is running on it."""
+    data_dir.mkdir(0o700, parents=True, exist_ok=True)
+    with _locked(data_dir / ".node.lock") as alone:
+        if not alone:
+            raise UserError(
+                f"Another node is already running on {data_dir}. Stop it, or name another --data-dir."
+            )
+        yield
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[bool]:
+    with path.open("a") as file:
+        alone = False
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            alone = True
+        yield alone
 
 
 def _make_durable(connection: Any, _: object) -> None:

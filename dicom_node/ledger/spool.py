@@ -4,13 +4,22 @@ import errno
 import hashlib
 import os
 import shutil
-import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-GATHERED_BYTES, GATHERED_PIECES = 1 << 19, 256
+from sqlalchemy.orm import Session
+
+from models.card import file_sha256
+
+FOLDERS = ("incoming", "images", "results")
+PROBE = "images/probe"
+AFTER_COMMIT = "after commit"
+"""The key of a writing session's `info` that lists what to do once it has committed."""
+GATHERED_BYTES = 1 << 19
+GATHERED_PIECES = 256
 
 
 class Stored(NamedTuple):
@@ -18,67 +27,116 @@ class Stored(NamedTuple):
     sha256: str
 
 
-class Spool:
-    """Each file has a new random name, so nothing is overwritten and no UID becomes a path.
+class SpoolUnavailableError(OSError):
+    """The spool is not mounted. That says nothing about any one file."""
 
-    Until the ledger has it, a file has a marker in `incoming`, by which it is found after a crash.
+    def __init__(self) -> None:
+        super().__init__(errno.ENODEV, "the spool is not there; check that it is mounted")
+
+
+class Spool:
+    """A folder in which each file has a new random name, so nothing is overwritten and no UID becomes a path.
+
+    While the ledger may not name a file, it has a marker in `incoming`, by which it is found after a crash.
     """
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, spool_id: str) -> None:
         self.root = root
+        self.id = spool_id
+        self.id_file = root / "spool-id.txt"
+
+    @classmethod
+    def create(cls, root: Path, spool_id: str) -> Self:
+        spool = cls(root, spool_id)
         root.mkdir(0o700, parents=True, exist_ok=True)
-        for folder in "incoming", "images", "results":
+        for folder in FOLDERS:
             (root / folder).mkdir(0o700, exist_ok=True)
-        for folder_made in root, root.parent:
-            _sync(folder_made)
+        spool.id_file.touch(0o600)
+        spool.id_file.write_text(f"{spool_id}\n")
+        for made in spool.id_file, root, root.parent:
+            _sync(made)
+        return spool
+
+    def check_available(self) -> None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            is_ours = self.id_file.read_text(errors="replace").strip() == self.id
+            if is_ours and all((self.root / folder).is_dir() for folder in FOLDERS):
+                return
+        raise SpoolUnavailableError
+
+    def check_writable(self) -> None:
+        self.check_available()
+        self.mark(PROBE)
+        self.unmark(PROBE)
+
+    def check_room(self) -> None:
+        """Keep room for results and the ledger. Without it, nothing could be delivered or purged."""
+        disk = shutil.disk_usage(self.root)
+        if disk.free < reserve(disk.total):
+            raise OSError(errno.ENOSPC, "the spool's disk is nearly full")
+
+    def is_intact(self, path: str, sha256: str) -> bool:
+        """Tell whether a file is still what the ledger says. An error means that this cannot be told now."""
+        file = self.root / path
+        try:
+            if file.is_file() and file_sha256(file) == sha256:
+                return True
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise
+        self.check_available()
+        return False
 
     def store(self, prefix: str, content: bytes) -> Stored:
-        draft = Draft(self, prefix)
+        file = NewFile(self, prefix)
         try:
-            draft.write(content)
-            return draft.finish()
+            file.write(content)
+            return file.finish()
         except OSError:
-            draft.abandon()
+            file.abandon()
             raise
 
     def mark(self, path: str) -> None:
         self._marker(path).touch(0o600)
 
-    def entered(self, path: str) -> None:
-        """Call it once the transaction that names the file is committed."""
+    def unmark(self, path: str) -> None:
+        """Remove a file's marker, once the transaction that names the file is committed."""
         self._marker(path).unlink(missing_ok=True)
 
     def discard(self, path: str) -> None:
         (self.root / path).unlink(missing_ok=True)
-        self.entered(path)
+        self.unmark(path)
 
-    def unclaimed(self, seconds: float) -> list[str]:
-        """Files that have been left alone for so long, and that the ledger may never have heard of."""
-        paths = []
+    def keep_on_commit(self, session: Session, path: str) -> None:
+        session.info[AFTER_COMMIT].append(partial(self.unmark, path))
+
+    def discard_on_commit(self, session: Session, path: str) -> None:
+        self.mark(path)  # So that a crash after the commit leaves no file unaccounted for.
+        session.info[AFTER_COMMIT].append(partial(self.discard, path))
+
+    def marked(self) -> dict[str, int]:
+        """Return the size of each file that has a marker."""
+        sizes = {}
         for marker in (self.root / "incoming").iterdir():
             path = marker.name.replace("+", "/", 1)
-            with suppress(FileNotFoundError):  # Another process may be finishing it.
-                written = self.root / path if (self.root / path).exists() else marker
-                if time.time() - written.stat().st_mtime >= seconds:
-                    paths.append(path)
-        return paths
-
-    def check_room(self) -> None:
-        """Images leave room for results and the ledger. Without it, nothing could be delivered or purged."""
-        disk = shutil.disk_usage(self.root)
-        if disk.free < reserve(disk.total):
-            raise OSError(errno.ENOSPC, "the spool's disk is nearly full")
+            sizes[path] = 0
+            with suppress(FileNotFoundError):
+                sizes[path] = (self.root / path).stat().st_size
+        return sizes
 
     def _marker(self, path: str) -> Path:
         return self.root / "incoming" / path.replace("/", "+", 1)
 
 
-class Draft:
+class NewFile:
     """A file that is being written."""
 
     def __init__(self, spool: Spool, prefix: str) -> None:
-        self.spool, self.path, self.size = spool, f"{prefix}{uuid.uuid4().hex}.dcm", 0
-        self.digest, self.pieces, self.written = hashlib.sha256(), list[bytes | memoryview](), 0
+        self.spool = spool
+        self.path = f"{prefix}{uuid.uuid4().hex}.dcm"
+        self.size = self.written = 0
+        self.digest = hashlib.sha256()
+        self.pieces: list[bytes | memoryview] = []
         spool.mark(self.path)
         try:
             self.file = (spool.root / self.path).open("xb")
@@ -87,7 +145,7 @@ class Draft:
             raise
 
     def write(self, content: bytes | memoryview) -> None:
-        """Small pieces are gathered, since threads change places at every call to the system."""
+        """Buffer small writes: each system call releases the GIL."""
         self.pieces.append(content)
         self.size += len(content)
         if self.size - self.written >= GATHERED_BYTES or len(self.pieces) >= GATHERED_PIECES:
@@ -110,15 +168,16 @@ class Draft:
     def abandon(self) -> None:
         with suppress(OSError):  # Closing writes what is buffered, for which there may be no room.
             self.file.close()
-        self.spool.discard(self.path)
+        with suppress(OSError):  # Its marker stays, by which it is tidied later.
+            self.spool.discard(self.path)
 
 
 def reserve(disk_size: int) -> int:
     return min(10**9, disk_size // 20)
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

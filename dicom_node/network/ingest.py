@@ -1,27 +1,33 @@
-"""One incoming object, by whichever protocol. It streams to disk, and succeeds once it is there to stay."""
+"""Takes in one object, by whichever protocol. It streams to disk, and succeeds once it is there to stay."""
 
+import errno
 import logging
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.orm import Session
 
-from dicom_node.errors import cause
+from dicom_node.errors import cause, is_outage, log_bug
 from dicom_node.imaging.headers import Header, HeaderError, reason_to_ignore, text
-from dicom_node.imaging.image_file import MAX_BYTES, open_image
-from dicom_node.imaging.routing import route
+from dicom_node.imaging.image_file import MAX_BYTES, ImageFile, open_image
+from dicom_node.imaging.routing import ignoring_rule, route
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.group_commit import DoubtfulCommitError, GroupCommit
-from dicom_node.ledger.spool import Draft, Spool, Stored
+from dicom_node.ledger.spool import NewFile, Spool, Stored
 from dicom_node.ledger.studies import intake
-from dicom_node.ledger.studies.intake import Origin
+from dicom_node.ledger.studies.intake import Admission, IncomingImage, Origin
+from dicom_node.network.duplicates import compare
 from dicom_node.settings import Settings
 
-# Statuses of PS3.4 B.2.3, which STOW-RS shares.
+# Statuses of PS3.4 B.2.3 and PS3.7 annex C, which STOW-RS shares.
 SUCCESS = 0x0000
+PROCESSING_FAILURE = 0x0110
 OUT_OF_RESOURCES = 0xA700
 CANNOT_UNDERSTAND = 0xC000
 
@@ -33,6 +39,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Receipt:
+    """What the sender of an object is told."""
+
     status: int = SUCCESS
     reason: str = ""
     study_uid: str = ""
@@ -41,48 +49,66 @@ class Receipt:
 
 
 class Ingest:
+    """What all incoming objects of a process share."""
+
     def __init__(self, settings: Settings, ledger: Ledger, spool: Spool) -> None:
-        self.settings, self.ledger, self.spool, self.group_commit = (
-            settings,
-            ledger,
-            spool,
-            GroupCommit(ledger),
-        )
+        self.settings = settings
+        self.ledger = ledger
+        self.spool = spool
+        self.group_commit = GroupCommit(ledger)
 
     def record(self, action: str, study_uid: str | None = None, **detail: Any) -> int:
         with self.ledger.write() as session:
             return audit.record(session, action, study_uid, **detail)
 
+    def admit(self, incoming: IncomingImage) -> bool:
+        """Enter an image in the ledger. Returns whether its file is needed."""
+        while True:
+            admission = self.group_commit.write(partial(self._admit, incoming))
+            if not admission.compare_with:
+                return admission.needs_file
+            compared = {twin.path: compare(self.spool, incoming, twin) for twin in admission.compare_with}
+            incoming = replace(incoming, comparisons={**incoming.comparisons, **compared})
+
+    def _admit(self, incoming: IncomingImage, session: Session) -> Admission:
+        # Tidying and erasing delete only within a transaction, so a file that is here now stays.
+        if not (self.spool.root / incoming.file.path).exists():
+            raise FileNotFoundError(errno.ENOENT, "its file was removed while it arrived")
+        return intake.admit(session, self.spool, self.settings, incoming)
+
 
 class IncomingObject:
+    """One object on its way from a sender to the ledger."""
+
     def __init__(self, ingest: Ingest) -> None:
-        self.ingest, self.receipt = ingest, Receipt()
-        self.draft: Draft | None = None
+        self.ingest = ingest
+        self.receipt = Receipt()
+        self.file: NewFile | None = None
         self.syncing: Future[Stored] | None = None
         self.checked_up_to = 0
 
     def write(self, content: bytes | memoryview) -> None:
-        """After a fault it drops the rest, so that the sender can be told the cause at the end."""
+        """Append to the file. After a fault it drops the rest, and the sender is told why at the end."""
         if self.receipt.status:
             return
         try:
-            self.draft = self.draft or Draft(self.ingest.spool, "images/")
-            if self.draft.size + len(content) > MAX_BYTES:
+            self.file = self.file or NewFile(self.ingest.spool, "images/")
+            if self.file.size + len(content) > MAX_BYTES:
                 raise HeaderError(f"size is over {MAX_BYTES // 10**9} GB")
-            if self.draft.size >= self.checked_up_to:
+            if self.file.size >= self.checked_up_to:
                 self.ingest.spool.check_room()
                 self.checked_up_to += CHECK_ROOM_EVERY
-            self.draft.write(content)
-        except (OSError, HeaderError) as error:
+            self.file.write(content)
+        except Exception as error:
             self._fail(error)
 
     def finish(self, origin: Origin, study_uid: str | None = None) -> Receipt:
-        """`study_uid` is the study that the sender announced, if it did."""
+        """Store the object. `study_uid` is the study that the sender announced, if it did."""
         self.write(b"")
-        if self.draft:
+        if self.file:
             try:
-                self._admit(self.draft, origin, study_uid)
-            except Exception as error:  # pydicom has no one error for a malformed data set.
+                self._admit(self.file, origin, study_uid)
+            except Exception as error:
                 self._fail(error)
         if (receipt := self.receipt).status:
             log.error(
@@ -97,53 +123,65 @@ class IncomingObject:
     def abandon(self) -> None:
         if self.syncing:
             wait([self.syncing])
-        if self.draft:
-            self.draft.abandon()
-        self.draft = None
+        if self.file:
+            self.file.abandon()
+        self.file = None
 
-    def _admit(self, draft: Draft, origin: Origin, announced: str | None) -> None:
-        settings, spool, receipt = self.ingest.settings, self.ingest.spool, self.receipt
-        draft.flush()
-        self.syncing = _SYNCS.submit(draft.finish)  # The disk works while the header is read.
-        with open_image(spool.root / draft.path) as image:
+    def _admit(self, file: NewFile, origin: Origin, announced: str | None) -> None:
+        settings = self.ingest.settings
+        spool = self.ingest.spool
+        receipt = self.receipt
+        file.flush()
+        self.syncing = _SYNCS.submit(file.finish)  # The disk works while the header is read.
+        with self._parsed(file) as (image, pixel_sha256):
             receipt.study_uid, receipt.sop_class_uid, receipt.sop_instance_uid = (
                 text(image.header, keyword)[:64]
                 for keyword in ("StudyInstanceUID", "SOPClassUID", "SOPInstanceUID")
             )
             if announced not in (None, receipt.study_uid):
                 raise HeaderError("StudyInstanceUID is not the one announced")
-            if reason := reason_to_ignore(image.header):
+            if reason := reason_to_ignore(image.header) or ignoring_rule(image.header, settings.rules):
                 self._record(
                     "object.ignored", origin, sop_instance_uid=receipt.sop_instance_uid, reason=reason
                 )
-                return self.abandon()
-            header = Header.of(image.header, image.pixel_sha256())
-            image_route = route(
-                image.header, settings.rules, settings.pipeline_ae_titles.get(origin.called_ae_title)
-            )
-        file = self.syncing.result()
+                self.abandon()
+                return
+            header = Header.of(image.header, pixel_sha256)
+            called = settings.pipeline_ae_titles.get(origin.called_ae_title)
+            image_route = route(image.header, settings.rules, called)
         try:
-            needed = self.ingest.group_commit.write(
-                lambda session: intake.admit(
-                    session, header, image_route, file, settings.quiet_period, origin
-                )
-            )
+            is_needed = self.ingest.admit(IncomingImage(header, image_route, self.syncing.result(), origin))
         except DoubtfulCommitError as doubt:
-            self.draft = None  # The file must stay, in case the ledger names it.
+            self.file = None  # The file must stay, in case the ledger names it.
             raise doubt.fault from None
-        self.draft = None
-        return (spool.entered if needed else spool.discard)(file.path)
+        self.file = None
+        with suppress(OSError):  # The image is stored either way, and its marker is tidied later.
+            (spool.unmark if is_needed else spool.discard)(file.path)
+
+    @contextmanager
+    def _parsed(self, file: NewFile) -> Iterator[tuple[ImageFile, str]]:
+        """Open the file and hash its pixels. Only an error in this step is put down to the sender."""
+        with ExitStack() as stack:
+            try:
+                image = stack.enter_context(open_image(self.ingest.spool.root / file.path))
+                pixel_sha256 = image.pixel_sha256()
+            except Exception as error:  # pydicom has no one error for a malformed data set.
+                if isinstance(error, HeaderError) or is_outage(error):
+                    raise
+                raise HeaderError(f"the data set is malformed ({cause(error)})") from error
+            yield image, pixel_sha256
 
     def _fail(self, error: Exception) -> None:
-        if isinstance(error, SQLAlchemyError) or (isinstance(error, OSError) and error.errno):
-            self.receipt.status, self.receipt.reason = OUT_OF_RESOURCES, f"cannot store it: {cause(error)}"
+        if isinstance(error, HeaderError):
+            self.receipt.status = CANNOT_UNDERSTAND
+            self.receipt.reason = str(error)
+        elif is_outage(error):
+            self.receipt.status = OUT_OF_RESOURCES
+            self.receipt.reason = f"cannot store it: {cause(error)}"
         else:
-            reason = (
-                str(error)
-                if isinstance(error, HeaderError)
-                else f"the data set is malformed ({cause(error)})"
-            )
-            self.receipt.status, self.receipt.reason = CANNOT_UNDERSTAND, reason
+            log_bug("Receiving an image", error)
+            self.receipt.status = PROCESSING_FAILURE
+            self.receipt.reason = "the node failed, through no fault of the image"
         self.abandon()
 
     def _record(self, action: str, origin: Origin, **detail: Any) -> None:

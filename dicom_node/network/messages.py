@@ -1,6 +1,8 @@
 """DIMSE messages, put together from their fragments (PS3.8 annex E). An image goes straight to the spool."""
 
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import BytesIO
 
@@ -15,6 +17,7 @@ from dicom_node.results.encoding import file_start
 
 IS_COMMAND, IS_LAST = 1, 2
 MAX_COMMAND_BYTES = 1 << 16
+MAX_UID_BYTES = 1024
 
 # Elements of a command, and their values: PS3.7 E.1.
 SOP_CLASS, COMMAND_FIELD, MESSAGE_ID, RESPONDING_TO, DATA_SET_TYPE = 0x0002, 0x0100, 0x0110, 0x0120, 0x0800
@@ -41,7 +44,10 @@ class Message:
         return int.from_bytes(self.command.get(COMMAND_FIELD, b""), "little")
 
     def data_set(self) -> Dataset:
-        return read_dataset(BytesIO(self.content), self.syntax.is_implicit_VR, self.syntax.is_little_endian)
+        with _parsing("a data set"):
+            return read_dataset(
+                BytesIO(self.content), self.syntax.is_implicit_VR, self.syntax.is_little_endian
+            )
 
     def store(self, origin: Origin) -> Receipt:
         return (
@@ -55,8 +61,8 @@ class Message:
     def response(self, status: int, comment: str = "") -> bytes:
         """The command that answers this request."""
         elements = {tag: self.command.get(tag) for tag in (SOP_CLASS, SOP_INSTANCE, EVENT_TYPE)} | {
-            COMMAND_FIELD: struct.pack("<H", self.operation | IS_RESPONSE),
-            RESPONDING_TO: self.command[MESSAGE_ID],
+            COMMAND_FIELD: struct.pack("<H", self.operation & 0xFFFF | IS_RESPONSE),
+            RESPONDING_TO: self.command.get(MESSAGE_ID),
             DATA_SET_TYPE: NO_DATA_SET,
             STATUS: struct.pack("<H", status),
             ERROR_COMMENT: comment.ljust(len(comment) + len(comment) % 2)[:64].encode("ascii", "replace"),
@@ -103,9 +109,17 @@ class Assembler:
         self.unfinished = None
 
     def _begin(self, context_id: int, syntax: UID) -> Message | None:
-        elements, self.command = data_element_generator(BytesIO(self.command), True, True), b""
-        message = Message(context_id, syntax, {int(each.tag): each.value or b"" for each in elements})
-        command = message.command
+        with _parsing("a command"):
+            elements = data_element_generator(BytesIO(self.command), True, True)
+            command = {int(each.tag): bytes(each.value or b"") for each in elements}
+        self.command = b""
+        message = Message(context_id, syntax, command)
+        if (
+            message.operation != C_CANCEL
+            and not message.operation & IS_RESPONSE
+            and MESSAGE_ID not in command
+        ):
+            raise ProtocolError("a command is malformed: it has no Message ID")
         if command.get(DATA_SET_TYPE, NO_DATA_SET) == NO_DATA_SET:
             return message
         if message.operation == C_STORE:
@@ -114,6 +128,16 @@ class Assembler:
                 "SOPInstanceUID": command.get(SOP_INSTANCE, b""),
             }
             message.arrival = IncomingObject(self.ingest)
+            if max(map(len, uids.values())) > MAX_UID_BYTES:
+                raise ProtocolError("a command is malformed: a UID is too long")
             message.arrival.write(file_start(uids, syntax))
         self.unfinished = message
         return None
+
+
+@contextmanager
+def _parsing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # pydicom has no one error for malformed input.
+        raise ProtocolError(f"{what} is malformed ({type(error).__name__})") from error

@@ -14,7 +14,7 @@ from dicom_node.errors import cause
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import AuditEvent, Study
 from dicom_node.network import tls
-from dicom_node.periodic import PausedError
+from dicom_node.periodic import PeerError, report_progress
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Syslog
 
@@ -34,11 +34,13 @@ SOURCE, DESTINATION = ("110153", "DCM", "Source Role ID"), ("110152", "DCM", "De
 
 # The event and its action code, by the start of a row's action. Any other is an access or an activity.
 EVENTS = {
+    "image.damaged": (ACCESSED, "R"),
     "image.": (TRANSFERRED, "C"),
     "object.": (TRANSFERRED, "C"),
     "delivery.stored": (TRANSFERRED, "R"),
     "delivery.refused": (TRANSFERRED, "R"),
     "study.purged": (DELETED, "D"),
+    "study.erased": (DELETED, "D"),
     "association.refused": (ALERT, "E"),
     "login.": (AUTHENTICATION, "E"),
     "audit.": (LOG_USED, "R"),
@@ -71,6 +73,7 @@ class Forwarder:
                 return
             self._send(b"".join(self._framed(*each) for each in events))
             mark.write_text(str(events[-1][0].id))
+            report_progress()
 
     def _send(self, messages: bytes) -> None:
         host, port = self.repository.host, self.repository.port
@@ -84,7 +87,7 @@ class Forwarder:
                 with suppress(ssl.SSLEOFError):
                     connection.unwrap()
         except OSError as error:
-            raise PausedError(
+            raise PeerError(
                 f"Cannot send to {host}:{port} ({cause(error)}). Check syslog and tls."
             ) from error
 

@@ -1,7 +1,7 @@
 """All that is known of a study when its results are written."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter
@@ -17,6 +17,10 @@ class FrameAssessment(BaseModel):
     frame: int = 1
     decoded: bool
     outcome: Outcome
+    thumbnail: str | None = None
+    """Of an image's first frame, by which the image is recognised if it comes again after the purge."""
+    crashed: bool = False
+    """The image was given up, since it kept crashing the worker."""
 
 
 FRAMES = TypeAdapter(list[FrameAssessment])
@@ -69,8 +73,12 @@ class StudyAssessment:
     predecessors: Sequence[Dataset] = ()
     validated: bool = False
     """The site has validated the bundle, which lifts "research use"."""
-    withdraws: Path | None = None
-    """An earlier report. A withdrawal has no stills, and is filed beside that."""
+    patient_study: bytes | None = None
+    """The encoded attributes under which the results are filed. By default, those of the first still."""
+    first_versions: Mapping[str, int] = field(default_factory=dict)
+    """The version that first had each SEG of the last report, by the SEG's `content_sha256`."""
+    is_withdrawal: bool = False
+    """It has no stills, and only says that the earlier reports no longer hold."""
 
     @property
     def model(self) -> tuple[str, str]:

@@ -22,7 +22,7 @@ LONG_LENGTH = {"OB", "SQ", "UT"}
 
 
 def encode(**attributes: Any) -> bytes:
-    """Bytes stand as they are. A sequence is a list of encoded items, and PixelData one of coded frames."""
+    """Bytes stand as they are. A sequence lists items, encoded or as dictionaries, and PixelData frames."""
     return b"".join(_element(keyword, attributes[keyword]) for keyword in sorted(attributes, key=_heading))
 
 
@@ -48,7 +48,10 @@ def _element(keyword: str, value: Any) -> bytes:
     if keyword == "PixelData":
         fragments = [_even(frame, b"\0") for frame in value]
         return start + struct.pack("<I", UNDEFINED_LENGTH) + _items([b"", *fragments]) + SEQUENCE_END
-    content = _items(value) if vr == "SQ" else _even(_value(vr, value), b"\0" if vr == "UI" else b" ")
+    if vr == "SQ":
+        content = _items([encode(**item) if isinstance(item, dict) else item for item in value])
+    else:
+        content = _even(_value(vr, value), b"\0" if vr == "UI" else b" ")
     return start + struct.pack("<I" if vr in LONG_LENGTH else "<H", len(content)) + content
 
 

@@ -37,12 +37,19 @@ def segmentations(filing: Filing) -> Iterator[ResultFile]:
 
 def _segmentation(filing: Filing, frames: list[tuple[Still, Region]]) -> ResultFile:
     (still, region), last = frames[0], frames[-1][0]
-    source, segment, organization = still.header, codes.SEGMENTS[region.kind], filing.uid("dimensions")
+    source = still.header
+    segment = codes.SEGMENTS[region.kind]
+    content_sha256 = filing.content_sha256(
+        [text(source, keyword) for keyword in ("SeriesInstanceUID", "SOPInstanceUID", "Rows", "Columns")],
+        [(each.position, each.frame, outline.model_dump_json()) for each, outline in frames],
+    )
+    organization = filing.uid("dimensions", content_sha256=content_sha256)
     images = f"image {still.position}" if last is still else f"images {still.position} to {last.position}"
     return filing.file(
         "SEG",
         f"{'outline' if segment.is_lesion else 'evidence'}, {images},",
         still,
+        content_sha256,
         SeriesNumber=SERIES_NUMBER + still.position,
         ImageType=["DERIVED", "PRIMARY"],
         ContentLabel=region.kind.upper(),

@@ -1,9 +1,12 @@
 """The Celery worker that `serve` starts and watches when there is no broker to share."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.studies import jobs
@@ -11,6 +14,13 @@ from dicom_node.periodic import PausedError
 from dicom_node.settings import Settings
 
 DRAIN_SECONDS = 10
+SILENCE_SECONDS = 20
+"""The worker writes a byte each second. A frozen one may hold the ledger's lock, so it is killed."""
+STABLE_SECONDS = 60
+MOST_RESTARTS = 5
+"""With more in a row, none of which ran stably, the node counts as unhealthy."""
+
+log = logging.getLogger(__name__)
 
 
 class EmbeddedWorker:
@@ -30,29 +40,56 @@ class EmbeddedWorker:
             if value
         }
         self.process: subprocess.Popen[bytes] | None = None
+        self.started_at = self.heard_at = 0.0
+        self.restarts = 0
 
     def keep_running(self) -> None:
+        """Start the worker, and replace it if it has died or frozen."""
+        if self.process and (fault := self._fault(self.process)):
+            log.warning("The worker %s, and is replaced.", fault)
+            self.stop(seconds=0)
+            self.restarts += 1
         if self.process is None:
-            with self.ledger.write() as session:
-                jobs.end_leases(session)
-            # In its own session, so that Ctrl-C reaches only the node. It exits when its input closes.
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "workers.embedded"],
-                env=self.environment,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        elif (status := self.process.poll()) is not None:
-            self.stop()
-            raise PausedError(f"The worker stopped with status {status}.")
+            self._start()
+        elif time.monotonic() - self.started_at > STABLE_SECONDS:
+            self.restarts = 0
+        if self.restarts > MOST_RESTARTS:
+            raise PausedError("The worker keeps stopping. The log says why.")
 
-    def stop(self) -> None:
-        process, self.process = self.process, None
-        if process:
-            with process:
-                process.terminate()
-                try:
-                    process.wait(DRAIN_SECONDS)
-                except subprocess.TimeoutExpired:
-                    process.kill()
+    def stop(self, seconds: float = DRAIN_SECONDS) -> None:
+        if process := self.process:
+            self.process = None
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(seconds)
+            process.kill()
+            with suppress(subprocess.TimeoutExpired):  # One that waits for a dead disk may never end.
+                process.wait(2)
+            for pipe in filter(None, [process.stdin, process.stdout]):
+                pipe.close()
+
+    def _start(self) -> None:
+        with self.ledger.write() as session:
+            jobs.end_leases(session)
+        # In its own session, so that Ctrl-C reaches only the node. It exits when its input closes.
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "workers.embedded"],
+            env=self.environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        if self.process.stdout:
+            os.set_blocking(self.process.stdout.fileno(), False)
+        self.started_at = self.heard_at = time.monotonic()
+
+    def _fault(self, process: subprocess.Popen[bytes]) -> str | None:
+        if (status := process.poll()) is not None:
+            return f"stopped with status {status}"
+        if process.stdout and process.stdout.read():
+            self.heard_at = time.monotonic()
+        return (
+            f"gave no sign of life for {SILENCE_SECONDS} s"
+            if time.monotonic() - self.heard_at > SILENCE_SECONDS
+            else None
+        )

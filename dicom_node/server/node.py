@@ -5,105 +5,130 @@ import logging
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
 from sqlalchemy.exc import SQLAlchemyError
 
 from dicom_node import __version__
 from dicom_node.errors import UserError
-from dicom_node.ledger import audit
+from dicom_node.ledger import audit, node_status
 from dicom_node.ledger.audit.checkpoints import Checkpoints
-from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.database import Ledger, sole_node
+from dicom_node.ledger.node_status import BugRecorder
 from dicom_node.ledger.registry import bundle_store
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import outbox, retention
+from dicom_node.ledger.studies import origins, retention
+from dicom_node.network.clients.connect import client_for
 from dicom_node.network.delivery import DeliveryTask
 from dicom_node.network.ingest import Ingest
+from dicom_node.network.reconciliation import reconcile_waiting
 from dicom_node.network.scp.server import Receiver
 from dicom_node.network.syslog import Forwarder
 from dicom_node.periodic import PeriodicTask
 from dicom_node.server import scheduler
 from dicom_node.server.embedded_worker import EmbeddedWorker
+from dicom_node.server.health import Health
 from dicom_node.settings import Settings
 from models.card import BundleError, Card, check_installed, copy_backbones
+
+PEER_PATIENCE_SECONDS = 180
+"""Longer than the timeout of any request to a peer."""
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
+    """Run a node for as long as the block lasts."""
     with ExitStack() as stack:
         # Both ports first: if another node has them, its files must be left alone.
         _listen(settings.host, settings.port, "--port").close()
         http_socket = stack.enter_context(_listen(settings.http_host, settings.http_port, "--http-port"))
+        stack.enter_context(sole_node(settings.data_dir))
 
-        settings.data_dir.mkdir(0o700, parents=True, exist_ok=True)
-        ledger, spool, checkpoints = (
-            Ledger(settings, create=True),
-            Spool(settings.spool),
-            Checkpoints(settings),
-        )
+        ledger = Ledger(settings, create=True)
+        spool = ledger.open_spool()
+        checkpoints = Checkpoints(settings)
         checkpoints.create_key()
-        with ledger.write() as session:
-            audit.record(session, "node.started", version=__version__, audit_key=checkpoints.public_key)
-            outbox.redirect_orphans(session, settings.destinations)
-            bundles = [(each.card, each.status) for each in bundle_store.start_node(session, settings)]
-        checkpoints.write(ledger)
+        bundles = _record_start(ledger, checkpoints)
         stack.callback(_record_stop, ledger, checkpoints)
+        health = Health(ledger, spool, stack.enter_context(closing(BugRecorder())))
 
-        receiver = Receiver(Ingest(settings, ledger, spool))
+        ingest = Ingest(settings, ledger, spool)
+        receiver = Receiver(ingest)
         receiver.start()
 
-        duties = _duties(settings, ledger, spool, checkpoints, stopping)
+        tasks = [*health.checks, *_tasks(settings, ledger, spool, checkpoints, stopping)]
         if not settings.broker_url:
             worker = EmbeddedWorker(settings, ledger)
-            duties.append(PeriodicTask("Analysis", worker.keep_running, every=0.2))
+            tasks.append(PeriodicTask("Analysis", worker.keep_running, every=0.2))
             stack.callback(worker.stop)
-        for duty in duties:
-            stack.enter_context(duty.running(stopping))
+        health.tasks = tasks
+        for task in tasks:
+            stack.enter_context(task.running(stopping))
         stack.callback(receiver.stop)
 
         # Only now, so that DICOM does not wait for the web framework to load.
         from dicom_node.console.server import serving
 
-        stack.enter_context(serving(settings, ledger, spool, http_socket))
+        stack.enter_context(serving(ingest, http_socket, health.problems))
         _announce(settings, bundles)
         yield
     log.info("Stopped")
 
 
-def _duties(
+def _tasks(
     settings: Settings, ledger: Ledger, spool: Spool, checkpoints: Checkpoints, stopping: threading.Event
 ) -> list[PeriodicTask]:
     look = threading.Event()
-    closing = PeriodicTask("Closing studies", partial(scheduler.advance_studies, ledger, settings, look.set))
-    waking = PeriodicTask("Waking workers", scheduler.Waker(ledger, settings))
-    couriers = {
-        each.ae_title: PeriodicTask(
-            f"Delivery to {each.ae_title}", DeliveryTask(settings, ledger, checkpoints, each, stopping)
+    closer = PeriodicTask("Closing studies", partial(scheduler.advance_studies, ledger, settings, look.set))
+    waker = PeriodicTask("Waking workers", scheduler.Waker(ledger, settings))
+    clients = {destination: client_for(settings, destination) for destination in settings.destinations}
+    deliveries = {
+        destination.ae_title: PeriodicTask(
+            f"Delivery to {destination.ae_title}",
+            DeliveryTask(client, ledger, spool, checkpoints, stopping),
+            patience=PEER_PATIENCE_SECONDS,
         )
-        for each in settings.destinations
+        for destination, client in clients.items()
     }
-    duties = [
-        closing,
-        waking,
-        *couriers.values(),
+    watcher = scheduler.LedgerWatcher(ledger, closer, waker, deliveries)
+    tasks = [
+        closer,
+        waker,
+        *deliveries.values(),
+        PeriodicTask("Watching the ledger", watcher, every=0.05, wake_up=look),
+        PeriodicTask("Following the clock", partial(scheduler.correct_due_times, ledger, settings), every=3),
         PeriodicTask(
-            "Watching the ledger",
-            scheduler.Lookout(ledger, closing, waking, couriers),
-            every=0.05,
-            wake_up=look,
+            "Following the destinations", partial(scheduler.follow_destinations, ledger, settings), every=10
+        ),
+        PeriodicTask(
+            "Sending after the restore",
+            partial(reconcile_waiting, ledger, clients),
+            patience=PEER_PATIENCE_SECONDS,
         ),
         PeriodicTask("Signing the audit log", partial(checkpoints.write, ledger), every=10),
-        PeriodicTask(
-            "The purge", partial(retention.purge, ledger, spool, settings.purge_after_days), every=5
-        ),
-        PeriodicTask("Tidying the spool", partial(retention.tidy, ledger, spool), every=600),
+        PeriodicTask("The purge", partial(retention.purge, ledger, spool, settings), every=2),
+        PeriodicTask("Tidying the spool", retention.Tidier(ledger, spool), every=60),
     ]
     if settings.syslog:
-        duties.append(PeriodicTask("Forwarding the audit log", Forwarder(settings, settings.syslog, ledger)))
-    return duties
+        tasks.append(PeriodicTask("Forwarding the audit log", Forwarder(settings, settings.syslog, ledger)))
+    return tasks
+
+
+def _record_start(ledger: Ledger, checkpoints: Checkpoints) -> list[tuple[Card, str]]:
+    """Enter this node's settings in the ledger. Returns the active bundles, each with its status."""
+    settings = ledger.settings
+    with ledger.write() as session:
+        audit.record(session, "node.started", version=__version__, audit_key=checkpoints.public_key)
+        node_status.forget_bug(session)
+        for destination in settings.destinations:
+            if destination.former_ae_title:
+                origins.take_over(session, destination)
+        bundles = [(each.card, each.status) for each in bundle_store.start_node(session, settings)]
+    checkpoints.write(ledger)
+    return bundles
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:
@@ -132,6 +157,12 @@ def _announce(settings: Settings, bundles: list[tuple[Card, str]]) -> None:
             log.warning("%s Until then, its images are reported as not assessed.", error.message)
     if not settings.senders and not settings.destinations:
         log.warning("No peer is configured, so every caller is refused. Name one with --destination.")
+    for sender in settings.senders:
+        if settings.destinations and not origins.destinations_for(sender.ae_title, settings.destinations):
+            log.warning(
+                "No destination gets the results of studies from %s. Add it to one's origins.",
+                sender.ae_title,
+            )
     for destination in settings.destinations:
         if destination.allow_research:
             log.info("Results go to %s", destination)

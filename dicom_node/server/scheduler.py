@@ -12,7 +12,7 @@ from sqlalchemy import DateTime, Select, bindparam, func, select
 from dicom_node.ledger import broker
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.registry import shadow
-from dicom_node.ledger.studies import jobs, lifecycle, outbox
+from dicom_node.ledger.studies import dispatch, jobs, outbox, quiet_period
 from dicom_node.ledger.tables import Delivery, Job, State, Study, now
 from dicom_node.periodic import PausedError, PeriodicTask
 from dicom_node.settings import Settings
@@ -22,18 +22,18 @@ REMINDER_SECONDS = 2
 MAX_WAKE_UPS = 64
 
 
-class Lookout:
-    """Asks the ledger in one cheap query what has fallen due, and rings for the duty in charge."""
+class LedgerWatcher:
+    """Asks the ledger in one cheap query what has fallen due, and wakes the task in charge."""
 
     def __init__(
         self,
         ledger: Ledger,
         closing: PeriodicTask,
         waking: PeriodicTask,
-        couriers: Mapping[str, PeriodicTask],
+        deliveries: Mapping[str, PeriodicTask],
     ) -> None:
         moment = bindparam("now", type_=DateTime)
-        # Each sign changes when more falls due. Whatever they miss, a duty finds within its own period.
+        # Each sign changes when more falls due. Whatever they miss, a task finds within its own period.
         signs: list[tuple[PeriodicTask, Select[Any]]] = [
             (
                 closing,
@@ -46,32 +46,48 @@ class Lookout:
         for pipeline in PIPELINES:
             live = select(func.max(Job.due_at)).filter_by(pipeline=pipeline, bulk=False)
             signs.append((waking, live.where(Job.due_at <= moment)))
-        for ae_title, courier in couriers.items():
+        for ae_title, delivery in deliveries.items():
             owed = select(func.max(Delivery.due_at)).filter_by(destination=ae_title, state="pending")
-            signs.append((courier, owed.where(Delivery.due_at <= moment)))
-        self.ledger, self.duties = ledger, [duty for duty, _ in signs]
+            signs.append((delivery, owed.where(Delivery.due_at <= moment)))
+        self.ledger, self.tasks = ledger, [task for task, _ in signs]
         self.query = select(*(sign.scalar_subquery() for _, sign in signs))
         self.seen: Sequence[object] = [None] * len(signs)
 
     def __call__(self) -> None:
         with self.ledger.engine.connect() as connection:
             signs = connection.execute(self.query, {"now": now()}).one()
-        for duty, sign, before in zip(self.duties, signs, self.seen, strict=True):
+        for task, sign, before in zip(self.tasks, signs, self.seen, strict=True):
             if sign and sign != before:
-                duty.wake_up.set()
+                task.wake_up.set()
         self.seen = signs
 
 
 def advance_studies(ledger: Ledger, settings: Settings, advanced: Callable[[], None]) -> None:
+    """Close the studies that have fallen quiet, and queue the results of those that are reported."""
     with ledger.read() as session:
-        if not lifecycle.quiet(session) and not outbox.reported(session):
+        if not quiet_period.quiet_studies(session) and not dispatch.reported(session):
             return
     with ledger.write() as session:
-        for study in lifecycle.quiet(session):
-            lifecycle.close(session, study, settings.quiet_period)
-        for study in outbox.reported(session):
-            outbox.dispatch(session, study, settings.destinations)
+        for study in quiet_period.quiet_studies(session):
+            quiet_period.close(session, study, settings.quiet_period)
+        for study in dispatch.reported(session):
+            dispatch.dispatch(session, study, settings.destinations)
     advanced()
+
+
+def correct_due_times(ledger: Ledger, settings: Settings) -> None:
+    """Bring forward whatever waits longer than it ever should, since the clock has jumped."""
+    with ledger.write() as session:
+        quiet_period.shorten_impossible_waits(session, settings.quiet_period)
+        jobs.shorten_impossible_waits(session)
+        for destination in settings.destinations:
+            outbox.shorten_impossible_waits(session, destination)
+        shadow.shorten_impossible_waits(session)
+
+
+def follow_destinations(ledger: Ledger, settings: Settings) -> None:
+    with ledger.write() as session:
+        dispatch.follow_settings(session, settings.destinations)
 
 
 class Waker:

@@ -20,7 +20,7 @@ class Rule(Table):
     """Applies to an image if each attribute in `when` contains one of its words."""
 
     when: dict[str, Words] = Field(min_length=1)
-    pipeline: Literal[PipelineName, "hold"]
+    pipeline: Literal[PipelineName, "hold", "ignore"]
 
     @field_validator("when", mode="before")
     @classmethod
@@ -60,6 +60,7 @@ class Settings(BaseSettings):
     data_dir: Path = Path("scopenode-data")
     spool_dir: Path | None = None
     purge_after_days: float = Field(30, ge=0, le=36500)
+    expire_after_days: float = Field(90, ge=0, le=36500)
     audit_checkpoints: Path | None = None
     audit_key: Path | None = None
     syslog: Syslog | None = None
@@ -69,7 +70,8 @@ class Settings(BaseSettings):
     @field_validator("destinations")
     @classmethod
     def _distinct(cls, destinations: tuple[Destination, ...]) -> tuple[Destination, ...]:
-        if len({destination.ae_title for destination in destinations}) < len(destinations):
+        titles = [title for each in destinations for title in (each.ae_title, each.former_ae_title) if title]
+        if len(set(titles)) < len(titles):
             raise ValueError("two destinations share an AE title")
         return destinations
 
@@ -112,6 +114,10 @@ class Settings(BaseSettings):
     @property
     def spool(self) -> Path:
         return self.spool_dir or self.data_dir / "spool"
+
+    @property
+    def checkpoints_file(self) -> Path:
+        return self.audit_checkpoints or self.data_dir / "audit-checkpoints.txt"
 
     def bundle_folder(self, pipeline: PipelineName) -> Path:
         return self.bundles.get(pipeline) or reference_folder(pipeline)

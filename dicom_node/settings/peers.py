@@ -4,7 +4,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    model_validator,
+)
 
 
 def _ae_title(title: str) -> str:
@@ -55,6 +63,10 @@ class Destination(Peer):
     token: str = Field("", pattern=r"^[!-~]*$", repr=False)
     allow_research: bool = False
     results: tuple[ResultKind, ...] = ("SR", "SEG", "overlay")
+    origins: tuple[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)], ...] = ()
+    """It also gets the results of studies from these AE titles and accounts."""
+    former_ae_title: AeTitle | None = None
+    """It takes over what the node owes to this title."""
     commitment: bool = False
     iocm: bool = False
     retrieve: Literal["get", "move"] = "get"

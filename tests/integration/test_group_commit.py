@@ -7,7 +7,6 @@ from sqlalchemy.exc import OperationalError
 
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
-from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies.intake import Origin
 from dicom_node.ledger.tables import Image, Study
 from dicom_node.network.ingest import OUT_OF_RESOURCES, IncomingObject, Ingest
@@ -20,7 +19,7 @@ from tests.support.studies import encoded, study
 def ingest(request, tmp_path):
     url = request.getfixturevalue("postgresql_url") if request.param == "postgresql" else None
     settings = Settings(data_dir=tmp_path, database_url=url)
-    yield Ingest(settings, ledger := Ledger(settings, create=True), Spool(settings.spool))
+    yield Ingest(settings, ledger := Ledger(settings, create=True), ledger.open_spool())
     ledger.engine.dispose()
 
 
@@ -38,7 +37,7 @@ def together(ingest, function, inputs):
 def arrive(ingest, content):
     arrival = IncomingObject(ingest)
     arrival.write(content)
-    return arrival.finish(Origin("test")).status
+    return arrival.finish(Origin("TEST", "test")).status
 
 
 def test_images_that_come_together_share_one_commit_and_see_each_other(ingest):
@@ -46,14 +45,21 @@ def test_images_that_come_together_share_one_commit_and_see_each_other(ingest):
     stranger.PatientID, commits = "SOMEONE-ELSE", []
     event.listen(ingest.ledger.engine, "commit", commits.append)
 
-    contents = list(map(encoded, [first, second, second, stranger]))
+    contents = list(map(encoded, [first, second, stranger]))
     answers = together(ingest, lambda content: arrive(ingest, content), contents)
 
-    assert ([each.result() for each in answers], len(commits)) == ([0] * 4, 1)
+    assert ([each.result() for each in answers], len(commits)) == ([0] * 3, 1)
     with ingest.ledger.read() as session:
         assert session.scalar(select(func.count(Image.id))) == 3
         assert "two patients" in session.scalars(select(Study)).one().reason
-        assert audit.verify(session, {}) == 6
+        assert audit.verify(session, {}) == 5
+
+
+def test_an_image_that_comes_twice_at_once_is_stored_once(ingest):
+    content = encoded(study()[0])
+    answers = together(ingest, lambda each: arrive(ingest, each), [content, content])
+    assert [each.result() for each in answers] == [0, 0]
+    assert len(list((ingest.spool.root / "images").iterdir())) == 1
 
 
 def test_work_that_fails_takes_no_other_with_it(ingest):

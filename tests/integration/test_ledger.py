@@ -10,9 +10,11 @@ from alembic.migration import MigrationContext
 from sqlalchemy import select, text
 from sqlalchemy.exc import DBAPIError
 
+from dicom_node.imaging.identity import Identity
 from dicom_node.ledger import audit
 from dicom_node.ledger.audit.checkpoints import Checkpoints
 from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.studies import identity
 from dicom_node.ledger.tables import AuditEvent, Base, Study, now
 from dicom_node.settings import Settings
 
@@ -112,8 +114,10 @@ def test_checkpoints_cannot_be_forged_or_done_away_with(ledger, scopenode, tmp_p
 
 def test_the_log_is_searched_and_exported(ledger, scopenode, tmp_path):
     with ledger.write() as session:
-        identity = {"patient_name": "", "accession_number": "A1", "route": "uc", "route_reason": ""}
-        session.add(Study(study_uid="1.2.4", patient_id="P7", state="kept", closes_at=now(), **identity))
+        named = {"patient_id": "P7", "patient_name": "", "accession_number": "A1"}
+        study = Study(study_uid="1.2.4", route="uc", route_reason="", closes_at=now(), **named)
+        session.add(study)
+        identity.register(session, study, Identity("P7", accession_number="A1"), bytes)
         audit.record(session, "association.refused", actor="=cmd|A1@10.0.0.50")
         audit.record(session, "image.stored", "1.2.4", "PACS@10.0.0.5")
         audit.record(session, "delivery.stored", "1.2.3", destination="PACS@10.0.0.5:104")

@@ -16,7 +16,6 @@ from sqlalchemy import select
 
 from dicom_node.imaging.headers import dataset
 from dicom_node.ledger.database import Ledger
-from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.tables import AuditEvent, Image
 from dicom_node.network import commitment
 from dicom_node.network.clients.association import application_entity
@@ -35,7 +34,8 @@ COMMAND, LAST = 1, 2
 def node(tmp_path_factory):
     senders = [{"ae_title": "PACS", "host": "127.0.0.1"}]
     options = Settings(data_dir=tmp_path_factory.mktemp("node"), port=free_port(), senders=senders)
-    running = server.Receiver(Ingest(options, Ledger(options, create=True), Spool(options.spool)))
+    ledger = Ledger(options, create=True)
+    running = server.Receiver(Ingest(options, ledger, ledger.open_spool()))
     running.start()
     yield running
     running.stop()

@@ -14,8 +14,8 @@ from dicom_node.console.address import console_url, login_link
 from dicom_node.console.server import serving
 from dicom_node.ledger import accounts
 from dicom_node.ledger.database import Ledger
-from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.tables import AuditEvent
+from dicom_node.network.ingest import Ingest
 from dicom_node.settings import Settings
 from tests.support.programs import program
 from tests.support.studies import study, uncompressed
@@ -58,7 +58,9 @@ class Console(ExitStack):
             Ledger(self.settings, create=True),
         )
         self.callback(self.ledger.engine.dispose)
-        self.enter_context(serving(self.settings, self.ledger, Spool(self.settings.spool), listener))
+        self.problems = []
+        ingest = Ingest(self.settings, self.ledger, self.ledger.open_spool())
+        self.enter_context(serving(ingest, listener, self.problems.copy))
 
     def client(self, verify=False, **headers):
         return self.enter_context(

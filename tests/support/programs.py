@@ -65,6 +65,21 @@ def children(pid):
     return [int(child) for path in tasks.glob("*/children") for child in path.read_text().split()]
 
 
+def embedded_worker(node_pid):
+    """The worker's process ID, or None while it is being replaced."""
+    with suppress(OSError):
+        for pid in children(node_pid):
+            if "workers.embedded" in Path(f"/proc/{pid}/cmdline").read_text():
+                return pid
+    return None
+
+
+def faulty_worker(hang_flag):
+    """The variables with which a worker hangs and crashes as `faulty_worker/sitecustomize.py` says."""
+    folders = [str(Path(__file__).parent / "faulty_worker"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(folders), "HANG_FLAG": str(hang_flag)}
+
+
 def memory_kib(pid, measure="VmHWM"):
     """The peak, or with VmRSS what is resident now."""
     return int(re.search(rf"{measure}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1])

@@ -8,8 +8,10 @@ from sqlalchemy import select
 from dicom_node.imaging.headers import Header
 from dicom_node.imaging.routing import Route
 from dicom_node.ledger.review import reviews
-from dicom_node.ledger.studies import findings, intake, lifecycle
+from dicom_node.ledger.studies import findings, quiet_period
+from dicom_node.ledger.studies.intake import IncomingImage, Origin
 from dicom_node.ledger.tables import AuditEvent, Study
+from dicom_node.network.ingest import Ingest
 from dicom_node.settings import Settings
 from models.card import CARD_FILE, reference_folder
 from tests.support.studies import encoded
@@ -24,6 +26,21 @@ def variant(folder, name="uc-site", version="1", outputs=("UC probability",), **
     card["training_data"] |= {"real_images": 0} | training_data
     (folder / CARD_FILE).write_text(json.dumps(card))
     return folder
+
+
+def receive(worker, images, pipeline="uc", close=True, bulk=False):
+    """Enter images for a pipeline whatever their headers say, and let the quiet period pass."""
+    ingest = Ingest(worker.settings.model_copy(update={"quiet_period": 0}), worker.ledger, worker.spool)
+    for image in images:
+        file = worker.spool.store("images/", encoded(image))
+        origin = Origin("TEST", "test", bulk=bulk)
+        is_needed = ingest.admit(
+            IncomingImage(Header.of(image, file.sha256), Route(pipeline, "by test"), file, origin)
+        )
+        (worker.spool.unmark if is_needed else worker.spool.discard)(file.path)
+    with worker.ledger.write() as session:
+        for quiet in quiet_period.quiet_studies(session) if close else []:
+            quiet_period.close(session, quiet)
 
 
 class Site:
@@ -46,15 +63,7 @@ class Site:
         return outcome.output
 
     def receive(self, images, pipeline="uc", close=True):
-        spool = self.worker.spool
-        with self.ledger.write() as session:
-            for image in images:
-                file = spool.store("images/", encoded(image))
-                header = Header.of(image, file.sha256)
-                intake.admit(session, header, Route(pipeline, "by test"), file, 0, intake.Origin("test"))
-                spool.entered(file.path)
-            for quiet in lifecycle.quiet(session) if close else []:
-                lifecycle.close(session, quiet)
+        receive(self.worker, images, pipeline, close)
 
     def report(self, images, pipeline="uc"):
         self.receive(images, pipeline)

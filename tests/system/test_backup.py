@@ -2,18 +2,14 @@
 
 import shutil
 from contextlib import ExitStack
-from datetime import timedelta
 
 import pytest
 from click.testing import CliRunner
-from sqlalchemy import create_engine, update
+from sqlalchemy import create_engine
 
 from dicom_node.cli import main
-from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import retention
-from dicom_node.ledger.tables import Study, now
 from tests.support import servers
-from tests.support.programs import free_port
+from tests.support.programs import free_port, wait_for
 from tests.support.studies import cited, of_kind, send, study
 
 
@@ -44,9 +40,7 @@ def test_a_restored_node_finishes_the_work_of_a_lost_one(tmp_path, database):
             assert send(lost.port, purged) == [0]
             assert command(*write, env=lost_env).exit_code == 0
             [purged_copy] = kept.glob("spool/images/*")
-            with lost.ledger.write() as session:
-                session.execute(update(Study).values(delivered_at=now() - timedelta(days=99)))
-            retention.purge(lost.ledger, Spool(lost.data_dir / "spool"), after_days=30)
+            assert lost.command("discard", 1, "--yes").returncode == 0
             assert send(lost.port, images) == [0, 0]
             assert command(*write, env=lost_env).exit_code == 0
             assert not purged_copy.exists()
@@ -68,6 +62,10 @@ def test_a_restored_node_finishes_the_work_of_a_lost_one(tmp_path, database):
             servers.storescp(tmp_path / "pacs", port) as stored,
             servers.node(tmp_path, *flags, env=new_env) as node,
         ):
+            wait_for(lambda: "backup reconcile" in (node.study(images[0].StudyInstanceUID).reason or ""))
+            assert "refuses C-FIND" in node.command("backup", "reconcile", *flags[:2]).stderr
+            assert stored() == []
+            assert node.command("backup", "resume", "--yes").returncode == 0
             node.wait_for_state(images[0].StudyInstanceUID, "delivered")
             [report] = of_kind(stored(), "SR")
             assert cited(report) == {image.SOPInstanceUID for image in images}

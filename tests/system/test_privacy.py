@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 from sqlalchemy import update
 
-from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import retention
 from dicom_node.ledger.tables import Study
+from dicom_node.settings import Settings
 from tests.support import servers
 from tests.support.clips import as_clip
 from tests.support.programs import BIN, background, free_port, program
@@ -85,20 +85,21 @@ def test_nothing_names_a_patient_and_only_configured_peers_are_reached(site):
 
 
 def test_only_delivered_studies_are_purged_and_sending_one_again_restores_it(site):
-    node, spool = site.node, Spool(site.node.data_dir / "spool")
+    node = site.node
+    spool = node.ledger.open_spool()
     *early, late = study(positives=[True, False, True])
     uid, spared = delivered(site, early), delivered(site, study())
     send(node.port, held := study(BodyPartExamined="STOMACH"))
     with node.ledger.write() as session:
         session.execute(update(Study).filter_by(study_uid=spared).values(for_training=True))
-    retention.purge(node.ledger, spool, after_days=1)
+    retention.purge(node.ledger, spool, Settings(purge_after_days=1))
     assert "study.purged" not in node.actions(uid)
 
-    retention.purge(node.ledger, spool, after_days=0)
+    retention.purge(node.ledger, spool, Settings(purge_after_days=0))
 
     left = b"".join(path.read_bytes() for path in (spool.root / "images").iterdir())
     assert [each.encode() in left for each in (uid, spared, held[0].StudyInstanceUID)] == [False, True, True]
-    assert [path.name.split("-")[2] for path in spool.root.glob(f"results/{node.study(uid).id}-*")] == ["sr"]
+    assert not list(spool.root.glob(f"results/{node.study(uid).id}-*"))
     assert "were purged" in node.command("retry", uid).stderr
     send(node.port, [late])
     assert "Send the whole study again" in node.wait_for_state(uid, "held").reason
@@ -110,16 +111,16 @@ def test_only_delivered_studies_are_purged_and_sending_one_again_restores_it(sit
 
 
 def test_files_that_a_crash_kept_from_the_ledger_are_removed_and_no_others(site):
-    spool = Spool(site.node.data_dir / "spool")
+    spool = site.node.ledger.open_spool()
     delivered(site, study())
     known = set((spool.root / "images").iterdir())
     for path in known:
         spool.mark(f"images/{path.name}")
     orphan = spool.root / spool.store("images/", b"never entered").path
 
-    retention.tidy(site.node.ledger, spool)
+    retention.Tidier(site.node.ledger, spool)()
     assert orphan.exists()
-    retention.tidy(site.node.ledger, spool, seconds=0)
+    retention.Tidier(site.node.ledger, spool, patience=0)()
 
     assert set((spool.root / "images").iterdir()) == known
     assert not list((spool.root / "incoming").iterdir())

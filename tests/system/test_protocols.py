@@ -17,6 +17,9 @@ from sqlalchemy import select
 
 from dicom_node.ledger.tables import AuditEvent
 from dicom_node.network import tls
+from dicom_node.network.clients.connect import client_for
+from dicom_node.network.reconciliation import stored_study
+from dicom_node.settings import Settings
 from dicom_node.settings.peers import Tls
 from tests.support import servers
 from tests.support.certificates import authority, certificate
@@ -58,15 +61,12 @@ def site(tmp_path_factory):
         secure = stack.enter_context(servers.storescp(folder / "secure", secure_port, *with_tls))
         syslog = stack.enter_context(repository(theirs, messages))
         stack.callback(syslog.shutdown)
-        here = {"host": "127.0.0.1", "allow_research": True}
+        everything = {"allow_research": True, "origins": ["PACS", "ORTHANC", "SECURE", "WEB", "archive"]}
+        here = {"host": "127.0.0.1"} | everything
         destinations = [
             here | {"ae_title": "ORTHANC", "port": pacs.port, "commitment": True},
             here | {"ae_title": "SECURE", "port": secure_port, "tls": True, "results": ["sr"], "iocm": True},
-            {
-                "ae_title": "WEB",
-                "url": f"http://127.0.0.1:{web.http_port}/dicom-web/",
-                "allow_research": True,
-            },
+            everything | {"ae_title": "WEB", "url": f"http://127.0.0.1:{web.http_port}/dicom-web/"},
         ]
         settings = {
             "DESTINATIONS": destinations,
@@ -241,10 +241,14 @@ def test_pull_fetches_studies_by_accession_number_and_by_date(site, command, pro
     assert (one.exit_code, both.exit_code) == (1, 0), both.output
     assert "NONE: not found" in one.stderr
     assert f"{first[0].AccessionNumber}: already here" in both.stdout
-    for images in first, second:
-        pulled = site.node.wait_for_state(images[0].StudyInstanceUID, "delivered")
+    for images, state in (first, "delivered"), (second, "kept"):
+        pulled = site.node.wait_for_state(images[0].StudyInstanceUID, state)
         assert (pulled.bulk, pulled.for_training) == (True, True)
         assert site.node.actions(pulled.study_uid).count("image.stored") == len(images)
+    assert "pulled for training" in pulled.reason
+    assert "delivery.queued" not in site.node.actions(pulled.study_uid)
+    command("pull", "--accession", second[0].AccessionNumber)
+    site.node.wait_for_state(pulled.study_uid, "delivered")
     assert site.node.study(later[0].StudyInstanceUID) is site.node.study(other[0].StudyInstanceUID) is None
 
 
@@ -266,6 +270,7 @@ def test_after_a_patient_correction_results_are_withdrawn_and_made_anew(site, co
     send(site.port, images := study(PatientID="WRONG"))
     uid = site.node.wait_for_state(images[0].StudyInstanceUID, "delivered").study_uid
     wrong = {each.SOPInstanceUID for each in stored_in(site, uid)[0]}
+    wrong_in_secure = {each.SOPInstanceUID for each in stored_in(site, uid)[1]}
     for image in images:
         image.PatientID = "RIGHT"
     send(site.port, images)
@@ -278,7 +283,7 @@ def test_after_a_patient_correction_results_are_withdrawn_and_made_anew(site, co
         [each for each in held if each.SOPInstanceUID not in wrong] for held in stored_in(site, uid)
     )
     [note], [notice], [page] = secure, of_kind(pacs, "SR"), of_kind(pacs, "OT")
-    assert (note.ConceptNameCodeSequence[0].CodeValue, cited(note)) == ("113037", wrong)
+    assert (note.ConceptNameCodeSequence[0].CodeValue, cited(note)) == ("113037", wrong_in_secure)
     assert "WITHDRAWN: Filed under another patient" in report_text(notice)
     assert cited(notice) < wrong
     assert {each.PatientID for each in (note, notice, page)} == {"WRONG"}
@@ -296,7 +301,7 @@ def test_superseded_results_are_rejected_where_the_pacs_understands_that(site, c
     early, late = study()
     send(site.port, [early])
     uid = site.node.wait_for_state(early.StudyInstanceUID, "delivered").study_uid
-    first = {each.SOPInstanceUID for each in stored_in(site, uid)[0]}
+    first = {each.SOPInstanceUID for each in stored_in(site, uid)[1]}
     assert "no superseded report" in command("retract", uid, "--superseded", "--reason", "Outdated").stderr
     send(site.port, [late])
     site.node.wait_for_state(uid, "delivered")
@@ -307,6 +312,26 @@ def test_superseded_results_are_rejected_where_the_pacs_understands_that(site, c
     pacs, secure, _ = stored_in(site, uid)
     [note] = of_kind(secure, "KO")
     assert (cited(note), of_kind(pacs, "KO"), len(of_kind(pacs, "SR"))) == (first, [], 2)
+
+
+@pytest.mark.parametrize("title", ["ORTHANC", "WEB"])
+def test_a_pacs_lists_our_results_for_reconciling(site, title):
+    images = study("colposcopy", PatientID="LISTED")
+    send(site.port, images)
+    uid = site.node.wait_for_state(images[0].StudyInstanceUID, "delivered").study_uid
+    pacs = site.pacs if title == "ORTHANC" else site.web
+    pacs.upload(images)
+    settings = Settings(destinations=[each for each in site.destinations if each["ae_title"] == title])
+    client = client_for(settings, settings.destinations[0])
+
+    stored = stored_study(client, uid)
+
+    results = [each for each in stored_in(site, uid)[0] if each.Manufacturer == "ScopeNode"]
+    assert stored.patient_ids == {"LISTED"}
+    assert {
+        (each.version, each.series_uid, each.sop_class_uid, each.sop_instance_uid) for each in stored.results
+    } == {(1, each.SeriesInstanceUID, each.SOPClassUID, each.SOPInstanceUID) for each in results}
+    assert stored_study(client, "1.2.3").patient_ids == set()
 
 
 def test_every_audit_row_reaches_the_repository_as_a_dicom_audit_message(site):

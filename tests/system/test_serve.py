@@ -28,7 +28,7 @@ from dicom_node.network import commitment
 from dicom_node.network.clients.association import application_entity
 from tests.support import servers
 from tests.support.clips import as_clip
-from tests.support.programs import BIN, children, free_port, memory_kib, program, run, wait_for
+from tests.support.programs import BIN, embedded_worker, free_port, memory_kib, program, run, wait_for
 from tests.support.studies import (
     associate,
     cited,
@@ -61,7 +61,7 @@ def echo(node, calling, called):
 
 
 def worker_of(node):
-    return next(iter(children(node.process.pid)), None)
+    return embedded_worker(node.process.pid)
 
 
 def test_only_configured_peers_that_call_this_node_are_answered(site):
@@ -328,7 +328,7 @@ def test_each_destination_gets_what_it_accepts(tmp_path):
     config.write_text(
         "".join(
             f'[[destinations]]\nae_title = "{title}"\nhost = "127.0.0.1"\n'
-            f"port = {port}\nallow_research = true\n"
+            f'port = {port}\nallow_research = true\norigins = ["PACS"]\n'
             for title, port in ports.items()
         )
     )

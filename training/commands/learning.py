@@ -138,7 +138,8 @@ def export(
     from dicom_node.ledger.database import Ledger
     from training.data.export import Export, describe
 
-    exported = Export(Ledger(settings), settings.spool, pipeline, out, outlines_from).run(
+    ledger = Ledger(settings)
+    exported = Export(ledger, ledger.open_spool(), pipeline, out, outlines_from).run(
         labelled_only, set_aside, keep, user()
     )
     for purpose, name, samples in (

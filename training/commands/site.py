@@ -19,9 +19,9 @@ from training.bundle_files import patients_of, write_patients
 
 class Site:
     def __init__(self, settings: Settings, create: bool = False) -> None:
-        self.ledger, self.spool, self.actor = Ledger(settings, create=create), settings.spool, user()
-        if not create and not self.spool.is_dir():
-            raise UserError(f"The spool {self.spool} does not exist. Use the node's own settings.")
+        self.ledger = Ledger(settings, create=create)
+        self.spool = self.ledger.open_spool().root
+        self.actor = user()
         with self.ledger.write() as session:
             for pipeline in PIPELINES:
                 bundle_store.active(session, settings, pipeline, self.actor)

@@ -22,6 +22,7 @@ from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.review import pseudonyms, reviews
 from dicom_node.ledger.review.pseudonyms import patient_of
+from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import findings
 from dicom_node.ledger.studies.clinical import record_of
 from dicom_node.ledger.studies.findings import Frame
@@ -39,7 +40,7 @@ OLDEST_AGE = 90
 """Higher ages are rare enough to identify a person."""
 STUDIES_PER_TRANSACTION = 200
 MAX_THREADS = 8
-UNSETTLED = State.RECEIVING, State.ANALYSING, State.HELD, State.FAILED, State.RETRACTED
+UNSETTLED = State.RECEIVING, State.ANALYSING, State.HELD, State.FAILED
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Exported:
 
 class Export:
     def __init__(
-        self, ledger: Ledger, spool: Path, pipeline: PipelineName, out: Path, earlier: Path | None
+        self, ledger: Ledger, spool: Spool, pipeline: PipelineName, out: Path, earlier: Path | None
     ) -> None:
         """`earlier` is an export whose corrected outlines are to be kept."""
         self.ledger, self.spool, self.pipeline, self.out = ledger, spool, pipeline, out
@@ -105,7 +106,7 @@ class Export:
         ).where(Study.route == self.pipeline)
         with self.ledger.read() as session:
             for study, has_images, has_reviews, has_uc in session.execute(routed.order_by(Study.id)).all():
-                if study.state in UNSETTLED or not has_images:
+                if study.state in UNSETTLED or study.hold or not has_images:
                     left_out[f"studies {study.state if has_images else 'purged'}"] += 1
                     continue
                 histology = record_of(session, study).histology
@@ -174,7 +175,9 @@ class Export:
         for image, of_image in groupby(frames, lambda frame: frame.image):
             waiting = list(of_image)
             try:
-                with open_frames(self.spool / image.path) as file:
+                if not self.spool.is_intact(image.path, image.sha256):
+                    raise FileNotFoundError
+                with open_frames(self.spool.root / image.path) as file:
                     for frame in waiting:
                         try:
                             pixels = redacted(file.decode(frame.frame, SHORTER_SIDE))
@@ -182,7 +185,7 @@ class Export:
                         except DecodeError:
                             yield frame, file.header, "that cannot be decoded"
             except FileNotFoundError:
-                yield from ((frame, Dataset(), "missing from the spool") for frame in waiting)
+                yield from ((frame, Dataset(), "missing from the spool, or damaged") for frame in waiting)
 
     def _outlined(self, sample: Sample, frame: Frame, picture: Picture) -> Sample:
         """With the stain that serving would assume, where no reviewer named it, and a labelme file."""

@@ -37,7 +37,8 @@ class Exporter:
             )
         analyst = self.analysts[pipeline]
         hashes = map(file_sha256, files.paths)
-        exported = self.exported.get(key(files.first.accession_number, files.first.patient_id), Clinical())
+        patient = files.first.identity
+        exported = self.exported.get(key(patient.accession_number, patient.patient_id), Clinical())
         study = analyst.conclude(
             list(map(AssessedImage, files.paths, hashes, analyst.assess(files.paths))), exported
         )

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from pydicom.errors import InvalidDicomError
 
+from dicom_node.imaging.comparison import same_picture
 from dicom_node.imaging.headers import Header, HeaderError, reason_to_ignore
+from dicom_node.imaging.identity import Conflict, Identity
 from dicom_node.imaging.image_file import open_image
-from dicom_node.imaging.routing import UNKNOWN, Route, route
+from dicom_node.imaging.routing import UNKNOWN, Route, ignoring_rule, route
 from dicom_node.settings import Rule
 from models.card import PipelineName
 
@@ -19,15 +21,22 @@ class StudyFiles:
     route: Route = UNKNOWN
     conflict: bool = False
     paths: list[Path] = field(default_factory=list)
-    pixels: dict[str, set[str]] = field(default_factory=dict)
+    identities: set[Identity] = field(default_factory=set)
+    instances: dict[str, list[tuple[Path, str]]] = field(default_factory=dict)
+    """The path and the pixels' hash of each different picture, by SOP Instance UID."""
 
     def add(self, path: Path, header: Header, image_route: Route) -> None:
-        known = self.pixels.setdefault(header.sop_instance_uid, set())
-        if conflict := header.conflict(self.first.patient_id, self.first.patient_name, known):
-            self.route, self.conflict = Route("hold", conflict), True
-        elif known:
-            return
-        known.add(header.pixel_sha256)
+        known = self.instances.setdefault(header.sop_instance_uid, [])
+        conflict = next(filter(None, map(header.identity.conflict_with, self.identities)), None)
+        if not conflict and known:
+            if any(pixels == header.pixel_sha256 or same_picture(path, other) for other, pixels in known):
+                return
+            conflict = Conflict.PIXELS
+        if conflict:
+            self.route = Route("hold", conflict.sentence)
+            self.conflict = True
+        known.append((path, header.pixel_sha256))
+        self.identities.add(header.identity)
         self.paths.append(path)
         self.route = self.route.joined_by(image_route)
 
@@ -47,7 +56,9 @@ def sort_into_studies(
         try:
             with open_image(path) as image:
                 dataset = image.header
-                if reason := reason_to_ignore(dataset):
+                if reason := reason_to_ignore(dataset) or (
+                    None if pipeline else ignoring_rule(dataset, rules)
+                ):
                     contents.ignored[path] = reason
                     continue
                 header = Header.of(dataset, image.pixel_sha256())

@@ -1,21 +1,29 @@
-"""What an administrator can do to a study."""
+"""What an administrator can do to one study, to many at once, or to a patient."""
 
-from typing import Literal
+from functools import partial
+from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter
+from pydantic import Field, model_validator
 
-from dicom_node.console.api import Body, Done, Id, Line
-from dicom_node.console.api.studies import find
-from dicom_node.console.auth.access import Administrator
-from dicom_node.ledger.studies import actions
+from dicom_node.console.api import MAX_ID, Body, Done, Id, Line
+from dicom_node.console.api.studies import Group, find, states_of
+from dicom_node.console.auth.access import Administrator, Visitor
+from dicom_node.ledger.studies import actions, erasure, selection
+from dicom_node.ledger.studies.selection import Action, Selection
+from dicom_node.ledger.tables import State
+from dicom_node.typed_dates import typed_days
 from models.card import PipelineName
 
-router = APIRouter(prefix="/studies/{study_id}", tags=["Studies"])
+MAX_NAMED = 10_000
+REFUSALS_SHOWN = 3
+
+router = APIRouter(tags=["Studies"])
 
 
 class Routing(Body):
     pipeline: PipelineName
-    keep: Literal["first", "corrected"] | None = None
+    keep: actions.Keep | None = None
     """Where images contradict each other: those that came first, or the correction that came last."""
 
 
@@ -24,44 +32,129 @@ class Retraction(Body):
     """It goes to the destinations."""
     superseded: bool = False
     """Withdraw only the reports that the newest has replaced."""
+    send_nothing: bool = False
+    """Tell no destination, as for a study that the PACS has deleted."""
 
 
-@router.post("/route")
+class BulkAction(Body):
+    """An action, and the studies that meet all of the conditions which are given."""
+
+    action: Literal["route", "retry", "resend", "retract", "discard"]
+    studies: list[Annotated[int, Field(ge=1, le=MAX_ID)]] = Field([], max_length=MAX_NAMED)
+    state: State | Group | None = None
+    date: Line | None = Field(None, examples=["2026-03-01..2026-03-31"])
+    """The day or days of their arrival, in the node's time zone."""
+    before: int | None = Field(None, ge=1, le=MAX_ID)
+    """Only studies with a lower number, to spare those that have come since they were listed."""
+    pipeline: PipelineName | None = None
+    """For `route`."""
+    keep: actions.Keep | None = None
+    reason: Line | None = None
+    """For `retract`."""
+    superseded: bool = False
+    send_nothing: bool = False
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.action == "route" and not self.pipeline:
+            raise ValueError("route needs a pipeline")
+        if self.action == "retract" and not self.reason:
+            raise ValueError("retract needs a reason")
+        return self
+
+
+class BulkOutcome(Done):
+    done: list[int]
+    refused: dict[int, str]
+    """Why each other study was left as it is."""
+
+
+class PatientErasure(Body):
+    patient_id: Line
+    issuer: str | None = Field(None, max_length=200, pattern=r"^[^\x00-\x1f]*$")
+    """Needed if the ID is known under several. An empty one means that none is stated."""
+    reason: Line
+
+
+@router.post("/studies/{study_id}/route")
 def route_a_study(study_id: Id, routing: Routing, visitor: Administrator) -> Done:
     """Release a held or retracted study to a pipeline. For administrators."""
-    with visitor.ledger.write() as session:
-        study = find(session, study_id)
-        if routing.keep == "corrected":
-            from dicom_node.ledger.studies.retraction import adopt_correction
-
-            adopt_correction(session, visitor.spool, study, visitor.actor)
-        actions.route(session, study, routing.pipeline, visitor.actor, routing.keep is not None)
-    return Done(message=f"Study {study_id} goes to the {routing.pipeline} pipeline.")
+    return _apply_to_one(visitor, study_id, BulkAction(action="route", **dict(routing)))
 
 
-@router.post("/retry")
+@router.post("/studies/{study_id}/retry")
 def retry_a_study(study_id: Id, visitor: Administrator) -> Done:
     """Analyse it again after a failure or a new bundle, and send what is owed. For administrators."""
-    with visitor.ledger.write() as session:
-        actions.retry(session, find(session, study_id), visitor.actor)
-    return Done(message=f"Study {study_id} will be tried again.")
+    return _apply_to_one(visitor, study_id, BulkAction(action="retry"))
 
 
-@router.post("/resend")
+@router.post("/studies/{study_id}/resend")
 def resend_a_report(study_id: Id, visitor: Administrator) -> Done:
     """Send the newest report again, with the same UIDs. For administrators."""
-    with visitor.ledger.write() as session:
-        actions.resend(session, find(session, study_id), visitor.actor)
-    return Done(message=f"The report of study {study_id} will be sent again.")
+    return _apply_to_one(visitor, study_id, BulkAction(action="resend"))
 
 
-@router.post("/retract")
+@router.post("/studies/{study_id}/retract")
 def retract_reports(study_id: Id, why: Retraction, visitor: Administrator) -> Done:
     """Withdraw the study's reports from each destination that has them. For administrators."""
-    from dicom_node.ledger.studies.retraction import retract  # Brings in the writers of results.
+    return _apply_to_one(visitor, study_id, BulkAction(action="retract", **dict(why)))
 
+
+@router.post("/studies/{study_id}/discard")
+def discard_a_study(study_id: Id, visitor: Administrator) -> Done:
+    """Stop all work on it, and delete its images and results from the node. For administrators."""
+    return _apply_to_one(visitor, study_id, BulkAction(action="discard"))
+
+
+@router.post("/actions")
+def act_on_many_studies(asked: BulkAction, visitor: Administrator) -> BulkOutcome:
+    """Apply an action to each study that it fits. By state or date, `discard` spares those kept for training.
+
+    For administrators.
+    """
+    chosen = Selection(
+        ids=asked.studies,
+        states=states_of(asked.state) if asked.state else (),
+        days=typed_days(asked.date) if asked.date else None,
+        before=asked.before,
+        spare_training=asked.action == "discard" and not asked.studies,
+    )
+    with visitor.ledger.read() as session:
+        ids = chosen.find(session)
+    outcome = selection.apply(visitor.ledger, chosen, ids, _action(visitor, asked))
+    said = [f"Done for {len(outcome.done)} of {len(ids)} {'study' if len(ids) == 1 else 'studies'}."]
+    said += list(outcome.refused.values())[:REFUSALS_SHOWN]
+    return BulkOutcome(message=" ".join(said), done=list(outcome.done), refused=outcome.refused)
+
+
+@router.post("/patients/erase")
+def erase_a_patient(asked: PatientErasure, visitor: Administrator) -> Done:
+    """Remove a patient's studies, labels and clinical data from the node, for good. For administrators."""
+    erased = erasure.erase(
+        visitor.ledger, visitor.spool, asked.patient_id, asked.issuer, asked.reason, visitor.actor
+    )
+    return Done(message=" ".join(erased.sentences()))
+
+
+def _apply_to_one(visitor: Visitor, study_id: int, asked: BulkAction) -> Done:
+    action = _action(visitor, asked)
     with visitor.ledger.write() as session:
-        count = retract(
-            session, visitor.spool, find(session, study_id), why.reason, visitor.actor, why.superseded
-        )
-    return Done(message=f"Reports withdrawn: {count}.")
+        return Done(message=action(session, find(session, study_id)))
+
+
+def _action(visitor: Visitor, asked: BulkAction) -> Action:
+    actor = visitor.actor
+    match asked.action:
+        case "route":
+            return partial(actions.route, pipeline=str(asked.pipeline), actor=actor, keep=asked.keep)
+        case "retry":
+            return partial(actions.retry, actor=actor)
+        case "resend":
+            return partial(actions.resend, actor=actor)
+        case "discard":
+            return partial(actions.discard, spool=visitor.spool, actor=actor)
+        case "retract":
+            from dicom_node.ledger.studies.retraction import retract  # Brings in the writers of results.
+
+            options = asked.model_dump(include={"reason", "superseded", "send_nothing"})
+            return partial(retract, spool=visitor.spool, actor=actor, **options)

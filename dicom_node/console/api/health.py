@@ -1,6 +1,7 @@
 """The state of queues, workers, peers and the disk."""
 
 import shutil
+from typing import Literal
 
 from fastapi import APIRouter
 from sqlalchemy import func, select
@@ -9,7 +10,7 @@ from sqlalchemy.orm import Session
 from dicom_node.console.api import Answer, Body, Done, Line, Time
 from dicom_node.console.auth.access import Administrator, Viewer
 from dicom_node.errors import UserError
-from dicom_node.ledger import audit
+from dicom_node.ledger import audit, node_status
 from dicom_node.ledger.heartbeats import SILENCE
 from dicom_node.ledger.tables import Delivery, Heartbeat, Job, now
 from dicom_node.network.clients.connect import probe
@@ -51,6 +52,10 @@ class Peer(Answer):
 
 
 class Health(Answer):
+    problems: list[str]
+    """What keeps the node from working, as `/healthz` lists it."""
+    restore: Literal["waiting", "reconciling"] | None
+    """After a restore: whether nothing is sent yet, or each study is first compared with the PACS."""
     queues: list[Queue]
     peers: list[Peer]
     free_bytes: int
@@ -68,6 +73,8 @@ def read_the_health(visitor: Viewer) -> Health:
     peers: list[Destination | Sender] = [*settings.destinations, *settings.senders]
     with visitor.ledger.read() as session:
         return Health(
+            problems=visitor.request.app.state.problems(),
+            restore=node_status.read(session).restore,
             queues=[_queue(session, pipeline) for pipeline in PIPELINES],
             peers=[_peer(session, peer) for peer in peers],
             free_bytes=disk.free,

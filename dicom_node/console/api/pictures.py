@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from dicom_node.console.auth.access import Viewer, Visitor
 from dicom_node.console.pictures import drawing
 from dicom_node.imaging.samples import DecodeError
 from dicom_node.isolation import in_subprocess
+from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies.findings import OUTCOME
 from dicom_node.ledger.tables import Image, ReportedFrame, Study
 from models.findings import Finding
@@ -52,14 +54,23 @@ def read_an_overlay(image_id: Id, frame: Id, layer: drawing.Layer, visitor: View
 def _source(image_id: int, visitor: Visitor) -> Iterator[Path]:
     with visitor.ledger.read() as session:
         found = session.execute(
-            select(Image.path, Study.study_uid).join(Study).where(Image.id == image_id)
+            select(Image.path, Image.sha256, Study.study_uid).join(Study).where(Image.id == image_id)
         ).first()
     if found is None:
         raise HTTPException(404, f"There is no image {image_id}.")
     visitor.saw("study.viewed", [found.study_uid])
     try:
-        yield visitor.settings.spool / found.path
+        file = visitor.spool.root / found.path
+        if not _is_intact(visitor.spool, found.path, found.sha256, file.stat().st_ctime_ns):
+            raise HTTPException(410, "The node's copy of this image is damaged. Send it again from the PACS.")
+        yield file
     except FileNotFoundError as error:
         raise HTTPException(410, "The node no longer has this image. The PACS keeps the original.") from error
     except DecodeError as error:
         raise HTTPException(422, f"The image cannot be shown: {error}.") from error
+
+
+@lru_cache(1024)
+def _is_intact(spool: Spool, path: str, sha256: str, changed_at: int) -> bool:
+    """Check a file once for each time of change, since a page asks for hundreds of frames of one clip."""
+    return spool.is_intact(path, sha256)

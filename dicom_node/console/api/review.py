@@ -84,7 +84,7 @@ def label_images(study_id: Id, verdict: Verdict, visitor: Reviewer) -> list[Fram
 
 @router.post("/studies/{study_id}/training")
 def keep_for_training(study_id: Id, mark: Mark, visitor: Reviewer) -> Done:
-    """The purge spares a study that is marked so. A review marks it too. For reviewers."""
+    """A study that is marked so does not expire. A review marks it too. For reviewers."""
     with visitor.ledger.write() as session:
         reviews.keep_for_training(session, find(session, study_id), mark.for_training, visitor.actor)
     return Done(message=f"Study {study_id} is {'' if mark.for_training else 'no longer '}kept for training.")

@@ -1,13 +1,13 @@
 """The worklist, and all that is known of one study."""
 
-import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from datetime import datetime
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, HTTPException, Query
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import Session
 
@@ -15,17 +15,19 @@ from dicom_node.clinical.records import Record
 from dicom_node.console.api import MAX_ID, PRINTABLE, Answer, Id, Time
 from dicom_node.console.auth.access import Viewer
 from dicom_node.ledger import audit
-from dicom_node.ledger.studies import clinical, findings
+from dicom_node.ledger.audit import reasons
+from dicom_node.ledger.studies import clinical, findings, identity, lifecycle, origins, retention, selection
 from dicom_node.ledger.studies.findings import Frame, Particulars
 from dicom_node.ledger.tables import Conclusion, Delivery, Image, Report, Result, Review, State, Study
+from dicom_node.typed_dates import typed_days
 from models.card import PipelineName
 from models.findings import Location, Measure, NotAssessed, RegionKind, Site, Stain, Trait
 
 Group = Literal["attention", "in progress", "done"]
 GROUPS: dict[Group, set[State]] = {
-    "attention": {State.HELD, State.FAILED, State.INCOMPLETE},
-    "in progress": {State.RECEIVING, State.ANALYSING, State.REPORTED, State.DELIVERING},
-    "done": {State.DELIVERED, State.KEPT, State.RETRACTED},
+    "attention": lifecycle.NEED_A_PERSON,
+    "in progress": lifecycle.IN_PROGRESS,
+    "done": set(State) - lifecycle.NEED_A_PERSON - lifecycle.IN_PROGRESS,
 }
 UNSETTLED = {State.RECEIVING, State.ANALYSING, State.HELD, State.FAILED}
 MAX_WORDS = 6
@@ -41,6 +43,8 @@ class Search(BaseModel):
     state: State | Group | Literal[""] = ""
     pipeline: PipelineName | Literal[""] = ""
     device: str | None = Field(None, max_length=1000, pattern=PRINTABLE)
+    date: str = Field("", max_length=50, pattern=PRINTABLE)
+    """The day of arrival in the node's time zone, or two days joined by `..`."""
     before: int = Field(MAX_ID, ge=1, le=MAX_ID)
     """For the next page: the `next` of this one."""
     limit: int = Field(50, ge=1, le=200)
@@ -57,7 +61,7 @@ class StudyRow(Answer):
     route: str
     """A pipeline, "hold" or "unknown"."""
     state: State
-    reason: str | None
+    reason: str | None = Field(validation_alias=AliasChoices("explanation", "reason"))
     for_training: bool
     images: int = 0
     summary: str | None = None
@@ -129,9 +133,27 @@ class AuditRow(Answer):
     detail: dict[str, Any]
 
 
+class IdentityRow(Answer):
+    status: str
+    """`current`, `former` (the same patient's) or `other`."""
+    patient_id: str
+    issuer: str
+    name: str
+    birth_date: str
+    sex: str
+    accession_number: str
+    images: int
+
+
 class StudyDetail(StudyRow):
     route_reason: str
     conflicts: list[str]
+    needs_choice: bool
+    """Some conflicts are open, so routing it needs `keep`."""
+    identities: list[IdentityRow]
+    origins: list[str]
+    expires_in_days: float | None
+    """Until its files are deleted, if that is in sight."""
     viewer_url: str | None
     reports: list[ReportRow]
     particulars: Particulars | None
@@ -161,15 +183,23 @@ def read_a_study(study_id: Id, visitor: Viewer) -> StudyDetail:
         study = find(session, study_id)
         [row] = _rows(session, [study])
         reviewed = findings.labels(session, study)
-        conclusion = session.get(Conclusion, study.id) if row.summary else None
+        conclusion = (
+            session.get(Conclusion, study.id)
+            if row.summary and study.reports[-1].kind == "findings"
+            else None
+        )
         conflicts = select(Image.conflict).where(Image.study_id == study.id).distinct()
         detail = StudyDetail(
             **dict(row),
             route_reason=study.route_reason,
-            conflicts=[conflict for conflict in session.scalars(conflicts) if conflict],
+            conflicts=[conflict.sentence for conflict in session.scalars(conflicts) if conflict],
+            needs_choice=bool(lifecycle.open_conflicts(session, study)),
+            identities=_identities(session, study),
+            origins=sorted(origins.of_study(session, study)),
+            expires_in_days=retention.days_left(session, visitor.settings, study),
             viewer_url=_viewer_url(visitor.settings.viewer_url, study),
             reports=[
-                ReportRow.model_validate(report) for report in study.reports if not report.is_withdrawal
+                ReportRow.model_validate(report) for report in study.reports if report.kind != "withdrawal"
             ],
             particulars=Particulars.model_validate_json(conclusion.particulars) if conclusion else None,
             frames=[
@@ -190,15 +220,16 @@ def read_its_audit_trail(study_id: Id, visitor: Viewer) -> list[AuditRow]:
         uid = find(session, study_id).study_uid
     visitor.saw("study.viewed", [uid])
     with visitor.ledger.read() as session:
+        events = audit.trail(session, uid)
         return [
             AuditRow(
                 id=event.id,
                 at=datetime.fromisoformat(event.at),
                 action=event.action,
                 actor=event.actor,
-                detail=json.loads(event.detail),
+                detail=detail,
             )
-            for event in audit.trail(session, uid)
+            for event, detail in zip(events, reasons.details(session, events), strict=True)
         ]
 
 
@@ -206,6 +237,10 @@ def find(session: Session, study_id: int) -> Study:
     if study := session.get(Study, study_id):
         return study
     raise HTTPException(404, f"There is no study {study_id}.")
+
+
+def states_of(name: State | Group) -> set[State]:
+    return {name} if isinstance(name, State) else GROUPS[name]
 
 
 def frame_row(frame: Frame, review: Review | None) -> FrameRow:
@@ -228,10 +263,12 @@ def frame_row(frame: Frame, review: Review | None) -> FrameRow:
 def _conditions(search: Search) -> list[ColumnElement[bool]]:
     conditions = [Study.id < search.before]
     if search.state:
-        states = GROUPS.get(search.state, {search.state})  # type: ignore[arg-type]
+        states = states_of(search.state)
         # Most studies are done. Asked for by name, SQLite would sort them all to find the newest.
         is_common = bool(states & {State.DELIVERED, State.KEPT})
         conditions.append(Study.state.not_in(set(State) - states) if is_common else Study.state.in_(states))
+    if search.date:
+        conditions.append(selection.received_on(*typed_days(search.date)))
     if search.pipeline:
         conditions.append(Study.route == search.pipeline)
     if search.device is not None:
@@ -253,10 +290,22 @@ def _rows(session: Session, studies: Sequence[Study]) -> list[StudyRow]:
     for study_id, count in session.execute(images):
         rows[study_id].images = count
     for report in session.scalars(select(Report).where(Report.study_id.in_(rows)).order_by(Report.version)):
-        rows[report.study_id].summary = None if report.retracted or report.is_withdrawal else report.summary
-        rows[report.study_id].outdated = rows[report.study_id].state in UNSETTLED
+        rows[report.study_id].summary = None if report.retraction_id else report.summary
+        rows[report.study_id].outdated = report.study.state in UNSETTLED or report.study.hold is not None
         rows[report.study_id].validated = report.validated
     return list(rows.values())
+
+
+def _identities(session: Session, study: Study) -> list[IdentityRow]:
+    counts = identity.image_counts(session, study)
+    return [
+        IdentityRow(
+            **asdict(each.values) | {"issuer": each.values.stated_issuer},
+            status=each.status,
+            images=counts.get(each.id, 0),
+        )
+        for each in study.identities
+    ]
 
 
 def _deliveries(session: Session, study: Study) -> list[DeliveryRow]:

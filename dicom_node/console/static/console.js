@@ -43,10 +43,16 @@ function localise(within) {
   for (const time of all("time", within)) time.textContent = localTime(time.dateTime, time.dataset.length);
 }
 
+const bodyChanges = new WeakMap();
+
+// Has a form's values pass through `change` before they are posted.
+export const sendWith = (form, change) => bodyChanges.set(form, change);
+
 function bodyOf(form) {
   const data = new FormData(form);
   if (form.enctype === "multipart/form-data") return data;
-  const values = Object.fromEntries([...data].filter(([, value]) => value !== ""));
+  const values = Object.fromEntries([...data].filter(([name, value]) => value !== "" || name === form.dataset.keepEmpty));
+  if (bodyChanges.has(form)) return bodyChanges.get(form)(values);
   return "asList" in form.dataset ? [values] : values;
 }
 

@@ -22,7 +22,7 @@ LINE = re.compile(r"(\d{1,18}) ([0-9a-f]{64}) ([0-9a-f]{128})")
 
 class Checkpoints:
     def __init__(self, settings: Settings) -> None:
-        self.path = settings.audit_checkpoints or settings.data_dir / "audit-checkpoints.txt"
+        self.path = settings.checkpoints_file
         self.key_path = settings.audit_key or settings.data_dir / "audit-key.pem"
         self._lock, self._written = threading.Lock(), 0
 

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit
+from dicom_node.ledger.audit import reasons
 from dicom_node.ledger.tables import Activation, InstalledBundle, ShadowRun
 from models.card import PIPELINES, Bundle, PipelineName
 
@@ -128,7 +129,10 @@ def withdraw_validation(session: Session, bundle: InstalledBundle, reason: str, 
     if not (validation := bundle.validation):
         raise UserError(f"{bundle.title} is not validated.")
     validation.state = "withdrawn"
-    record(session, "validation_withdrawn", bundle, actor, validation=validation.id, reason=reason)
+    typed = reasons.keep(session, reason)
+    record(
+        session, "validation_withdrawn", bundle, actor, validation=validation.id, reason_sha256=typed.sha256
+    )
 
 
 def start_shadow(session: Session, bundle: InstalledBundle, actor: str) -> None:

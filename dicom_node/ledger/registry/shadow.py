@@ -1,15 +1,17 @@
 """The studies that a candidate bundle has yet to see. Nothing here reaches a report or the outbox."""
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 
-from sqlalchemy import delete, exists, select
+from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session
 
 from dicom_node.ledger.registry import bundles
 from dicom_node.ledger.tables import Image, InstalledBundle, Report, ShadowRun, now
 from models.card import PipelineName
 from models.findings import NO_MODEL
+
+LEASE = timedelta(minutes=5)
 
 
 def follow_report(session: Session, pipeline: PipelineName, study_id: int, reported_by: str) -> None:
@@ -42,6 +44,11 @@ def due(session: Session, pipeline: PipelineName, limit: int) -> list[tuple[int,
     )
     rows = session.execute(waiting.order_by(ShadowRun.due_at).limit(limit))
     return [(study_id, due_at) for study_id, due_at in rows if due_at]
+
+
+def shorten_impossible_waits(session: Session) -> None:
+    """Bring forward each run that is due too late to be right, as after the clock was put back."""
+    session.execute(update(ShadowRun).where(ShadowRun.due_at > now() + LEASE).values(due_at=now()))
 
 
 def _queue(session: Session, candidate: InstalledBundle, studies: Iterable[int], against: str) -> None:

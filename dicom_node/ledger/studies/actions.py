@@ -1,53 +1,90 @@
-"""What a person can do to a study, from the command line or the console."""
+"""What a person can do to a study, from the command line or the console. Each returns what to tell them."""
 
-from sqlalchemy import delete, select
+from typing import Literal
+
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
+from dicom_node.imaging.identity import Conflict
 from dicom_node.ledger import audit
-from dicom_node.ledger.studies import lifecycle
-from dicom_node.ledger.tables import Delivery, Image, State, Study
+from dicom_node.ledger.spool import Spool
+from dicom_node.ledger.studies import deliveries, identity, lifecycle, retention
+from dicom_node.ledger.tables import Delivery, Hold, Image, Report, State, Study, now
+
+Keep = Literal["first", "corrected"]
+"""Which images count where they contradict each other."""
 
 
-def route(session: Session, study: Study, pipeline: str, actor: str, without_conflicts: bool = False) -> None:
-    if study.state not in (State.HELD, State.RETRACTED):
+def route(session: Session, study: Study, pipeline: str, actor: str, keep: Keep | None = None) -> str:
+    """Release a held or retracted study to a pipeline."""
+    if study.state != State.HELD and study.hold != Hold.RETRACTED:
         raise UserError(f"Study {study.id} is {study.state}. Only a held or retracted study can be routed.")
-    conflicts = session.scalars(select(Image.conflict).where(Image.study_id == study.id)).all()
-    if all(conflicts):
-        raise UserError(f"Every image of study {study.id} is in conflict. Send it again with new UIDs.")
-    if any(conflicts) and not without_conflicts:
+    conflicts = lifecycle.open_conflicts(session, study)
+    if keep == "corrected":
+        identity.adopt_last(session, study, actor)
+    elif conflicts == [Conflict.MOVED] and not keep:
         raise UserError(
-            f"In study {study.id}, {next(filter(None, conflicts))}. Check it in the PACS. "
+            f"In study {study.id}, {Conflict.MOVED.sentence}. Check it in the PACS. If they are not this "
+            "patient's, retract its results; --without-conflicts reports on the images that are left."
+        )
+    elif conflicts and not keep:
+        raise UserError(
+            f"In study {study.id}, {conflicts[0].sentence}. Check it in the PACS. "
             "If what arrived first is right, add --without-conflicts; if what came last, --corrected."
         )
-    _need_images(session, study)
+    else:
+        identity.leave_conflicts_out(session, study)
+    study.hold = None
     lifecycle.set_route(session, study, pipeline, "by an administrator", actor)
-    lifecycle.reopen(session, study)
+    _analyse_again(session, study, actor)
+    return f"Study {study.id} goes to the {pipeline} pipeline."
 
 
-def retry(session: Session, study: Study, actor: str) -> None:
-    if not lifecycle.reopen(session, study):
-        if study.state not in (State.INCOMPLETE, State.KEPT):
-            _need_images(session, study)
-            raise UserError(
-                f"Study {study.id} is held: {study.route_reason}. Release it with `scopenode route`."
-            )
-        study.enter(State.REPORTED)  # Only the delivery can be tried again.
+def retry(session: Session, study: Study, actor: str) -> str:
+    """Analyse a study again if that can be done, and in any case send what is still undelivered."""
+    if study.state in (State.INCOMPLETE, State.KEPT) and lifecycle.obstacle(session, study):
+        lifecycle.enter(session, study, State.REPORTED)
+    else:
+        _analyse_again(session, study, actor)
     audit.record(session, "study.retried", study.study_uid, actor)
+    return f"Study {study.id} will be tried again."
 
 
-def resend(session: Session, study: Study, actor: str) -> None:
+def resend(session: Session, study: Study, actor: str) -> str:
     """Send the newest report again, also where it has arrived. Its UIDs stay the same."""
-    if study.state not in (State.DELIVERING, State.DELIVERED, State.INCOMPLETE, State.KEPT):
+    report = study.current_report
+    if not report or study.state not in lifecycle.REPORT_IS_COMPLETE:
         raise UserError(f"Study {study.id} is {study.state}, and has no current report to send.")
-    if any(result.purged for result in study.reports[-1].results):
+    if any(result.purged for result in report.results if not result.is_notice):
         raise UserError(f"The results of study {study.id} were purged, so they cannot be sent again.")
-    results = [result.id for result in study.reports[-1].results if not result.is_notice]
-    session.execute(delete(Delivery).where(Delivery.result_id.in_(results)))
+    current = deliveries.of_findings(study) & deliveries.of_study(study, Report.id == report.id)
+    deliveries.start_again(session, current, Delivery.state != "cancelled")
     audit.record(session, "study.resent", study.study_uid, actor)
-    study.enter(State.REPORTED)
+    lifecycle.enter(session, study, State.REPORTED)
+    return f"The report of study {study.id} will be sent again."
 
 
-def _need_images(session: Session, study: Study) -> None:
-    if lifecycle.is_purged(session, study):
-        raise UserError(f"The images of study {study.id} were purged. Send the study again, or pull it.")
+def discard(session: Session, study: Study, spool: Spool, actor: str) -> str:
+    """Stop all work on a study, and delete its files. What a destination has of it stays there."""
+    if study.state == State.DISCARDED:
+        return f"Study {study.id} was discarded already."
+    study.for_training = False
+    lifecycle.enter(session, study, State.DISCARDED, actor=actor)
+    retention.delete_files(session, spool, study, actor)
+    return f"Study {study.id} is discarded."
+
+
+def _analyse_again(session: Session, study: Study, actor: str) -> None:
+    for image in session.scalars(select(Image).filter_by(study_id=study.id, conflict=None)):
+        if image.purged:
+            raise UserError(f"The images of study {study.id} were purged. Send the study again, or pull it.")
+        image.damaged = False  # The worker looks again: the file may have been put back.
+        if image.attempts:
+            image.attempts = 0
+            image.bundle_checksum = None
+    if reason := lifecycle.obstacle(session, study):
+        raise UserError(f"Study {study.id} is {study.state}: {reason}. Release it with `scopenode route`.")
+    if study.state != State.RECEIVING:
+        study.closes_at = min(study.closes_at, now())
+    lifecycle.reopen(session, study, actor)

@@ -84,4 +84,4 @@ def _store(session: Session, row: ClinicalRecord | None, place: Key, record: Rec
 
 def _follow(session: Session, study: Study, change: Change, actor: str, sha256: str | None) -> bool:
     audit.record(session, "clinical.changed", study.study_uid, actor, changed=change, sha256=sha256)
-    return change == "inputs" and lifecycle.reopen(session, study)
+    return change == "inputs" and not lifecycle.obstacle(session, study) and lifecycle.reopen(session, study)

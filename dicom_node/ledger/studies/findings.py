@@ -106,6 +106,7 @@ def frames(session: Session, study: Study) -> list[Frame]:
     listed = [
         Frame(row.position, images[row.image_id], row.frame, OUTCOME.validate_json(row.outcome))
         for row in session.scalars(reported)
+        if row.image_id in images  # It may have turned out to be another patient's.
     ]
     for image_id in sorted(images.keys() - {each.image.id for each in listed}):
         listed.append(Frame(len(listed) + 1, images[image_id], 1, None))

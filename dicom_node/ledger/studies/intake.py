@@ -1,132 +1,324 @@
 """Enters received images in the ledger."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from datetime import timedelta
-from typing import Any, cast
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from functools import partial
+from typing import Any, NamedTuple, cast
 
-from sqlalchemy import String, bindparam, exists, insert, select, update
+from sqlalchemy import String, bindparam, delete, exists, insert, select, update
 from sqlalchemy.orm import Session
 
 from dicom_node.imaging.headers import Header
+from dicom_node.imaging.identity import Conflict, Identity
 from dicom_node.imaging.routing import Route, Verdict
-from dicom_node.ledger import audit
-from dicom_node.ledger.spool import Stored
-from dicom_node.ledger.studies import lifecycle
-from dicom_node.ledger.tables import Image, State, Study, now
+from dicom_node.ledger import audit, node_status
+from dicom_node.ledger.spool import Spool, Stored
+from dicom_node.ledger.studies import erasure, identity, lifecycle, origins, quiet_period
+from dicom_node.ledger.tables import Arrival, Hold, Image, State, Study, StudyIdentity, TrainingPull, now
+from dicom_node.results import patient_study
+from dicom_node.settings import Settings
 from models.card import PIPELINES
-
-PURGED = "its earlier images were purged. Send the whole study again"
 
 # Built once, since they run for every image.
 _STUDY = select(Study).where(Study.study_uid == bindparam("uid"))
-_TWINS = select(Image).where(Image.sop_instance_uid == bindparam("uid"))
+_TWINS = select(Image).where(Image.sop_instance_uid == bindparam("uid")).order_by(Image.id)
 _ADD_IMAGE = insert(Image)
+_ADD_ARRIVAL = insert(Arrival)
 _VERDICT = bindparam("verdict", type_=String)
-_UNAFFECTED_STUDY = select(Study.id, Study.route, Study.bulk).where(
-    Study.study_uid == bindparam("uid"),
-    Study.patient_id == bindparam("patient"),
-    Study.patient_name == bindparam("name"),
-    Study.bulk <= bindparam("in_bulk"),
-    (Study.route == _VERDICT) | (_VERDICT == "unknown"),
-    (Study.state == State.RECEIVING) | ((Study.state == State.HELD) & (Study.route == "unknown")),
-    ~exists().where(Image.sop_instance_uid == bindparam("image_uid")),
+_IS_PULLED_FOR_TRAINING = exists().where(TrainingPull.study_uid == bindparam("uid"))
+_UNAFFECTED_STUDY = (
+    select(
+        Study.id,
+        Study.route,
+        Study.bulk,
+        Study.state,
+        StudyIdentity.id.label("identity_id"),
+        quiet_period.STANDING_REPORTS.label("reports"),
+        _IS_PULLED_FOR_TRAINING.label("for_training"),
+    )
+    .join(StudyIdentity)
+    .where(
+        Study.study_uid == bindparam("uid"),
+        StudyIdentity.status == "current",
+        *(getattr(StudyIdentity, each.name) == bindparam(each.name) for each in fields(Identity)),
+        Study.bulk <= bindparam("in_bulk"),
+        (Study.route == _VERDICT) | (_VERDICT == "unknown"),
+        (Study.state == State.RECEIVING) | ((Study.state == State.HELD) & (Study.route == "unknown")),
+        ~exists().where(Image.sop_instance_uid == bindparam("image_uid")),
+    )
 )
 _KEEP_OPEN = update(Study).where(Study.id == bindparam("study")).values(closes_at=bindparam("until"))
 
 
 @dataclass(frozen=True)
 class Origin:
+    """Where an image comes from."""
+
+    name: str
+    """A peer's AE title, or "account NAME"."""
     actor: str
+    """The same with its address, for the audit log."""
     called_ae_title: str = ""
     bulk: bool = False
     detail: dict[str, Any] = field(default_factory=dict)
     """For the audit log."""
 
 
-def admit(
-    session: Session, header: Header, route: Route, file: Stored, quiet_period: float, origin: Origin
-) -> bool:
-    """File an image under its study, and reopen that. Returns whether the file is needed."""
-    detail = origin.detail | {"sop_instance_uid": header.sop_instance_uid, "sha256": file.sha256}
-    closes_at = now() + timedelta(seconds=quiet_period)
+class Comparison(NamedTuple):
+    """How an incoming image relates to a known one with its SOP Instance UID."""
 
-    def add_image(study_id: int, conflict: str | None) -> None:
-        image = {
-            "sop_instance_uid": header.sop_instance_uid,
-            "pixel_sha256": header.pixel_sha256,
-        } | file._asdict()
-        session.connection().execute(_ADD_IMAGE, image | {"study_id": study_id, "conflict": conflict})
-        audit.record(session, "image.stored", header.study_uid, origin.actor, **detail)
+    is_same_picture: bool
+    is_known_file_intact: bool
 
-    # Most images change nothing but their study's time of closing. They skip the ORM, which takes far longer.
-    joining = {
+
+@dataclass(frozen=True)
+class IncomingImage:
+    header: Header
+    route: Route
+    file: Stored
+    origin: Origin
+    comparisons: Mapping[str, Comparison] = field(default_factory=dict)
+    """By the known image's path."""
+
+
+class Admission(NamedTuple):
+    needs_file: bool = True
+    compare_with: Sequence[Image] = ()
+    """Nothing was entered. Compare the image with these, outside the transaction, and ask again."""
+
+
+def admit(session: Session, spool: Spool, settings: Settings, incoming: IncomingImage) -> Admission:
+    """File an image under its study, and reopen or hold that study as the image demands."""
+    if _join_open_study(session, settings, incoming):
+        return Admission()
+    twins = session.scalars(_TWINS, {"uid": incoming.header.sop_instance_uid}).all()
+    if uncompared := [twin for twin in twins if twin.path not in incoming.comparisons]:
+        for twin in uncompared:  # The caller reads them after this session has ended.
+            session.expunge(twin)
+        return Admission(compare_with=uncompared)
+    return Admission(_Intake(session, spool, settings, incoming, twins).run())
+
+
+def _join_open_study(session: Session, settings: Settings, incoming: IncomingImage) -> bool:
+    """Add an image that changes nothing but its study's closing time. The ORM would take far longer."""
+    header = incoming.header
+    joining = asdict(header.identity) | {
         "uid": header.study_uid,
         "image_uid": header.sop_instance_uid,
-        "patient": header.patient_id,
-        "name": header.patient_name,
-        "verdict": route.verdict,
-        "in_bulk": origin.bulk,
+        "verdict": incoming.route.verdict,
+        "in_bulk": incoming.origin.bulk,
     }
-    if row := session.connection().execute(_UNAFFECTED_STUDY, joining).first():
-        add_image(row.id, None)
-        session.connection().execute(_KEEP_OPEN, {"study": row.id, "until": closes_at})
-        if row.route in PIPELINES:
-            lifecycle.need_worker(session, row.id, row.route, row.bulk)
-        return True
-
-    known = session.scalar(_STUDY, {"uid": header.study_uid})
-    study = known or _new_study(session, header, route, origin.bulk)
-
-    twins = session.scalars(_TWINS, {"uid": header.sop_instance_uid}).all()
-    known_pixels = {twin.pixel_sha256 for twin in twins if not twin.conflict}
-    conflict = header.conflict(study.patient_id, study.patient_name, known_pixels)
-    if twin := _same_image(twins, study, file, conflict):
-        action = "image.restored" if twin.purged else "image.duplicate"
-        audit.record(session, action, study.study_uid, origin.actor, **detail)
-        if study.state == State.RECEIVING:  # A sender that starts over has not finished yet.
-            study.closes_at = closes_at
-        if not twin.purged:
-            return False
-        twin.path, twin.purged = file.path, False
-        if study.reason == PURGED:
-            study.closes_at = closes_at
-            lifecycle.reopen(session, study)
-        elif study.state in lifecycle.SETTLED:
-            study.delivered_at = now()
-        return True
-
-    add_image(study.id, conflict)
-    before = Route(cast(Verdict, study.route), study.route_reason)
-    after = Route("hold", conflict) if conflict else before.joined_by(route)
-    if not known or after != before or study.state == State.RETRACTED:
-        lifecycle.set_route(session, study, *after)
-    study.closes_at, study.bulk = closes_at, study.bulk and origin.bulk
-    if after.pipeline and not lifecycle.reopen(session, study) and study.reason != PURGED:
-        lifecycle.hold(session, study, PURGED)
+    connection = session.connection()
+    study = connection.execute(_UNAFFECTED_STUDY, joining).first()
+    if study is None:
+        return False
+    image_id = _add_image(session, incoming, study.id, study.identity_id)
+    _add_arrival(session, settings, incoming.origin, image_id, study.for_training)
+    _record(session, "image.stored", incoming)
+    closes_at = quiet_period.closing_time(settings.quiet_period, study.reports)
+    connection.execute(_KEEP_OPEN, {"study": study.id, "until": closes_at})
+    if study.route in PIPELINES:
+        lifecycle.need_worker(session, study.id, study.route, study.bulk)
     return True
 
 
-def _same_image(twins: Sequence[Image], study: Study, file: Stored, conflict: str | None) -> Image | None:
-    for twin in twins:
-        if twin.sha256 == file.sha256 or (twin.study_id == study.id and not conflict and not twin.conflict):
-            return twin
-    return None
+class _Intake:
+    """The admission of one image that starts a study, is known already, or changes something."""
+
+    def __init__(
+        self,
+        session: Session,
+        spool: Spool,
+        settings: Settings,
+        incoming: IncomingImage,
+        twins: Sequence[Image],
+    ) -> None:
+        self.session = session
+        self.spool = spool
+        self.settings = settings
+        self.incoming = incoming
+        self.twins = twins
+        self.study = session.scalar(_STUDY, {"uid": incoming.header.study_uid}) or self._new_study()
+        self.own_twins = [twin for twin in twins if twin.study_id == self.study.id]
+        encoded = partial(patient_study.read, spool.root / incoming.file.path)
+        self.identity = identity.register(session, self.study, incoming.header.identity, encoded)
+        self.needs_file = False
+
+    def run(self) -> bool:
+        """Enter the image. Returns whether its file is needed."""
+        counted = next((twin for twin in self.own_twins if not twin.conflict), None)
+        rivals = [counted] if counted else [twin for twin in self.twins if not twin.conflict]
+        conflict = identity.conflict_with_study(self.session, self.study, self.identity.values)
+        if not conflict and not all(map(self._is_same_picture, rivals)):
+            conflict = Conflict.PIXELS
+        if conflict:
+            self._admit_conflicting(conflict, disputes_patient=bool(counted) and conflict != Conflict.PIXELS)
+        else:
+            self._admit_own(counted)
+        self._flag_other_patients()
+        return self.needs_file
+
+    def _admit_conflicting(self, conflict: Conflict, disputes_patient: bool) -> None:
+        repeats = (twin for twin in self.own_twins if twin.conflict and twin.identity is self.identity)
+        known = next(filter(self._is_same_picture, repeats), None)
+        is_settled = (
+            known and known.left_out and known.conflict != Conflict.CORRECTED and not disputes_patient
+        )
+        image = self._store(known)
+        if not is_settled:
+            image.conflict = conflict
+            image.left_out = False
+            lifecycle.hold(self.session, self.study, Hold.CONFLICT)
+
+    def _admit_own(self, counted: Image | None) -> None:
+        session = self.session
+        study = self.study
+        recipients = origins.recipients(session, study, self.settings.destinations)
+        moved_away = (twin for twin in self.own_twins if twin.conflict == Conflict.MOVED)
+        known = counted or next(filter(self._is_same_picture, moved_away), None)
+        is_corrected = identity.follow(session, study, self.identity, known.identity if known else None)
+        image = self._store(known)
+        image.conflict = None
+        image.left_out = False
+        if not counted:
+            self._join_route()
+            study.bulk &= self.incoming.origin.bulk
+
+        was_stopped = study.state in (State.HELD, State.FAILED, State.EXPIRED, State.DISCARDED)
+        is_owed_elsewhere = (
+            study.state in lifecycle.REPORT_IS_COMPLETE
+            and not study.hold
+            and (origins.recipients(session, study, self.settings.destinations) - recipients)
+        )
+        if not counted or is_corrected or is_owed_elsewhere or (self.needs_file and was_stopped):
+            quiet_period.start_anew(study, self.settings.quiet_period)
+            lifecycle.reopen(session, study)
+        elif study.state == State.RECEIVING:  # A sender that starts over has not finished yet.
+            quiet_period.start_anew(study, self.settings.quiet_period)
+
+    def _store(self, known: Image | None) -> Image:
+        """Add the image, or give a known one this file if its own is gone, damaged or outdated."""
+        session = self.session
+        if known is None:
+            image = session.get_one(
+                Image, _add_image(session, self.incoming, self.study.id, self.identity.id)
+            )
+            action = "image.stored"
+        elif known.identity.values.differences(self.identity.values):
+            image = self._replace_file(known)
+            action = "image.corrected"
+        elif known.purged or known.damaged or not self.incoming.comparisons[known.path].is_known_file_intact:
+            image = self._replace_file(known)
+            action = "image.restored"
+        else:
+            image = known
+            action = "image.duplicate"
+        self.needs_file = action != "image.duplicate"
+        if self.needs_file:
+            lifecycle.keep_files(session, self.study)
+        _record(session, action, self.incoming)
+        self._note_arrival(image)
+        return image
+
+    def _replace_file(self, image: Image) -> Image:
+        file = self.incoming.file
+        if not image.purged:
+            self.spool.discard_on_commit(self.session, image.path)
+        if image.sha256 != file.sha256:
+            image.bundle_checksum = None
+            image.attempts = 0
+        image.path = file.path
+        image.sha256 = file.sha256
+        image.pixel_sha256 = self.incoming.header.pixel_sha256
+        image.identity = self.identity
+        image.purged = image.damaged = False
+        return image
+
+    def _note_arrival(self, image: Image) -> None:
+        origin = self.incoming.origin
+        for_training = bool(
+            self.session.scalar(select(_IS_PULLED_FOR_TRAINING), {"uid": self.study.study_uid})
+        )
+        destination = origins.destination_for(origin.name, self.settings.destinations)
+        self.session.execute(
+            delete(Arrival).filter_by(
+                image_id=image.id, origin=origin.name, destination=destination, for_training=for_training
+            )
+        )
+        _add_arrival(self.session, self.settings, origin, image.id, for_training)
+
+    def _join_route(self) -> None:
+        study = self.study
+        before = Route(cast(Verdict, study.route), study.route_reason)
+        after = before.joined_by(self.incoming.route)
+        if after != before:
+            lifecycle.set_route(self.session, study, *after)
+
+    def _flag_other_patients(self) -> None:
+        """Hold each study of another patient that has this very image, since one of the two is wrong."""
+        for twin in self.twins:
+            if twin.study_id == self.study.id or twin.conflict or not self._is_same_picture(twin):
+                continue
+            other = self.session.get_one(Study, twin.study_id)
+            if not other.identity.values.conflict_with(self.identity.values):
+                continue
+            has_ended = other.state in (State.EXPIRED, State.DISCARDED) or other.hold == Hold.RETRACTED
+            twin.conflict = Conflict.MOVED
+            twin.left_out = has_ended and not other.current_report
+            moved = {"sop_instance_uid": twin.sop_instance_uid, "to_study_uid": self.study.study_uid}
+            audit.record(self.session, "image.moved", other.study_uid, self.incoming.origin.actor, **moved)
+            if not twin.left_out:
+                lifecycle.hold(self.session, other, Hold.CONFLICT)
+
+    def _is_same_picture(self, twin: Image) -> bool:
+        return self.incoming.comparisons[twin.path].is_same_picture
+
+    def _new_study(self) -> Study:
+        header = self.incoming.header
+        study = Study(
+            study_uid=header.study_uid,
+            patient_id=header.identity.patient_id,
+            patient_name=header.identity.name,
+            accession_number=header.identity.accession_number,
+            device=header.device,
+            bulk=self.incoming.origin.bulk,
+            route="unknown",
+            route_reason="",
+            closes_at=now(),
+            last_version=erasure.last_erased_version(self.session, header.study_uid),
+            reconciled=node_status.read(self.session).restore is None,
+        )
+        self.session.add(study)
+        self.session.flush()
+        lifecycle.set_route(self.session, study, *self.incoming.route)
+        return study
 
 
-def _new_study(session: Session, header: Header, route: Route, bulk: bool) -> Study:
-    study = Study(
-        study_uid=header.study_uid,
-        patient_id=header.patient_id,
-        patient_name=header.patient_name,
-        accession_number=header.accession_number,
-        device=header.device,
-        bulk=bulk,
-        route=route.verdict,
-        route_reason=route.reason,
-        state=State.RECEIVING,
-        closes_at=now(),
-    )
-    session.add(study)
-    session.flush()
-    return study
+def _add_image(session: Session, incoming: IncomingImage, study_id: int, identity_id: int) -> int:
+    image = incoming.file._asdict() | {
+        "study_id": study_id,
+        "identity_id": identity_id,
+        "sop_instance_uid": incoming.header.sop_instance_uid,
+        "pixel_sha256": incoming.header.pixel_sha256,
+    }
+    inserted: Any = session.connection().execute(_ADD_IMAGE, image).inserted_primary_key
+    return int(inserted[0])
+
+
+def _add_arrival(
+    session: Session, settings: Settings, origin: Origin, image_id: int, for_training: bool
+) -> None:
+    arrival = {
+        "image_id": image_id,
+        "origin": origin.name,
+        "destination": origins.destination_for(origin.name, settings.destinations),
+        "for_training": for_training,
+    }
+    session.connection().execute(_ADD_ARRIVAL, arrival)
+
+
+def _record(session: Session, action: str, incoming: IncomingImage) -> None:
+    header = incoming.header
+    origin = incoming.origin
+    image = {"sop_instance_uid": header.sop_instance_uid, "sha256": incoming.file.sha256}
+    audit.record(session, action, header.study_uid, origin.actor, **origin.detail, **image)

@@ -1,6 +1,5 @@
 """Leases studies to workers. Whatever a worker writes is checked against its lease first."""
 
-import logging
 import threading
 import uuid
 from collections.abc import Iterator
@@ -9,15 +8,18 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from sqlalchemy import bindparam, select, update
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.studies import lifecycle
 from dicom_node.ledger.tables import Job, State, Study, now
 
 LEASE = timedelta(seconds=10)
 MAX_ATTEMPTS = 5
+OUTAGE_PAUSE = timedelta(seconds=2)
+LONGEST_PAUSE = timedelta(seconds=2**MAX_ATTEMPTS)
 
 _DUE = (
     select(Job.study_id, Job.due_at)
@@ -26,8 +28,6 @@ _DUE = (
     .limit(bindparam("limit"))
 )
 
-log = logging.getLogger(__name__)
-
 
 class LeaseLostError(Exception):
     """Another worker has the study now, or it was held or routed anew."""
@@ -35,6 +35,8 @@ class LeaseLostError(Exception):
 
 @dataclass(frozen=True)
 class Lease:
+    """One worker's right to work on a study."""
+
     ledger: Ledger
     study_id: int
     token: str
@@ -55,7 +57,7 @@ class Lease:
 
         def renew() -> None:
             while not done.wait(LEASE.total_seconds() / 5):
-                with suppress(LeaseLostError, DBAPIError), self.write():
+                with suppress(LeaseLostError, SQLAlchemyError), self.write():
                     pass
 
         threading.Thread(target=renew, daemon=True).start()
@@ -65,14 +67,24 @@ class Lease:
             done.set()
 
     def fail(self, reason: str) -> None:
+        """Give the study up for now. After too many failures in a row, it is set aside."""
         with self.write() as (session, job, study):
-            job.lease, job.due_at = None, now() + timedelta(seconds=2 ** (job.attempts - 1))
-            study.reason = reason
-            audit.record(session, "analysis.failed", study.study_uid, attempt=job.attempts, reason=reason)
+            job.lease = None
+            job.due_at = now() + timedelta(seconds=2 ** (job.attempts - 1))
+            _record_failure(session, job, study, reason)
+
+    def postpone(self, reason: str) -> bool:
+        """Wait out a failure that is not the study's. Returns whether the reason is a new one."""
+        with self.write() as (session, job, study):
+            put_back(job, until=now() + OUTAGE_PAUSE)
+            if is_new := study.reason != reason:
+                study.reason = reason
+                audit.record(session, "analysis.postponed", study.study_uid, reason=reason)
+        return is_new
 
 
 def due(session: Session, pipeline: str, limit: int) -> list[tuple[int, datetime]]:
-    """Live studies first, then those that have waited longest."""
+    """List the studies that wait for a worker: live ones first, then those that have waited longest."""
     waiting = session.execute(_DUE, {"pipeline": pipeline, "now": now(), "limit": limit})
     return [(study_id, due_at) for study_id, due_at in waiting]
 
@@ -83,29 +95,44 @@ def live_work_waits(session: Session, pipeline: str) -> bool:
 
 def put_back(job: Job, until: datetime | None = None) -> None:
     """Let go of a study before it is done, as no fault of the study."""
-    job.lease, job.due_at, job.attempts = None, until or now() - LEASE, 0
+    job.lease = None
+    job.due_at = until or now() - LEASE
+    job.attempts = 0
 
 
 def end_leases(session: Session) -> None:
-    """Where the only worker is known to have died, its studies need not wait."""
+    """Free the studies of the only worker there is, once it is known to have died."""
     session.execute(update(Job).where(Job.lease.is_not(None)).values(due_at=now() - LEASE))
+
+
+def shorten_impossible_waits(session: Session) -> None:
+    """Bring forward each job that is due too late to be right, as after the clock was put back."""
+    still_open = select(Study.id).where(Study.id == Job.study_id, Study.closes_at >= Job.due_at).exists()
+    distant = Job.due_at > now() + LONGEST_PAUSE
+    session.execute(update(Job).where(distant, ~still_open).values(due_at=now() + LEASE))
 
 
 def claim(ledger: Ledger, pipeline: str) -> Lease | None:
     """Lease the next study. Attempts count here, as a killed worker reports nothing."""
     with ledger.write() as session:
         while waiting := due(session, pipeline, limit=1):
-            job, study = session.get_one(Job, waiting[0][0]), session.get_one(Study, waiting[0][0])
+            job = session.get_one(Job, waiting[0][0])
+            study = session.get_one(Study, job.study_id)
             if job.lease:
-                study.reason = "the worker stopped"
-                audit.record(
-                    session, "analysis.failed", study.study_uid, attempt=job.attempts, reason=study.reason
-                )
+                _record_failure(session, job, study, "the worker stopped")
             if job.attempts < MAX_ATTEMPTS:
-                job.lease, job.due_at, job.attempts = uuid.uuid4().hex, now() + LEASE, job.attempts + 1
+                job.lease = uuid.uuid4().hex
+                job.due_at = now() + LEASE
+                job.attempts += 1
                 return Lease(ledger, study.id, job.lease)
-            study.enter(State.FAILED, f"{MAX_ATTEMPTS} attempts failed, the last because {study.reason}")
-            session.delete(job)
-            audit.record(session, "study.failed", study.study_uid, reason=study.reason)
-            log.error("Study %d is set aside: %s. Release it with `scopenode retry`.", study.id, study.reason)
+            reason = (
+                f"{MAX_ATTEMPTS} attempts failed, the last because {study.reason or 'the worker stopped'}"
+            )
+            lifecycle.enter(session, study, State.FAILED, reason)
     return None
+
+
+def _record_failure(session: Session, job: Job, study: Study, reason: str) -> None:
+    job.has_failed = True
+    study.reason = reason
+    audit.record(session, "analysis.failed", study.study_uid, attempt=job.attempts, reason=reason)

@@ -1,20 +1,114 @@
-"""Moves studies between states, up to the point where a worker takes over."""
+"""The table of a study's states, and the one function that moves a study between them."""
 
 import logging
-from datetime import datetime, timedelta
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
 
 from sqlalchemy import DateTime, bindparam, case, delete, insert, select, update
 from sqlalchemy.orm import Session
 
-from dicom_node.ledger import audit
-from dicom_node.ledger.tables import Image, Job, State, Study, now
+from dicom_node.imaging.identity import Conflict
+from dicom_node.ledger import audit, node_status
+from dicom_node.ledger.studies import deliveries
+from dicom_node.ledger.tables import Hold, Image, Job, State, Study, now
+from dicom_node.settings import Settings
 from models.card import PIPELINES
 
-SETTLED = (State.DELIVERED, State.RETRACTED)
-"""The node owes nothing more for such a study."""
+ANY_STATE = frozenset(State)
 
-_NOW = bindparam("now", type_=DateTime)
-_QUIET = select(Study).where(Study.state == State.RECEIVING, Study.closes_at <= _NOW).limit(100)
+
+@dataclass(frozen=True)
+class Rules:
+    """What holds for every study in one state."""
+
+    entered_from: frozenset[State]
+    results_may_leave: bool
+    """If not, what is still owed is cancelled. Notices of a retraction leave in every state."""
+    needs_worker: bool = False
+    needs_person: bool = False
+    expires: Literal["purge_after_days", "expire_after_days", "at once"] | None = None
+    """The setting after which its files are deleted. None while the node still has work to do."""
+    audited_as: str | None = None
+
+    def days_to_expiry(self, settings: Settings) -> float | None:
+        if self.expires is None:
+            return None
+        return 0 if self.expires == "at once" else getattr(settings, self.expires)
+
+
+def _from(*states: State) -> frozenset[State]:
+    return frozenset(states)
+
+
+STATES = {
+    State.RECEIVING: Rules(ANY_STATE, results_may_leave=True, needs_worker=True),
+    State.ANALYSING: Rules(
+        _from(State.RECEIVING), results_may_leave=True, needs_worker=True, audited_as="study.closed"
+    ),
+    State.REPORTED: Rules(
+        _from(State.ANALYSING, State.DELIVERING, State.DELIVERED, State.INCOMPLETE, State.KEPT),
+        results_may_leave=True,
+    ),
+    State.DELIVERING: Rules(ANY_STATE, results_may_leave=True),
+    State.DELIVERED: Rules(
+        _from(State.DELIVERING),
+        results_may_leave=True,
+        expires="purge_after_days",
+        audited_as="study.delivered",
+    ),
+    State.INCOMPLETE: Rules(
+        _from(State.DELIVERING),
+        results_may_leave=True,
+        needs_person=True,
+        expires="expire_after_days",
+        audited_as="study.incomplete",
+    ),
+    State.KEPT: Rules(
+        _from(State.DELIVERING), results_may_leave=False, expires="expire_after_days", audited_as="study.kept"
+    ),
+    State.RETRACTED: Rules(
+        _from(State.DELIVERING),
+        results_may_leave=False,
+        expires="purge_after_days",
+        audited_as="study.retracted",
+    ),
+    State.HELD: Rules(
+        ANY_STATE,
+        results_may_leave=False,
+        needs_person=True,
+        expires="expire_after_days",
+        audited_as="study.held",
+    ),
+    State.FAILED: Rules(
+        _from(State.RECEIVING, State.ANALYSING),
+        results_may_leave=True,
+        needs_person=True,
+        expires="expire_after_days",
+        audited_as="study.failed",
+    ),
+    State.EXPIRED: Rules(
+        _from(State.INCOMPLETE, State.KEPT, State.HELD, State.FAILED),
+        results_may_leave=False,
+        expires="at once",
+        audited_as="study.expired",
+    ),
+    State.DISCARDED: Rules(
+        ANY_STATE, results_may_leave=False, expires="at once", audited_as="study.discarded"
+    ),
+}
+NEED_A_PERSON = {state for state, rules in STATES.items() if rules.needs_person}
+IN_PROGRESS = {state for state, rules in STATES.items() if rules.expires is None}
+REPORT_IS_COMPLETE = STATES[State.REPORTED].entered_from - {State.ANALYSING}
+"""In these states the newest report answers all that has arrived, and has been dispatched."""
+
+HOLDS = {
+    Hold.CONFLICT: "its patient was in doubt. Check it in the PACS",
+    Hold.RETRACTED: "its results were withdrawn",
+    Hold.NEWER_IN_PACS: "the PACS has results that the restored backup lacks. Check them there",
+    Hold.CHANGED_IN_PACS: "since the backup, the PACS may have changed it or its results. Check it there",
+}
+
 _SINCE = bindparam("since", type_=DateTime)
 _RESTING = Job.lease.is_(None) & (Job.due_at > _SINCE)
 _KEEP_JOB = (
@@ -27,54 +121,109 @@ _ADD_JOB = insert(Job)
 log = logging.getLogger(__name__)
 
 
-def set_route(session: Session, study: Study, verdict: str, reason: str, actor: str = "node") -> None:
-    study.route, study.route_reason = verdict, reason
-    session.execute(delete(Job).where(Job.study_id == study.id))  # Also ends a worker's lease.
-    if verdict in PIPELINES:
-        audit.record(session, "study.routed", study.study_uid, actor, pipeline=verdict, reason=reason)
-        log.info("Study %d goes to the %s pipeline (%s)", study.id, verdict, reason)
-    else:
-        hold(session, study, reason, actor)
+class TransitionError(Exception):
+    """The code asked for a transition that the table does not have."""
 
 
-def hold(session: Session, study: Study, reason: str, actor: str = "node") -> None:
-    study.enter(State.HELD, reason)
-    audit.record(session, "study.held", study.study_uid, actor, reason=reason)
-    log.warning("Study %d is held: %s. Release it with `scopenode route`.", study.id, reason)
+def enter(
+    session: Session,
+    study: Study,
+    state: State,
+    reason: str | None = None,
+    actor: str = "node",
+    **detail: Any,
+) -> None:
+    """Move a study to a state, and apply that state's rules. `reason` must not name a patient."""
+    rules = STATES[state]
+    if study.state not in rules.entered_from:
+        raise TransitionError(f"{study.state} -> {state}")
+    study.state = state
+    study.reason = reason
+    study.state_since = node_status.running_seconds(session)
+    if not rules.needs_worker:
+        end_job(session, study)
+    if not rules.results_may_leave:
+        deliveries.cancel(session, deliveries.of_findings(study))
+    if rules.audited_as:
+        said = {"reason": reason} if reason else {}
+        audit.record(session, rules.audited_as, study.study_uid, actor, **said, **detail)
+    if rules.expires:
+        level = logging.WARNING if rules.needs_person else logging.INFO
+        log.log(level, "Study %d is %s%s", study.id, state, f": {reason}" if reason else "")
 
 
-def reopen(session: Session, study: Study) -> bool:
-    """Returns whether it could be: a new report needs a pipeline, and every image."""
-    if study.state != State.RECEIVING and (study.route not in PIPELINES or is_purged(session, study)):
+def reopen(session: Session, study: Study, actor: str = "node") -> bool:
+    """Have a study analysed, or hold it if it cannot be. Returns whether it will be."""
+    if reason := obstacle(session, study):
+        if (study.state, study.reason) != (State.HELD, reason):
+            enter(session, study, State.HELD, reason, actor)
         return False
-    study.enter(State.RECEIVING)
+    enter(session, study, State.RECEIVING)
     need_worker(session, study.id, study.route, study.bulk)
     return True
 
 
-def is_purged(session: Session, study: Study) -> bool:
-    missing = select(Image.id).filter_by(study_id=study.id, purged=True, conflict=None)
-    return session.scalar(missing.limit(1)) is not None
+def hold(session: Session, study: Study, why: Hold, actor: str = "node") -> None:
+    """Stop a study and its results until a person routes it."""
+    study.hold = why
+    reopen(session, study, actor)
 
 
-def close(session: Session, study: Study, quiet_period: float = 0) -> None:
-    """It queues as of its last image, and so ahead of the studies that came during its quiet period."""
-    study.enter(State.ANALYSING)
-    audit.record(session, "study.closed", study.study_uid)
-    need_worker(session, study.id, study.route, study.bulk, study.closes_at - timedelta(seconds=quiet_period))
+def obstacle(session: Session, study: Study) -> str | None:
+    """Say why a study cannot get a new report, if anything stands in the way."""
+    if conflicts := open_conflicts(session, study):
+        return ", and ".join(conflict.sentence for conflict in conflicts)
+    if study.hold:
+        return HOLDS[study.hold]
+    if study.route not in PIPELINES:
+        return study.route_reason
+    return missing_images(session, study)
 
 
-def quiet(session: Session) -> list[Study]:
-    """Open studies whose quiet period has passed."""
-    return list(session.scalars(_QUIET, {"now": now()}))
+def open_conflicts(session: Session, study: Study) -> list[Conflict]:
+    """List the kinds of conflict that no person has settled."""
+    kinds = select(Image.conflict).filter_by(study_id=study.id, left_out=False).distinct()
+    return sorted(filter(None, session.scalars(kinds)))
+
+
+def missing_images(session: Session, study: Study) -> str | None:
+    """Say why some of the images that a report needs are not in the spool, if any is not."""
+    needed = select(Image.purged, Image.damaged).filter_by(study_id=study.id, conflict=None)
+    files = session.execute(needed.distinct()).all()
+    if any(purged for purged, _ in files):
+        return "its earlier images were purged. Send the whole study again"
+    if any(damaged for _, damaged in files):
+        return "an image in the spool is damaged or missing. Send the study again"
+    return None
+
+
+def keep_files(session: Session, study: Study) -> None:
+    """Note that a study has a new file in the spool, from when on its time to expire runs anew."""
+    study.purged = False
+    study.state_since = node_status.running_seconds(session)
 
 
 def need_worker(
     session: Session, study_id: int, pipeline: str, bulk: bool, since: datetime | None = None
 ) -> None:
-    """A worker that holds the study's job looks for new work before it lets go."""
-    connection, since = session.connection(), since or now()
+    """Queue a job. A worker that already holds the study's job looks for new work before it lets go."""
+    connection = session.connection()
+    since = since or now()
     if not connection.execute(_KEEP_JOB, {"study": study_id, "in_bulk": bulk, "since": since}).rowcount:
         connection.execute(
             _ADD_JOB, {"study_id": study_id, "pipeline": pipeline, "bulk": bulk, "due_at": since}
         )
+
+
+def end_job(session: Session, study: Study) -> None:
+    """Remove a study's job, which also ends a worker's lease."""
+    session.execute(delete(Job).where(Job.study_id == study.id))
+
+
+def set_route(session: Session, study: Study, verdict: str, reason: str, actor: str = "node") -> None:
+    study.route = verdict
+    study.route_reason = reason
+    end_job(session, study)
+    if verdict in PIPELINES:
+        audit.record(session, "study.routed", study.study_uid, actor, pipeline=verdict, reason=reason)
+        log.info("Study %d goes to the %s pipeline (%s)", study.id, verdict, reason)

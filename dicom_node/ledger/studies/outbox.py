@@ -1,171 +1,175 @@
-"""Which results each destination is still owed."""
+"""Follows each result on its way to a destination: the last check, the answer, and the commitment."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, delete, select, update
+from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session, joinedload
 
-from dicom_node.ledger import audit
-from dicom_node.ledger.tables import Delivery, Report, Result, State, Study, now
+from dicom_node.ledger.studies import deliveries, dispatch, origins
+from dicom_node.ledger.studies.deliveries import OPEN
+from dicom_node.ledger.studies.lifecycle import STATES
+from dicom_node.ledger.tables import Delivery, Report, Result, State, Study, StudyIdentity, now
 from dicom_node.settings.peers import Destination
 
 MAX_REFUSALS = 5
 COMMITMENT_WAIT = timedelta(seconds=60)
-OPEN = ("pending", "stored")
 BATCH = 100
 
-_REPORTED = select(Study).where(Study.state == State.REPORTED).limit(BATCH)
-_ANY_DUE = (
-    select(Delivery.id)
-    .where(
-        Delivery.destination == bindparam("destination"),
-        Delivery.state.in_(OPEN),
-        Delivery.due_at <= bindparam("now"),
-    )
-    .limit(1)
+_IS_DUE = (
+    Delivery.destination == bindparam("destination"),
+    Delivery.state == bindparam("state"),
+    Delivery.due_at <= bindparam("now"),
+    select(Result.id)
+    .join(Report)
+    .join(Study)
+    .where(Result.id == Delivery.result_id, Study.reconciled)
+    .exists(),
 )
+_ANY_DUE = select(Delivery.id).where(*_IS_DUE).limit(1)
 _DUE = (
     select(Delivery)
-    .filter_by(destination=bindparam("destination"), state=bindparam("state"))
-    .where(Delivery.due_at <= bindparam("now"))
+    .where(*_IS_DUE)
     .order_by(Delivery.due_at, Delivery.id)
     .limit(BATCH)
     .options(joinedload(Delivery.result).joinedload(Result.report).joinedload(Report.study))
 )
-
-log = logging.getLogger(__name__)
+_FINDINGS_MAY_LEAVE = (
+    Study.state.in_([state for state, rules in STATES.items() if rules.results_may_leave])
+    & Study.hold.is_(None)
+    & Report.retraction_id.is_(None)
+    & (StudyIdentity.status == "current")
+)
+_MAY_LEAVE = (
+    select(Result.id)
+    .join(Report)
+    .join(Study)
+    .join(StudyIdentity, StudyIdentity.id == Report.identity_id)
+    .where(Result.id == Delivery.result_id, Study.reconciled)
+    .where(Result.retraction_id.is_not(None) | _FINDINGS_MAY_LEAVE)
+    .exists()
+)
+_RELEASE = (
+    update(Delivery)
+    .where(
+        Delivery.result_id == bindparam("result"),
+        Delivery.destination == bindparam("title"),
+        Delivery.state == "pending",
+        _MAY_LEAVE,
+    )
+    .values(sent=True)
+)
 
 
 class Refusal(NamedTuple):
+    """A destination's answer that it has not taken, or does not keep, a result."""
+
     reason: str
     final: bool = False
     """Trying again cannot help."""
 
 
-def is_for(destination: Destination, result: Result) -> bool:
-    """Asked again just before sending, since the settings may have changed."""
-    report = result.report
-    if result.kind == "rejection":
-        return destination.iocm
-    if report.is_withdrawal:
-        return not destination.iocm and (result.kind == "SR" or result.kind in destination.results)
-    return result.kind in destination.results and (report.validated or destination.allow_research)
-
-
-def reported(session: Session) -> list[Study]:
-    return list(session.scalars(_REPORTED))
-
-
-def dispatch(session: Session, study: Study, destinations: Sequence[Destination]) -> None:
-    """Owe the study's newest report to each destination that may have it and has not had it."""
-    results = [result for result in study.reports[-1].results if not result.is_notice]
-    # A notice goes only where the withdrawn results went, so its deliveries are kept and tried again.
-    notices = Delivery.result_id.in_([result.id for result in study.reports[-1].results if result.is_notice])
-    session.execute(
-        update(Delivery).where(notices, Delivery.state == "refused").values(state="pending", attempts=0)
-    )
-    listed = Delivery.result_id.in_([result.id for result in results])
-    session.execute(delete(Delivery).where(listed, Delivery.state != "delivered"))
-    delivered = set(session.execute(select(Delivery.result_id, Delivery.destination).where(listed)))
-    for destination in destinations:
-        if wanted := [result for result in results if is_for(destination, result) and not result.purged]:
-            owed = [result.id for result in wanted if (result.id, destination.ae_title) not in delivered]
-            session.add_all(Delivery(result_id=each, destination=destination.ae_title) for each in owed)
-            _record(session, "delivery.queued", study, destination, results=len(owed))
-        elif (
-            results
-            and destination.results
-            and not destination.allow_research
-            and not study.reports[-1].validated
-        ):
-            _record(
-                session,
-                "delivery.withheld",
-                study,
-                destination,
-                reason="it has not opted in to research results",
-            )
-    update_state(session, study)
-
-
-def redirect_orphans(session: Session, destinations: Sequence[Destination]) -> None:
-    """Dispatch anew the studies that wait for an AE title which is no longer a destination."""
-    titles = [destination.ae_title for destination in destinations]
-    waiting = select(Report.study_id).join(Result).join(Delivery).where(Delivery.state.in_(OPEN))
-    orphaned = Study.id.in_(waiting.where(Delivery.destination.not_in(titles)))
-    delivering = update(Study).where(Study.state == State.DELIVERING, Study.route != "hold", orphaned)
-    session.execute(delivering.values(state=State.REPORTED, reason=None))
-
-
 def any_due(session: Session, destination: Destination) -> bool:
-    return bool(session.connection().scalar(_ANY_DUE, {"destination": destination.ae_title, "now": now()}))
+    asked = {"destination": destination.ae_title, "now": now()}
+    return any(session.connection().scalar(_ANY_DUE, asked | {"state": state}) for state in OPEN)
 
 
 def due(session: Session, destination: Destination, state: str = "pending") -> list[Delivery]:
     return list(session.scalars(_DUE, {"destination": destination.ae_title, "state": state, "now": now()}))
 
 
+def unwanted(
+    session: Session, destination: Destination, destinations: Sequence[Destination], result_ids: Sequence[int]
+) -> list[int]:
+    """List the results that the destination must not get after all, as settings or the study changed."""
+    results = session.scalars(select(Result).where(Result.id.in_(result_ids))).all()
+    wrong = []
+    for study in dict.fromkeys(result.report.study for result in results):
+        own = [result for result in results if result.report.study is study]
+        is_recipient = destination.ae_title in origins.recipients(session, study, destinations)
+        needs_notice = any(result.is_notice for result in own) and _has_withdrawn(session, destination, study)
+        wrong += [
+            result.id
+            for result in own
+            if not dispatch.takes(destination, result)
+            or not (needs_notice if result.is_notice else is_recipient)
+        ]
+    return wrong
+
+
+def release(session: Session, destination: Destination, result_id: int) -> bool:
+    """Check a result's study and patient as it is about to leave, and note that it does. Returns whether."""
+    if session.connection().execute(_RELEASE, {"result": result_id, "title": destination.ae_title}).rowcount:
+        return True
+    drop(session, destination, [result_id])
+    return False
+
+
+def note_not_taken(session: Session, destination: Destination, result_id: int) -> None:
+    """Undo `release` for a result that the destination has turned down, and never had before."""
+    for delivery in _of(session, destination, [result_id]):
+        delivery.sent = False
+        if delivery.state == "cancelled":
+            session.delete(delivery)
+
+
 def settle(session: Session, destination: Destination, answers: Mapping[int, Refusal | None]) -> None:
     """Record the destination's answers to results that were sent, by their ids."""
-    deliveries = _of(session, destination, answers)
-    for delivery in deliveries:
-        result, refusal = delivery.result, answers[delivery.result_id]
-        if refusal:
+    answered = _of(session, destination, answers)
+    for delivery in answered:
+        if refusal := answers[delivery.result_id]:
             _refuse(session, delivery, destination, refusal)
             continue
+        result = delivery.result
         # A PACS does not keep a rejection note, nor what that rejects.
-        unconfirmed = destination.commitment and result.kind != "rejection" and delivery.state == "pending"
-        delivery.state, delivery.reason = "stored" if unconfirmed else "delivered", None
-        _record(
-            session,
-            "delivery.stored",
-            result.report.study,
-            destination,
-            **_named(result),
-            sha256=result.sha256,
-        )
-    _update_states(session, deliveries)
+        if not destination.commitment or result.kind == "rejection":
+            delivery.state = "delivered"
+        elif delivery.state == "pending":
+            delivery.state = "stored"
+        delivery.reason = None
+        _record(session, "delivery.stored", delivery, destination, sha256=result.sha256)
+    _update_states(session, answered)
 
 
 def await_commitment(session: Session, destination: Destination, results: Iterable[int]) -> list[Result]:
-    """Returns those to ask about. One that was asked about too often is given up."""
-    deliveries = [each for each in _of(session, destination, results) if each.state == "stored"]
-    for delivery in deliveries:
+    """Return those of the results to ask about. One that was asked about too often is given up."""
+    stored = [each for each in _of(session, destination, results) if each.state == "stored"]
+    for delivery in stored:
         if delivery.attempts >= MAX_REFUSALS:
             _refuse(session, delivery, destination, Refusal("it did not confirm that it keeps the result"))
         else:
             delivery.due_at = now() + COMMITMENT_WAIT * 2**delivery.attempts
             delivery.attempts += 1
-    _update_states(session, deliveries)
-    return [delivery.result for delivery in deliveries if delivery.state == "stored"]
+    _update_states(session, stored)
+    return [delivery.result for delivery in stored if delivery.state == "stored"]
 
 
 def commit(session: Session, destination: Destination, answers: Mapping[str, Refusal | None]) -> None:
     """Record a storage commitment report, by SOP Instance UID. What is not kept is sent again."""
     results = session.scalars(select(Result.id).where(Result.sop_instance_uid.in_(answers)))
-    deliveries = [each for each in _of(session, destination, results) if each.state == "stored"]
-    for delivery in deliveries:
-        result = delivery.result
-        if refusal := answers[result.sop_instance_uid]:
+    stored = [each for each in _of(session, destination, results) if each.state == "stored"]
+    for delivery in stored:
+        if refusal := answers[delivery.result.sop_instance_uid]:
             _refuse(session, delivery, destination, refusal)
         else:
-            delivery.state, delivery.reason = "delivered", None
-            _record(session, "delivery.committed", result.report.study, destination, **_named(result))
-    _update_states(session, deliveries)
+            delivery.state = "delivered"
+            delivery.reason = None
+            _record(session, "delivery.committed", delivery, destination)
+    _update_states(session, stored)
 
 
 def drop(session: Session, destination: Destination, results: Iterable[int]) -> None:
-    deliveries = _of(session, destination, results)
-    for delivery in deliveries:
-        session.delete(delivery)
-    _update_states(session, deliveries)
+    """Cancel deliveries that must not be made."""
+    dropped = _of(session, destination, results)
+    studies = dict.fromkeys(delivery.result.report.study for delivery in dropped)
+    deliveries.cancel(session, Delivery.id.in_([delivery.id for delivery in dropped]))
+    for study in studies:
+        dispatch.update_state(session, study)
 
 
 def send_last(session: Session, destination: Destination, result: int) -> None:
-    """So that a result on which the destination always breaks off does not block the others."""
+    """Move a result to the end of the queue, so that one on which a PACS breaks off blocks no other."""
     for delivery in _of(session, destination, [result]):
         delivery.due_at = now()
 
@@ -178,72 +182,53 @@ def postpone(session: Session, destination: Destination, reason: str) -> None:
     # A few at a time and the newest first, since intake waits meanwhile.
     told = set(session.scalars(waiting.order_by(Delivery.id.desc()).limit(BATCH)))
     for study in session.scalars(select(Study).where(Study.id.in_(told))):
-        _record(session, "delivery.postponed", study, destination, reason=reason)
-        if study.state == State.DELIVERING:
+        dispatch.record(session, "delivery.postponed", study, destination, reason=reason)
+        if study.state == State.DELIVERING and study.reconciled:
             study.reason = f"waiting for {destination}: {reason}"
     results = select(Result.id).join(Report).where(Report.study_id.in_(told))
     session.execute(update(Delivery).where(untold, Delivery.result_id.in_(results)).values(reason=reason))
 
 
-def update_state(session: Session, study: Study) -> None:
-    newest = study.reports[-1]
-    results = select(Result.id).where(Result.report_id == newest.id)
-    deliveries = session.scalars(select(Delivery).where(Delivery.result_id.in_(results))).all()
-    faults = {
-        f"{each.result.kind} for {each.destination}: {each.reason}" for each in deliveries if each.reason
-    }
-    reason = "; ".join(sorted(faults)) or None
-    if any(delivery.state in OPEN for delivery in deliveries):
-        study.enter(State.DELIVERING, reason)
-        return
-    if reason:
-        study.enter(State.INCOMPLETE, reason)
-    elif newest.is_withdrawal:
-        study.enter(State.RETRACTED, newest.retracted)
-    elif deliveries:
-        study.enter(State.DELIVERED)
-    else:
-        study.enter(
-            State.KEPT,
-            "no destination " + ("takes it" if newest.validated else "has opted in to research results"),
-        )
-    if deliveries and not reason:
-        study.delivered_at = now()
-    audit.record(session, f"study.{study.state}", study.study_uid, version=newest.version)
-    said = study.reason and study.state != State.RETRACTED  # A person's words may name a patient.
-    log.info("Study %d is %s%s", study.id, study.state, f": {study.reason}" if said else "")
+def shorten_impossible_waits(session: Session, destination: Destination) -> None:
+    """Bring forward each delivery that is due too late to be right, as after the clock was put back."""
+    longest = {"pending": timedelta(seconds=2**MAX_REFUSALS), "stored": COMMITMENT_WAIT * 2**MAX_REFUSALS}
+    for state, wait in longest.items():
+        distant = update(Delivery).filter_by(destination=destination.ae_title, state=state)
+        session.execute(distant.where(Delivery.due_at > now() + wait).values(due_at=now()))
+
+
+def _has_withdrawn(session: Session, destination: Destination, study: Study) -> bool:
+    withdrawn = deliveries.of_study(study, Result.retraction_id.is_(None), Report.retraction_id.is_not(None))
+    return deliveries.any_exists(
+        session, withdrawn, Delivery.destination == destination.ae_title, Delivery.sent.is_(True)
+    )
 
 
 def _refuse(session: Session, delivery: Delivery, destination: Destination, refusal: Refusal) -> None:
-    result = delivery.result
-    _record(
-        session, "delivery.refused", result.report.study, destination, **_named(result), reason=refusal.reason
-    )
+    _record(session, "delivery.refused", delivery, destination, reason=refusal.reason)
+    if delivery.state not in OPEN:  # It was cancelled while on its way.
+        return
     delivery.attempts += 1
-    delivery.reason, delivery.due_at = refusal.reason, now() + timedelta(seconds=2 ** (delivery.attempts - 1))
-    given_up = refusal.final or delivery.attempts >= MAX_REFUSALS or delivery.state == "refused"
-    delivery.state = "refused" if given_up else "pending"
+    delivery.reason = refusal.reason
+    delivery.due_at = now() + timedelta(seconds=2 ** (delivery.attempts - 1))
+    delivery.state = "refused" if refusal.final or delivery.attempts >= MAX_REFUSALS else "pending"
 
 
 def _of(session: Session, destination: Destination, results: Iterable[int]) -> Sequence[Delivery]:
-    """Some may be gone, if their study was dispatched anew meanwhile."""
-    owed = (
-        select(Delivery)
-        .filter_by(destination=destination.ae_title)
-        .where(Delivery.result_id.in_(list(results)))
+    """Return the deliveries of some results. Any may be gone, if its study changed meanwhile."""
+    return deliveries.listed(
+        session, Delivery.destination == destination.ae_title, Delivery.result_id.in_(list(results))
     )
-    return session.scalars(owed.order_by(Delivery.id)).all()
 
 
-def _update_states(session: Session, deliveries: Sequence[Delivery]) -> None:
-    for study in dict.fromkeys(delivery.result.report.study for delivery in deliveries):
-        if study.state == State.DELIVERING:
-            update_state(session, study)
+def _update_states(session: Session, changed: Sequence[Delivery]) -> None:
+    for study in dict.fromkeys(delivery.result.report.study for delivery in changed):
+        dispatch.update_state(session, study)
 
 
-def _named(result: Result) -> dict[str, str]:
-    return {"kind": result.kind, "sop_instance_uid": result.sop_instance_uid}
-
-
-def _record(session: Session, action: str, study: Study, peer: Destination, **detail: object) -> None:
-    audit.record(session, action, study.study_uid, "node", destination=str(peer), **detail)
+def _record(
+    session: Session, action: str, delivery: Delivery, destination: Destination, **detail: object
+) -> None:
+    result = delivery.result
+    named = {"kind": result.kind, "sop_instance_uid": result.sop_instance_uid}
+    dispatch.record(session, action, result.report.study, destination, **named, **detail)

@@ -10,17 +10,19 @@ from dicom_node.ledger.tables import Result, Study
 from dicom_node.results.filing import ResultFile
 
 
-def store(spool: Spool, study_id: int, version: int, files: Iterable[ResultFile]) -> list[Result]:
-    return [
-        Result(
-            kind=file.kind,
-            series_uid=file.series_uid,
-            sop_class_uid=file.sop_class_uid,
-            sop_instance_uid=file.sop_instance_uid,
-            **spool.store(f"results/{study_id}-v{version}-{file.name}-", file.content)._asdict(),
-        )
-        for file in files
-    ]
+def store(spool: Spool, study_id: int, file: ResultFile) -> Result:
+    """Write a result to the spool, and return the row that is to name it."""
+    stored = spool.store(f"results/{study_id}-v{file.first_version}-{file.name}-", file.content)
+    return Result(
+        kind=file.kind,
+        series_uid=file.series_uid,
+        sop_class_uid=file.sop_class_uid,
+        sop_instance_uid=file.sop_instance_uid,
+        first_version=file.first_version,
+        content_sha256=file.content_sha256,
+        path=stored.path,
+        sha256=stored.sha256,
+    )
 
 
 def cited(results: Iterable[Result]) -> list[Dataset]:
@@ -34,6 +36,7 @@ def cited(results: Iterable[Result]) -> list[Dataset]:
     ]
 
 
-def predecessors(study: Study) -> list[Dataset]:
-    """All earlier SRs, since a destination may have missed the last one."""
-    return cited(result for report in study.reports for result in report.results if result.kind == "SR")
+def predecessors(study: Study, version: int) -> list[Dataset]:
+    """List all SRs before a version, since a destination may have missed the last one."""
+    earlier = (report for report in study.reports if report.version < version)
+    return cited(result for report in earlier for result in report.results if result.kind == "SR")

@@ -1,56 +1,121 @@
-"""Removes what the PACS has had for long enough, and what a crash left in the spool."""
+"""Deletes the files of studies whose time has run out, and those that a crash left in the spool."""
 
+import time
 from datetime import timedelta
 
-from sqlalchemy import delete, select, union
+from sqlalchemy import Select, delete, select, union
 from sqlalchemy.orm import Session
 
-from dicom_node.ledger import audit
+from dicom_node.ledger import audit, node_status
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import findings
-from dicom_node.ledger.tables import Heartbeat, Image, Result, Study, now
+from dicom_node.ledger.studies import deliveries, findings, lifecycle
+from dicom_node.ledger.studies.lifecycle import STATES
+from dicom_node.ledger.tables import (
+    Delivery,
+    Heartbeat,
+    Image,
+    Report,
+    Result,
+    State,
+    Study,
+    TrainingPull,
+    now,
+)
+from dicom_node.periodic import report_progress
+from dicom_node.settings import Settings
 
-UNCLAIMED_SECONDS = 3600
+DAY_SECONDS = 86_400
+ABANDONED_SECONDS = 600
+"""Twice as long as a sender may stay silent."""
 BATCH = 20
 
 
-def purge(ledger: Ledger, spool: Spool, after_days: float) -> None:
-    """Reports stay, since a retraction needs them. SEGs and overlays go with the images."""
-    due = select(Study).where(Study.delivered_at <= now() - timedelta(days=after_days), ~Study.for_training)
-    while True:
-        with ledger.write() as session:
-            purged = session.scalars(due.limit(BATCH)).all()
-            paths = [path for study in purged for path in _forget(session, study)]
-            for path in paths:  # So that a crash after the commit leaves no file unaccounted for.
-                spool.mark(path)
-        for path in paths:
-            spool.discard(path)
-        if len(purged) < BATCH:
-            return
+def purge(ledger: Ledger, spool: Spool, settings: Settings) -> None:
+    """Delete the files of each study that has rested for as long as its state allows."""
+    spool.check_available()
+    for state, rules in STATES.items():
+        days = rules.days_to_expiry(settings)
+        while days is not None:
+            with ledger.read() as session:
+                if not session.scalar(_overdue(session, state, days).limit(1)):
+                    break
+            with ledger.write() as session:
+                for study in session.scalars(_overdue(session, state, days).limit(BATCH)).all():
+                    _expire(session, spool, study)
+            report_progress()
 
 
-def tidy(ledger: Ledger, spool: Spool, seconds: float = UNCLAIMED_SECONDS) -> None:
-    with ledger.write() as session:
-        session.execute(delete(Heartbeat).where(Heartbeat.seen_at < now() - timedelta(days=1)))
-    if paths := spool.unclaimed(seconds)[:500]:
-        images = select(Image.path).where(Image.path.in_(paths), ~Image.purged)
-        results = select(Result.path).where(Result.path.in_(paths), ~Result.purged)
-        with ledger.read() as session:
-            named = set(session.scalars(union(images, results)))
-        for path in paths:
-            (spool.entered if path in named else spool.discard)(path)
+def days_left(session: Session, settings: Settings, study: Study) -> float | None:
+    """Return the days until a study's files are deleted, or None if no such day is in sight."""
+    days = STATES[study.state].days_to_expiry(settings)
+    if days is None or study.purged or study.for_training:
+        return None
+    return max(days - (node_status.running_seconds(session) - study.state_since) / DAY_SECONDS, 0)
 
 
-def _forget(session: Session, study: Study) -> list[str]:
-    # An image in conflict was never reported on, so it stays.
-    images = session.scalars(select(Image).filter_by(study_id=study.id, purged=False, conflict=None)).all()
-    results = [result for report in study.reports for result in report.results]
-    pictures = [result for result in results if result.kind in ("SEG", "overlay") and not result.purged]
-    gone: list[Image | Result] = [*images, *pictures]
+def delete_files(session: Session, spool: Spool, study: Study, actor: str = "node") -> None:
+    """Delete a study's images and results, but for notices of a retraction that are still on their way."""
+    images = session.scalars(select(Image).filter_by(study_id=study.id, purged=False)).all()
+    results = [result for report in study.reports for result in report.results if not result.purged]
+    underway = {
+        each.result for each in deliveries.listed(session, deliveries.of_notices(study), deliveries.IS_OPEN)
+    }
+    gone: list[Image | Result] = [*images, *(result for result in results if result not in underway)]
     for each in gone:
         each.purged = True
+        spool.discard_on_commit(session, each.path)
+    deliveries.cancel(session, deliveries.of_notices(study), ~deliveries.IS_OPEN)
     findings.forget(session, study)
-    study.delivered_at = None
-    audit.record(session, "study.purged", study.study_uid, images=len(images), results=len(pictures))
-    return [each.path for each in gone]
+    study.purged = not underway
+    audit.record(
+        session, "study.purged", study.study_uid, actor, images=len(images), results=len(gone) - len(images)
+    )
+
+
+class Tidier:
+    """Removes files that have a marker, that the ledger does not name, and that nobody still writes."""
+
+    def __init__(self, ledger: Ledger, spool: Spool, patience: float = ABANDONED_SECONDS) -> None:
+        self.ledger = ledger
+        self.spool = spool
+        self.patience = patience
+        self.first_seen: dict[tuple[str, int], float] = {}
+        """By path and size. The files' own times would make a jump of the clock look like age."""
+
+    def __call__(self) -> None:
+        self.spool.check_available()
+        moment = time.monotonic()
+        self.first_seen = {file: self.first_seen.get(file, moment) for file in self.spool.marked().items()}
+        paths = [path for (path, _), since in self.first_seen.items() if moment - since >= self.patience]
+        with self.ledger.write() as session:
+            session.execute(delete(Heartbeat).where(Heartbeat.seen_at < now() - timedelta(days=1)))
+            long_ago = node_status.running_seconds(session) - DAY_SECONDS
+            session.execute(delete(TrainingPull).where(TrainingPull.started < long_ago))
+            named = named_among(session, paths[:500])
+            for path in paths[:500]:
+                (self.spool.unmark if path in named else self.spool.discard)(path)
+
+
+def named_among(session: Session, paths: list[str]) -> set[str]:
+    """Return those of the paths that the ledger needs."""
+    images = select(Image.path).where(Image.path.in_(paths), ~Image.purged)
+    results = select(Result.path).where(Result.path.in_(paths), ~Result.purged)
+    return set(session.scalars(union(images, results))) if paths else set()
+
+
+def _overdue(session: Session, state: State, days: float) -> Select[Study]:
+    """A study waits while a destination has yet to hear of a retraction."""
+    since = node_status.running_seconds(session) - days * DAY_SECONDS
+    notices = select(Delivery.id).join(Result).join(Report)
+    underway = notices.where(
+        Report.study_id == Study.id, Result.retraction_id.is_not(None), deliveries.IS_OPEN
+    )
+    rested = select(Study).filter_by(state=state, purged=False, for_training=False)
+    return rested.where(Study.state_since <= since, ~underway.exists())
+
+
+def _expire(session: Session, spool: Spool, study: Study) -> None:
+    if study.state in STATES[State.EXPIRED].entered_from:
+        lifecycle.enter(session, study, State.EXPIRED, f"it was {study.state}: {study.reason}")
+    delete_files(session, spool, study)

@@ -1,127 +1,178 @@
-"""Withdraws results from the destinations that have them, and starts over after a patient correction."""
+"""Withdraws results, and tells the destinations that may have them."""
 
-import hashlib
-from collections.abc import Sequence
-from typing import cast
+import secrets
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
-from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
-from dicom_node.imaging.headers import Header
-from dicom_node.imaging.image_file import open_image
 from dicom_node.ledger import audit
+from dicom_node.ledger.audit import reasons
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import findings, outbox, reports
-from dicom_node.ledger.tables import Conclusion, Delivery, Image, Job, Report, Result, State, Study
+from dicom_node.ledger.studies import deliveries, dispatch, findings, lifecycle, reports
+from dicom_node.ledger.tables import Conclusion, Delivery, Hold, Report, Result, State, Study, TypedReason
 from dicom_node.results.assessment import StudyAssessment
-from dicom_node.results.filing import Filing
+from dicom_node.results.filing import Filing, ResultFile
 from dicom_node.results.sr import rejection
 from dicom_node.results.writer import write_results
-from models.card import PipelineName
+from models.card import PIPELINES
 from models.findings import Summary
 
-MAX_REASON = 500
-WITHDRAWN = "its results were withdrawn"
+WITHDRAWAL_SUMMARY = "The earlier reports are withdrawn."
 
 
 def retract(
-    session: Session, spool: Spool, study: Study, reason: str, actor: str, superseded: bool = False
-) -> int:
-    """Withdraw every report, or those that the newest has `superseded`. Returns how many that were."""
-    reason = " ".join(reason.split()).rstrip(".")
-    if not 0 < len(reason) <= MAX_REASON:
-        raise UserError(f"Give a reason of up to {MAX_REASON} characters. It goes to the PACS.")
-    wrong = [each for each in (study.reports[:-1] if superseded else study.reports) if not each.retracted]
-    if not wrong:
+    session: Session,
+    study: Study,
+    spool: Spool,
+    reason: str,
+    actor: str,
+    superseded: bool = False,
+    send_nothing: bool = False,
+) -> str:
+    """Withdraw every report, or those that the newest has `superseded`. Returns what to tell the person."""
+    wrong = [each for each in (study.reports[:-1] if superseded else study.reports) if not each.retraction]
+    untold = deliveries.of_notices(study), Delivery.state.in_(deliveries.UNFINISHED)
+    if not wrong and not (send_nothing and deliveries.any_exists(session, *untold)):
         raise UserError(f"Study {study.id} has no {'superseded ' * superseded}report left to withdraw.")
-    results = [result for report in wrong for result in report.results if result.kind != "rejection"]
-    holders = _stop_deliveries(session, results)
-    notice = _notice(session, spool, study, reason, results, study.reports[-1].version + (not superseded))
-    title = rejection.SUPERSEDED if superseded else rejection.WRONG
-    files = [rejection.rejection_note(Filing(notice), title, reason, reports.cited(results))]
+    typed = reasons.keep(session, reason)
     for report in wrong:
-        report.retracted = reason
-    if not superseded:
-        files += write_results(notice)
-        study.reports.append(
-            Report(version=notice.version, input_sha256="", summary=notice.statement, retracted=reason)
-        )
-        study.route, study.route_reason = "hold", WITHDRAWN
-        session.execute(delete(Job).where(Job.study_id == study.id))
-        findings.forget(session, study)
-    notes = reports.store(spool, study.id, notice.version, files)
-    study.reports[-1].results += notes
-    # Each destination's courier drops the kind of note that is not for it.
-    session.add_all(Delivery(result=note, destination=holder) for holder in holders for note in notes)
+        report.retraction = typed
+    deliveries.cancel(
+        session, deliveries.of_findings(study) & deliveries.of_study(study, Report.retraction_id == typed.id)
+    )
+    if wrong and not superseded:
+        _add_withdrawal(session, study, typed)
+    if send_nothing:
+        deliveries.cancel(session, *untold)
+    notices = [] if send_nothing else _notify(session, spool, study, typed)
     audit.record(
         session,
         "report.retracted",
         study.study_uid,
         actor,
         versions=[report.version for report in wrong],
-        output_sha256={note.sop_instance_uid: note.sha256 for note in notes},
+        reason_sha256=typed.sha256,
+        send_nothing=send_nothing,
+        output_sha256={notice.result.sop_instance_uid: notice.result.sha256 for notice in notices},
     )
-    if not superseded or study.state in (State.DELIVERED, State.INCOMPLETE):
-        session.flush()
-        outbox.update_state(session, study)
-    return len(wrong)
+    if (wrong and not superseded) or (notices and study.state in lifecycle.REPORT_IS_COMPLETE):
+        lifecycle.enter(session, study, State.DELIVERING)
+    dispatch.update_state(session, study)
+    titles = ", ".join(sorted({notice.destination for notice in notices}))
+    how = "where it takes one" if superseded else "or a report that says so"
+    told = f"To be told: {titles}, by a rejection note {how}." if titles else "No destination has them."
+    withdrawn = f"Reports withdrawn from study {study.id}: {len(wrong)}."
+    return f"{withdrawn} {'Nothing is sent.' if send_nothing else told}"
 
 
-def adopt_correction(session: Session, spool: Spool, study: Study, actor: str) -> None:
-    """Let the last image in conflict name the patient, and the last of each SOP Instance UID count."""
-    if not all(report.retracted for report in study.reports):
-        raise UserError(f"Study {study.id} has results from before. Withdraw them with `scopenode retract`.")
-    images = session.scalars(select(Image).filter_by(study_id=study.id).order_by(Image.id.desc())).all()
-    headers = {}
-    for image in images:
-        if not image.purged:
-            with open_image(spool.root / image.path) as file:
-                headers[image] = Header.of(file.header, image.pixel_sha256)
-    if not (last := next((headers[image] for image in headers if image.conflict), None)):
-        raise UserError(f"No corrected image of study {study.id} has arrived. Send it from the PACS first.")
-    kept: set[str] = set()
-    for image in images:
-        header = headers.get(image)
-        if (
-            not header
-            or header.conflict(last.patient_id, last.patient_name, set())
-            or image.sop_instance_uid in kept
-        ):
-            image.conflict = "it was corrected"
-        else:
-            image.conflict = None
-            kept.add(image.sop_instance_uid)
-    study.patient_id, study.patient_name = last.patient_id, last.patient_name
-    study.accession_number = last.accession_number
-    audit.record(session, "study.corrected", study.study_uid, actor, images=len(kept))
+def replace_notice(session: Session, spool: Spool, damaged: Result) -> None:
+    """Write a notice again whose file is lost, for each destination that has yet to get it."""
+    study = damaged.report.study
+    own = Delivery.result_id == damaged.id
+    waiting = deliveries.listed(session, own, Delivery.state.in_(deliveries.UNFINISHED))
+    titles = {delivery.destination for delivery in waiting}
+    deliveries.cancel(session, own)
+    if damaged.retraction:
+        _notify(session, spool, study, damaged.retraction, titles, damaged.kind)
+    dispatch.update_state(session, study)
 
 
-def _stop_deliveries(session: Session, results: Sequence[Result]) -> list[str]:
-    """Returns the destinations that may have any of them. One that is owed may be on its way."""
-    deliveries = session.scalars(
-        select(Delivery).where(Delivery.result_id.in_([each.id for each in results]))
-    ).all()
-    for delivery in deliveries:
-        if delivery.state in outbox.OPEN:
-            delivery.state, delivery.reason = "refused", "it was withdrawn"
-    return sorted({delivery.destination for delivery in deliveries})
+def _add_withdrawal(session: Session, study: Study, typed: TypedReason) -> None:
+    """End the study with a report that says only this, filed under the patient whom the PACS has it for."""
+    sent = deliveries.listed(session, deliveries.of_findings(study), Delivery.sent.is_(True))
+    filed = max(
+        (each.result.report for each in sent), key=lambda report: report.version, default=study.reports[-1]
+    )
+    study.last_version += 1
+    withdrawal = Report(
+        kind="withdrawal",
+        version=study.last_version,
+        identity=filed.identity,
+        summary=WITHDRAWAL_SUMMARY,
+        retraction=typed,
+    )
+    study.reports.append(withdrawal)
+    study.hold = Hold.RETRACTED
+    findings.forget(session, study)
+    session.flush()
 
 
-def _notice(
-    session: Session, spool: Spool, study: Study, reason: str, results: Sequence[Result], version: int
-) -> StudyAssessment:
-    """An assessment of nothing, filed under the patient of the report that it withdraws."""
-    statement = f"WITHDRAWN: {reason}. Do not use any earlier AI result of this study."
-    named = " ".join([reason, *(result.sop_instance_uid for result in results)])
+def _notify(
+    session: Session,
+    spool: Spool,
+    study: Study,
+    typed: TypedReason,
+    only_titles: Collection[str] | None = None,
+    only_kind: str | None = None,
+) -> list[Delivery]:
+    """Queue each kind of notice for each holder. The kind that it does not take is dropped on delivery."""
+    own = [report for report in study.reports if report.retraction is typed]
+    withdrawal = next((report for report in own if report.kind == "withdrawal"), None)
+    holdings = _holdings(session, study, own, withdrawal)
+    holdings = {
+        title: held for title, held in holdings.items() if only_titles is None or title in only_titles
+    }
+    carrier = withdrawal or study.reports[-1]
+    queued = []
+    for file, titles in _notices(session, study, typed, own[-1], holdings) if holdings else ():
+        if only_kind in (None, file.kind):
+            notice = reports.store(spool, study.id, file)
+            spool.keep_on_commit(session, notice.path)
+            notice.retraction = typed
+            carrier.results.append(notice)
+            queued += [Delivery(result=notice, destination=title) for title in titles]
+            lifecycle.keep_files(session, study)
+    session.add_all(queued)
+    session.flush()
+    return queued
+
+
+def _holdings(
+    session: Session, study: Study, retracted: Sequence[Report], withdrawal: Report | None
+) -> dict[str, list[Result]]:
+    """Return the results that each destination may have. A withdrawal also covers the superseded reports."""
+    covered = Report.id.in_([report.id for report in retracted])
+    if withdrawal:
+        earlier = (
+            each.version
+            for each in study.reports
+            if each.kind == "withdrawal" and each.version < withdrawal.version
+        )
+        covered = Report.version.between(max(earlier, default=0), withdrawal.version)
+    which = deliveries.of_study(study, covered, Result.retraction_id.is_(None))
+    holdings: dict[str, list[Result]] = {}
+    for delivery in deliveries.listed(session, which, Delivery.sent.is_(True)):
+        holdings.setdefault(delivery.destination, []).append(delivery.result)
+    return holdings
+
+
+def _notices(
+    session: Session, study: Study, typed: TypedReason, last: Report, holdings: dict[str, list[Result]]
+) -> Iterator[tuple[ResultFile, list[str]]]:
+    """Write the notices, each with its destinations. `last` is the retraction's last report."""
     conclusion = session.get(Conclusion, study.id)
-    return StudyAssessment(
-        cast(PipelineName, conclusion.pipeline if conclusion else study.route),
-        None,
-        [],
-        Summary(statement, []),
-        hashlib.sha256(named.encode()).hexdigest(),
-        version,
-        reports.predecessors(study),
-        withdraws=spool.root / next(each.path for each in reversed(results) if each.kind == "SR"),
+    pipeline = next(
+        each for each in (conclusion and conclusion.pipeline, study.route, PIPELINES[0]) if each in PIPELINES
     )
+    assessment = StudyAssessment(
+        pipeline,
+        bundle=None,
+        stills=[],
+        summary=Summary(f"WITHDRAWN: {typed.text}. Do not use any earlier AI result of this study.", []),
+        input_sha256=secrets.token_hex(32),
+        version=last.version,
+        predecessors=reports.predecessors(study, last.version),
+        patient_study=last.identity.patient_study,
+        is_withdrawal=True,
+    )
+    title = rejection.WRONG if last.kind == "withdrawal" else rejection.SUPERSEDED
+    for destination, held in holdings.items():
+        # A PACS refuses a note that cites what it does not have, or has rejected before.
+        if rejected := [result for result in held if result.report.retraction is typed]:
+            note = replace(assessment, summary=Summary(typed.text, []), input_sha256=secrets.token_hex(32))
+            yield rejection.rejection_note(Filing(note), title, reports.cited(rejected)), [destination]
+    if last.kind == "withdrawal":
+        for file in write_results(assessment):
+            yield file, list(holdings)

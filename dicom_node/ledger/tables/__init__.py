@@ -1,16 +1,29 @@
 """The ledger's tables. Times are UTC. A change here needs a migration."""
 
 from dicom_node.ledger.tables.accounts import Account, Credential
-from dicom_node.ledger.tables.audit import AuditEvent
+from dicom_node.ledger.tables.audit import AuditEvent, TypedReason
 from dicom_node.ledger.tables.base import Base, now
 from dicom_node.ledger.tables.registry import Activation, InstalledBundle, ShadowRun, Validation
 from dicom_node.ledger.tables.review import Conclusion, Pseudonym, ReportedFrame, Review
-from dicom_node.ledger.tables.studies import ClinicalRecord, Delivery, Image, Report, Result, State, Study
-from dicom_node.ledger.tables.work import Heartbeat, Job
+from dicom_node.ledger.tables.studies import (
+    Arrival,
+    ClinicalRecord,
+    Delivery,
+    Hold,
+    Image,
+    Report,
+    Result,
+    State,
+    Study,
+    StudyIdentity,
+    TrainingPull,
+)
+from dicom_node.ledger.tables.work import Heartbeat, Job, NodeStatus
 
 __all__ = [
     "Account",
     "Activation",
+    "Arrival",
     "AuditEvent",
     "Base",
     "ClinicalRecord",
@@ -18,9 +31,11 @@ __all__ = [
     "Credential",
     "Delivery",
     "Heartbeat",
+    "Hold",
     "Image",
     "InstalledBundle",
     "Job",
+    "NodeStatus",
     "Pseudonym",
     "Report",
     "ReportedFrame",
@@ -29,6 +44,9 @@ __all__ = [
     "ShadowRun",
     "State",
     "Study",
+    "StudyIdentity",
+    "TrainingPull",
+    "TypedReason",
     "Validation",
     "now",
 ]

@@ -1,4 +1,4 @@
-"""The table of the audit log."""
+"""The tables of the audit log."""
 
 from sqlalchemy.orm import Mapped, mapped_column
 
@@ -18,3 +18,14 @@ class AuditEvent(Base):
     detail: Mapped[str]
     previous_hash: Mapped[str] = mapped_column(unique=True)
     hash: Mapped[str]
+
+
+class TypedReason(Base):
+    """Words that a person typed. They may name a patient, so the audit log holds only their hash."""
+
+    __tablename__ = "typed_reason"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    text: Mapped[str]
+    salt: Mapped[str]
+    sha256: Mapped[str] = mapped_column(index=True)

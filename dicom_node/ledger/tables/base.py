@@ -1,8 +1,9 @@
 """The base class of the ledger's tables, and the time that they keep."""
 
 from datetime import UTC, datetime
+from enum import StrEnum
 
-from sqlalchemy import MetaData
+from sqlalchemy import Enum, MetaData
 from sqlalchemy.orm import DeclarativeBase
 
 
@@ -20,3 +21,8 @@ class Base(DeclarativeBase):
             "pk": "pk_%(table_name)s",
         }
     )
+
+
+def enum_column(members: type[StrEnum]) -> Enum:
+    """Return a column type that stores an enumeration's values as plain text."""
+    return Enum(members, native_enum=False, length=16, values_callable=lambda each: list(map(str, each)))

@@ -1,16 +1,26 @@
 """The tables of studies, their images and their results."""
 
+import hashlib
+import secrets
+from dataclasses import astuple, fields
 from datetime import datetime
 from enum import StrEnum
 from typing import Literal
 
-from sqlalchemy import Enum, ForeignKey, Index, String, UniqueConstraint, false
+from sqlalchemy import ForeignKey, Index, String, UniqueConstraint, false, true
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from dicom_node.ledger.tables.base import Base, now
+from dicom_node.imaging.identity import Conflict, Identity
+from dicom_node.ledger.tables.audit import TypedReason
+from dicom_node.ledger.tables.base import Base, enum_column, now
+
+NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
+"""After an erasure, a page or a task that still has a number must not find another patient under it."""
 
 
 class State(StrEnum):
+    """Where a study is in its life. `ledger.studies.lifecycle` has the rules of each state."""
+
     RECEIVING = "receiving"
     ANALYSING = "analysing"
     REPORTED = "reported"
@@ -21,30 +31,42 @@ class State(StrEnum):
     HELD = "held"
     FAILED = "failed"
     RETRACTED = "retracted"
+    EXPIRED = "expired"
+    DISCARDED = "discarded"
+
+
+class Hold(StrEnum):
+    """Why a study gets no new report until a person routes it."""
+
+    CONFLICT = "conflict"
+    RETRACTED = "retracted"
+    NEWER_IN_PACS = "newer in PACS"
+    CHANGED_IN_PACS = "changed in PACS"
 
 
 class Study(Base):
     __tablename__ = "study"
-    __table_args__ = (Index(None, "state", "closes_at"),)
+    __table_args__ = (
+        Index(None, "state", "closes_at"),
+        Index(None, "state", "purged", "state_since"),
+        NEVER_REUSE_IDS,
+    )
 
     id: Mapped[int] = mapped_column(primary_key=True)
     study_uid: Mapped[str] = mapped_column(unique=True)
+    # These three repeat the current identity, for lists and searches.
     patient_id: Mapped[str] = mapped_column(index=True)
     patient_name: Mapped[str]
     accession_number: Mapped[str] = mapped_column(index=True)
     route: Mapped[str]
     """A pipeline, "hold" or "unknown"."""
     route_reason: Mapped[str]
-    state: Mapped[State] = mapped_column(
-        Enum(
-            State,
-            native_enum=False,
-            length=16,
-            values_callable=lambda states: [str(state) for state in states],
-        )
-    )
+    state: Mapped[State] = mapped_column(enum_column(State), default=State.RECEIVING)
+    state_since: Mapped[float] = mapped_column(server_default="0")
+    """The node's `running_seconds` from which its expiry is counted."""
     reason: Mapped[str | None]
-    """Why the study is in its state, where that needs saying."""
+    """Why the study is in its state, for people to read. No decision depends on it."""
+    hold: Mapped[Hold | None] = mapped_column(enum_column(Hold))
     received_at: Mapped[datetime] = mapped_column(default=now)
     closes_at: Mapped[datetime]
     device: Mapped[str] = mapped_column(server_default="")
@@ -52,33 +74,115 @@ class Study(Base):
     bulk: Mapped[bool] = mapped_column(server_default=false())
     """Pulled from the archive, so that it waits for live work."""
     for_training: Mapped[bool] = mapped_column(server_default=false())
-    """Spared by the purge."""
-    delivered_at: Mapped[datetime | None] = mapped_column(index=True)
-    """Since when the PACS has had all results. None while it has not, and after the purge."""
+    """It does not expire."""
+    purged: Mapped[bool] = mapped_column(server_default=false())
+    """None of its files is left in the spool."""
+    last_version: Mapped[int] = mapped_column(server_default="0")
+    """The highest version that any of its reports has had, erased ones included."""
+    reconciled: Mapped[bool] = mapped_column(server_default=true(), index=True)
+    """False after a restore, until it has been compared with the PACS. Nothing is sent meanwhile."""
 
+    identities: Mapped[list["StudyIdentity"]] = relationship(order_by="StudyIdentity.id")
     reports: Mapped[list["Report"]] = relationship(back_populates="study", order_by="Report.version")
 
-    def enter(self, state: State, reason: str | None = None) -> None:
-        self.state, self.reason, self.delivered_at = state, reason, None
+    @property
+    def identity(self) -> "StudyIdentity":
+        """The identity under which its next report is filed."""
+        return next(each for each in self.identities if each.status == "current")
+
+    @property
+    def explanation(self) -> str | None:
+        """The reason to show for its state. That of a retraction was typed, and so may name a patient."""
+        return self.reports[-1].retracted if self.state == State.RETRACTED else self.reason
+
+    @property
+    def current_report(self) -> "Report | None":
+        """The newest report, unless that was withdrawn."""
+        return self.reports[-1] if self.reports and not self.reports[-1].retraction else None
+
+
+class StudyIdentity(Base):
+    """An identity that a study has or had, or that one of its images claims."""
+
+    __tablename__ = "study_identity"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    study_id: Mapped[int] = mapped_column(ForeignKey("study.id"), index=True)
+    status: Mapped[Literal["current", "former", "other"]] = mapped_column(String)
+    """A former identity is the current patient's too. Any other may be somebody else's."""
+    patient_id: Mapped[str] = mapped_column(index=True)
+    issuer: Mapped[str]
+    universal_issuer: Mapped[str]
+    name: Mapped[str]
+    birth_date: Mapped[str]
+    sex: Mapped[str]
+    accession_number: Mapped[str]
+    patient_study: Mapped[bytes]
+    """The DICOM attributes of the patient and the study, encoded as results carry them."""
+    salt: Mapped[str] = mapped_column(default=lambda: secrets.token_hex(16))
+
+    @property
+    def values(self) -> Identity:
+        return Identity(**{each.name: getattr(self, each.name) for each in fields(Identity)})
+
+    @property
+    def sha256(self) -> str:
+        """The hash by which the audit log names it. Once the salt is erased, no guess can be tested."""
+        return hashlib.sha256("\n".join([self.salt, *astuple(self.values)]).encode()).hexdigest()
 
 
 class Image(Base):
     __tablename__ = "image"
+    __table_args__ = (NEVER_REUSE_IDS,)
 
     id: Mapped[int] = mapped_column(primary_key=True)
     study_id: Mapped[int] = mapped_column(ForeignKey("study.id"), index=True)
+    identity_id: Mapped[int] = mapped_column(ForeignKey("study_identity.id"), index=True)
     sop_instance_uid: Mapped[str] = mapped_column(index=True)
     sha256: Mapped[str]
     pixel_sha256: Mapped[str]
     path: Mapped[str]
     """Within the spool, which other machines may mount elsewhere."""
     purged: Mapped[bool] = mapped_column(server_default=false())
-    """Its file is gone."""
-    conflict: Mapped[str | None]
+    """Its file was deleted on purpose."""
+    damaged: Mapped[bool] = mapped_column(server_default=false())
+    """Its file was found missing or altered."""
+    conflict: Mapped[Conflict | None] = mapped_column(enum_column(Conflict))
     """An image with a conflict is kept, but takes no part in results."""
+    left_out: Mapped[bool] = mapped_column(server_default=false())
+    """A person has settled its conflict, and the study goes on without it."""
+    attempts: Mapped[int] = mapped_column(server_default="0")
+    """How often in a row a worker has failed while it worked on this image alone."""
     bundle_checksum: Mapped[str | None]
     assessment: Mapped[str | None]
     """What that bundle found in each frame, as JSON."""
+
+    identity: Mapped[StudyIdentity] = relationship()
+
+
+class Arrival(Base):
+    """The latest arrival of an image from one origin. A higher id is a later arrival."""
+
+    __tablename__ = "arrival"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    image_id: Mapped[int] = mapped_column(ForeignKey("image.id"), index=True)
+    origin: Mapped[str]
+    """A peer's AE title, or "account NAME"."""
+    destination: Mapped[str | None]
+    """The destination that answered for the origin at the time, whatever the settings say later."""
+    for_training: Mapped[bool] = mapped_column(server_default=false())
+    """It was pulled for training, and asks for no results."""
+
+
+class TrainingPull(Base):
+    """A study that `pull --for-training` is fetching. By C-MOVE its images reach another process."""
+
+    __tablename__ = "training_pull"
+
+    study_uid: Mapped[str] = mapped_column(primary_key=True)
+    started: Mapped[float]
+    """In the node's `running_seconds`."""
 
 
 class ClinicalRecord(Base):
@@ -97,27 +201,34 @@ class Report(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     study_id: Mapped[int] = mapped_column(ForeignKey("study.id"))
+    identity_id: Mapped[int] = mapped_column(ForeignKey("study_identity.id"), index=True)
     version: Mapped[int]
-    input_sha256: Mapped[str]
+    kind: Mapped[Literal["findings", "withdrawal", "recovered"]] = mapped_column(String, default="findings")
+    """A withdrawal takes back the reports before it. A recovered one was in the PACS after a restore."""
+    input_sha256: Mapped[str | None]
     summary: Mapped[str]
     bundle_checksum: Mapped[str | None]
     validated: Mapped[bool] = mapped_column(server_default=false())
     """The site had validated the bundle, so the results are not for research use only."""
-    retracted: Mapped[str | None]
-    """Why it was withdrawn."""
+    retraction_id: Mapped[int | None] = mapped_column(ForeignKey("typed_reason.id"), index=True)
     created_at: Mapped[datetime] = mapped_column(default=now)
 
     study: Mapped[Study] = relationship(back_populates="reports")
+    identity: Mapped[StudyIdentity] = relationship()
+    retraction: Mapped[TypedReason | None] = relationship()
     results: Mapped[list["Result"]] = relationship(back_populates="report", order_by="Result.id")
 
     @property
-    def is_withdrawal(self) -> bool:
-        """It answers no input, and only says that the reports before it no longer hold."""
-        return not self.input_sha256
+    def retracted(self) -> str | None:
+        """The reason for which it was withdrawn."""
+        return self.retraction.text if self.retraction else None
 
 
 class Result(Base):
+    """A DICOM object of a report. A SEG that a later version repeats moves on to that report."""
+
     __tablename__ = "result"
+    __table_args__ = (NEVER_REUSE_IDS,)
 
     id: Mapped[int] = mapped_column(primary_key=True)
     report_id: Mapped[int] = mapped_column(ForeignKey("report.id"), index=True)
@@ -128,17 +239,27 @@ class Result(Base):
     sha256: Mapped[str]
     path: Mapped[str]
     purged: Mapped[bool] = mapped_column(server_default=false())
+    damaged: Mapped[bool] = mapped_column(server_default=false())
+    first_version: Mapped[int | None]
+    content_sha256: Mapped[str | None]
+    """Of all that a SEG says, by which the next version knows that it has not changed."""
+    retraction_id: Mapped[int | None] = mapped_column(ForeignKey("typed_reason.id"), index=True)
+    """The retraction that it announces."""
 
     report: Mapped[Report] = relationship(back_populates="results")
+    retraction: Mapped[TypedReason | None] = relationship()
 
     @property
     def is_notice(self) -> bool:
-        """It only withdraws other results."""
-        return self.kind == "rejection" or self.report.is_withdrawal
+        """Whether it only withdraws other results."""
+        return self.retraction_id is not None
+
+
+DeliveryState = Literal["pending", "stored", "delivered", "refused", "suspended", "cancelled"]
 
 
 class Delivery(Base):
-    """The outbox: one result for one destination."""
+    """The outbox has a row for each result and destination."""
 
     __tablename__ = "delivery"
     __table_args__ = (
@@ -150,10 +271,11 @@ class Delivery(Base):
     result_id: Mapped[int] = mapped_column(ForeignKey("result.id"))
     destination: Mapped[str]
     """An AE title, so that deliveries follow a corrected address."""
-    state: Mapped[Literal["pending", "stored", "delivered", "refused"]] = mapped_column(
-        String, default="pending"
-    )
-    """It is "stored" while the destination has yet to commit to keeping it."""
+    state: Mapped[DeliveryState] = mapped_column(String, default="pending")
+    """It is "stored" until the destination commits to keeping it, and "suspended" while that is not in the
+    settings."""
+    sent: Mapped[bool] = mapped_column(server_default=false())
+    """The destination may have it. This is committed before the first byte leaves."""
     due_at: Mapped[datetime] = mapped_column(default=now)
     attempts: Mapped[int] = mapped_column(default=0)
     reason: Mapped[str | None]

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Literal
 
 from pydicom import Dataset
 
@@ -13,11 +14,21 @@ from dicom_node.network.ingest import Ingest
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination
 
+Level = Literal["STUDY", "SERIES", "IMAGE"]
+RETURN_KEYS: dict[Level, list[str]] = {
+    "STUDY": ["PatientID"],
+    "SERIES": ["SeriesInstanceUID", "SeriesDescription", "Modality"],
+    "IMAGE": ["SOPInstanceUID"],
+}
 Store = Callable[[Result], Refusal | None]
 
 
 class UnavailableError(Exception):
     """The peer is of no use for now. The message goes on from its name, with the cause and the remedy."""
+
+
+class NotTakenError(UnavailableError):
+    """The peer is of no use for now, and has certainly not stored the result that it was sent."""
 
 
 class RetrievalError(Exception):
@@ -39,6 +50,10 @@ class Client(ABC):
     @abstractmethod
     def find(self, accession_number: str = "", dates: str = "", modality: str = "") -> Iterator[Dataset]:
         """Studies, with their UID and accession number."""
+
+    @abstractmethod
+    def search(self, study_uid: str, level: Level = "STUDY", series_uid: str = "") -> Iterator[Dataset]:
+        """List a study, its series, or the instances of one series, with that level's `RETURN_KEYS`."""
 
     @abstractmethod
     def retrieve(self, study_uid: str, ingest: Ingest) -> None: ...

@@ -14,7 +14,15 @@ from dicom_node.ledger.studies.intake import Origin
 from dicom_node.ledger.studies.outbox import Refusal
 from dicom_node.ledger.tables import Result
 from dicom_node.network import tls
-from dicom_node.network.clients.base import Client, RetrievalError, Store, UnavailableError
+from dicom_node.network.clients.base import (
+    RETURN_KEYS,
+    Client,
+    Level,
+    NotTakenError,
+    RetrievalError,
+    Store,
+    UnavailableError,
+)
 from dicom_node.network.ingest import OUT_OF_RESOURCES, Ingest
 from dicom_node.network.multipart import BodyError, Parts
 
@@ -35,23 +43,35 @@ class DicomWebClient(Client):
 
     def find(self, accession_number: str = "", dates: str = "", modality: str = "") -> Iterator[Dataset]:
         keys = {"AccessionNumber": accession_number, "StudyDate": dates, "ModalitiesInStudy": modality}
-        query = {name: value for name, value in keys.items() if value}
+        return self._search(
+            "studies", {name: value for name, value in keys.items() if value}, "StudyInstanceUID"
+        )
+
+    def search(self, study_uid: str, level: Level = "STUDY", series_uid: str = "") -> Iterator[Dataset]:
+        fields = {"includefield": ",".join(RETURN_KEYS[level])}
+        if level == "STUDY":
+            return self._search("studies", fields | {"StudyInstanceUID": study_uid}, "PatientID")
+        series = f"studies/{quote(study_uid, '')}/series"
+        path = f"{series}/{quote(series_uid, '')}/instances" if level == "IMAGE" else series
+        return self._search(path, fields, RETURN_KEYS[level][0])
+
+    def _search(self, path: str, query: dict[str, str], unique_key: str) -> Iterator[Dataset]:
         found: dict[str, Dataset] = {}
         with self._client() as client:
             while True:  # A server may give fewer than were asked for, so only an empty page is the end.
                 answer = _check_available(
-                    client.get("studies", params=query | {"limit": PAGE, "offset": len(found)})
+                    client.get(path, params=query | {"limit": PAGE, "offset": len(found)})
                 )
                 if not answer.is_success:
                     raise UnavailableError(f"its search answers {answer.status_code}; check its url")
-                page = [Dataset.from_json(each) for each in (answer.json() if answer.content else [])]
                 known = len(found)
-                found |= {text(study, "StudyInstanceUID"): study for study in page}
+                found |= {text(each, unique_key): each for each in _data_sets(answer)}
                 if len(found) == known:
                     return iter(found.values())
 
     def retrieve(self, study_uid: str, ingest: Ingest) -> None:
-        accept, origin = {"Accept": f"{MULTIPART}; transfer-syntax=*"}, Origin(str(self.peer), bulk=True)
+        accept = {"Accept": f"{MULTIPART}; transfer-syntax=*"}
+        origin = Origin(self.peer.ae_title, str(self.peer), bulk=True)
         with (
             self._client() as client,
             client.stream("GET", f"studies/{quote(study_uid, '')}", headers=accept) as answer,
@@ -77,22 +97,23 @@ class DicomWebClient(Client):
             boundary,
         )
         headers = {"Content-Type": f"{MULTIPART}; boundary={boundary.decode()}"}
-        answer = _check_available(client.post("studies", content=body, headers=headers))
+        try:
+            answer = _check_available(client.post("studies", content=body, headers=headers))
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise NotTakenError(_no_answer(error)) from error
+        except httpx.HTTPError as error:
+            raise UnavailableError(_no_answer(error)) from error
         if answer.status_code in (404, 405):
-            raise UnavailableError(f"it answers {answer.status_code}; check its url")
-        said = (
-            Dataset.from_json(answer.json())
-            if "dicom+json" in answer.headers.get("Content-Type", "")
-            else Dataset()
-        )
-        for failure in items(said, "FailedSOPSequence"):
+            raise NotTakenError(f"it answers {answer.status_code}; check its url")
+        said = _data_sets(answer) if "dicom+json" in answer.headers.get("Content-Type", "") else []
+        for failure in items(said[0], "FailedSOPSequence") if said else ():
             if number(failure, "FailureReason") & 0xFF00 == OUT_OF_RESOURCES:
-                raise UnavailableError("it is out of resources; check its free space")
+                raise NotTakenError("it is out of resources; check its free space")
             return Refusal(f"reason 0x{number(failure, 'FailureReason'):04X}")
         if not answer.is_success:
             return Refusal(f"it answers {answer.status_code}")
         if "html" in answer.headers.get("Content-Type", ""):  # Such as a proxy's login page.
-            raise UnavailableError("it answers with a web page; check its url")
+            raise NotTakenError("it answers with a web page; check its url")
         return None
 
     @contextmanager
@@ -111,19 +132,27 @@ class DicomWebClient(Client):
             ) as client:
                 yield client
         except httpx.HTTPError as error:
-            advice = (
-                "check tls.authority"
-                if "CERTIFICATE" in str(error)
-                else "check its url, and that it is running"
-            )
-            raise UnavailableError(f"it does not answer ({type(error).__name__}); {advice}") from error
-        except ValueError as error:
-            raise UnavailableError("its answer is not DICOM JSON; check its url") from error
+            raise UnavailableError(_no_answer(error)) from error
+
+
+def _no_answer(error: httpx.HTTPError) -> str:
+    advice = "check tls.authority" if "CERTIFICATE" in str(error) else "check its url, and that it is running"
+    return f"it does not answer ({type(error).__name__}); {advice}"
+
+
+def _data_sets(answer: httpx.Response) -> list[Dataset]:
+    try:
+        content = answer.json() if answer.content else []
+        return [Dataset.from_json(each) for each in (content if isinstance(content, list) else [content])]
+    except Exception as error:  # pydicom has no one error for malformed JSON.
+        raise UnavailableError("its answer is not DICOM JSON; check its url") from error
 
 
 def _check_available(answer: httpx.Response) -> httpx.Response:
     if answer.status_code in (401, 403):
-        raise UnavailableError(f"it answers {answer.status_code}; check its token, or user and password")
+        raise NotTakenError(f"it answers {answer.status_code}; check its token, or user and password")
     if answer.is_redirect or answer.status_code == 429 or answer.status_code > 501:
-        raise UnavailableError(f"it answers {answer.status_code}; check its url and its log")
+        is_in_doubt = answer.status_code in (502, 504)  # A gateway may have passed the request on.
+        error = UnavailableError if is_in_doubt else NotTakenError
+        raise error(f"it answers {answer.status_code}; check its url and its log")
     return answer

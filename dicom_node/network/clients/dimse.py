@@ -17,7 +17,15 @@ from dicom_node.ledger.studies.intake import Origin
 from dicom_node.ledger.studies.outbox import Refusal
 from dicom_node.ledger.tables import Result
 from dicom_node.network.clients.association import associated
-from dicom_node.network.clients.base import Client, RetrievalError, Store, UnavailableError
+from dicom_node.network.clients.base import (
+    RETURN_KEYS,
+    Client,
+    Level,
+    NotTakenError,
+    RetrievalError,
+    Store,
+    UnavailableError,
+)
 from dicom_node.network.clients.storage import Storage
 from dicom_node.network.ingest import OUT_OF_RESOURCES, Ingest
 from dicom_node.results import transcoding
@@ -58,6 +66,15 @@ class DimseClient(Client):
             StudyDate=dates,
             ModalitiesInStudy=modality,
         )
+        return self._find(query)
+
+    def search(self, study_uid: str, level: Level = "STUDY", series_uid: str = "") -> Iterator[Dataset]:
+        keys = dict.fromkeys(RETURN_KEYS[level], "") | (
+            {"SeriesInstanceUID": series_uid} if series_uid else {}
+        )
+        return self._find(dataset(QueryRetrieveLevel=level, StudyInstanceUID=study_uid, **keys))
+
+    def _find(self, query: Dataset) -> Iterator[Dataset]:
         with associated(self.settings, self.peer, [build_context(FIND, UNCOMPRESSED)]) as association:
             if not association.is_established:
                 raise UnavailableError(f"it refuses C-FIND; allow {self.settings.ae_title} to query it")
@@ -71,7 +88,7 @@ class DimseClient(Client):
     def retrieve(self, study_uid: str, ingest: Ingest) -> None:
         query = dataset(QueryRetrieveLevel="STUDY", StudyInstanceUID=study_uid)
         if self.peer.retrieve == "get":
-            storage = Storage(ingest, Origin(str(self.peer), bulk=True))
+            storage = Storage(ingest, Origin(self.peer.ae_title, str(self.peer), bulk=True))
             roles = [build_role(each, scp_role=True) for each in IMAGE_CLASSES]
             connection = associated(self.settings, self.peer, _contexts_for_get(), storage.handlers, roles)
         else:
@@ -105,15 +122,18 @@ class DimseClient(Client):
         if not accepted:
             return Refusal(f"it does not accept {uid.UID(result.sop_class_uid).name}", final=True)
         if not association.is_established:
-            raise UnavailableError("it broke off the association; check its log")
+            raise NotTakenError("it broke off the association; check its log")
         path = self.settings.spool / result.path
         syntax = read_file_meta_info(path).TransferSyntaxUID
         converted = None if syntax in accepted else transcoding.uncompressed(path)
-        status = association.send_c_store(converted or path).get("Status")
+        try:
+            status = association.send_c_store(converted or path).get("Status")
+        except RuntimeError as error:  # pynetdicom's word for an association that has just ended.
+            raise NotTakenError("it broke off the association; check its log") from error
         if status is None:
             raise UnavailableError("it did not answer a C-STORE; check its log")
         if status & 0xFF00 == OUT_OF_RESOURCES:
-            raise UnavailableError("it is out of resources; check its free space")
+            raise NotTakenError("it is out of resources; check its free space")
         return (
             None if code_to_category(status) in ("Success", "Warning") else Refusal(f"status 0x{status:04X}")
         )

@@ -3,6 +3,7 @@
 import logging
 import socket
 import ssl
+import sys
 import threading
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -12,10 +13,10 @@ from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from dicom_node.errors import cause
+from dicom_node.errors import cause, log_bug
 from dicom_node.ledger.studies.intake import Origin
 from dicom_node.network import commitment, messages, tls
-from dicom_node.network.ingest import SUCCESS, Ingest
+from dicom_node.network.ingest import PROCESSING_FAILURE, SUCCESS, Ingest
 from dicom_node.network.messages import Assembler, Message, ProtocolError
 from dicom_node.network.scp.association import IncomingAssociation, Rejection
 from dicom_node.network.scp.negotiation import Terms
@@ -33,7 +34,7 @@ CALLED_AE_UNKNOWN = (1, 1, 7)
 TEMPORARY_CONGESTION = (2, 3, 1)
 LOCAL_LIMIT_EXCEEDED = (2, 3, 2)
 # PS3.7 annex C.
-PROCESSING_FAILURE, UNRECOGNISED_OPERATION = 0x0110, 0x0211
+UNRECOGNISED_OPERATION = 0x0211
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +103,11 @@ class Receiver(ThreadingTCPServer):
                 stack.callback(self._forget, association)
                 self._attend(association, terms, client_address[0])
 
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """Log a bug by its place. The server's own way prints its message, which may hold patient data."""
+        if isinstance(error := sys.exception(), Exception):
+            log_bug("An association", error)
+
     def _attend(self, association: IncomingAssociation, terms: Terms, address: str) -> None:
         name, encrypted = f"{terms.calling}@{address}", isinstance(association.connection, ssl.SSLSocket)
         record = partial(self.ingest.record, actor=name, called=terms.called)
@@ -117,7 +123,12 @@ class Receiver(ThreadingTCPServer):
             log.error("Refused an association, since the database fails: %s", cause(error))
             association.reject(TEMPORARY_CONGESTION)
         else:
-            self._serve(association, terms, peer, Origin(name, terms.called, peer.bulk, {"association": row}))
+            self._serve(
+                association,
+                terms,
+                peer,
+                Origin(terms.calling, name, terms.called, peer.bulk, {"association": row}),
+            )
 
     def _admit(
         self, association: IncomingAssociation, terms: Terms, address: str, encrypted: bool
@@ -157,11 +168,12 @@ class Receiver(ThreadingTCPServer):
                 for message in association.accept(terms, assembler):
                     if message.operation != messages.C_CANCEL:
                         association.answer(terms, message.context_id, self._response(message, peer, origin))
-        except Exception as error:  # pydicom has no one error for a malformed command.
+        except Exception as error:
             association.abort()
-            if not isinstance(error, OSError):
-                fault = error if isinstance(error, ProtocolError) else f"it is malformed ({cause(error)})"
-                log.warning("Broke off an association with %s: %s.", origin.actor, fault)
+            if isinstance(error, ProtocolError):
+                log.warning("Broke off an association with %s: %s.", origin.actor, error)
+            elif not isinstance(error, OSError):
+                log_bug("An association", error)
             with suppress(SQLAlchemyError):
                 self.ingest.record("association.aborted", actor=origin.actor, **origin.detail)
 

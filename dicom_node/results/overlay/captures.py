@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
+from anyascii import anyascii
 from PIL import Image
 
 from dicom_node.imaging.frames import open_frames
@@ -69,7 +70,9 @@ def _with_pixels(findings: Iterable[tuple[Still, Finding]]) -> Iterator[tuple[St
 
 def _study_page(study: StudyAssessment, tiles: list[Tile]) -> Image.Image:
     page = _new_page(study)
-    page.paragraph(study.statement, 23, INK)
+    page.paragraph(anyascii(study.statement), 23, INK)  # The font has no other letters.
+    if not study.statement.isascii():
+        page.paragraph("These words are transliterated. The report has them as they were typed.")
     for detail in study.summary.details:
         page.paragraph(detail, colour=INK)
     page.space()
@@ -186,6 +189,7 @@ def _capture(filing: Filing, page: Image.Image, still: Still | None) -> ResultFi
         "overlay",
         "overlay",
         still,
+        content_sha256=None,
         SeriesNumber=SERIES_NUMBER,
         InstanceNumber=1 + (still.position if still else 0),
         ImageType=["DERIVED", "SECONDARY"],
@@ -193,7 +197,7 @@ def _capture(filing: Filing, page: Image.Image, still: Still | None) -> ResultFi
         PatientOrientation="",
         BurnedInAnnotation="YES",
         BodyPartExamined=codes.EXAMINATIONS[filing.study.pipeline].body_part,
-        ImageComments=still.name if still else filing.study.statement,
+        ImageComments=still.name if still else filing.statement,
         Rows=page.height,
         Columns=page.width,
         SamplesPerPixel=3,

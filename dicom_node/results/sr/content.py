@@ -36,7 +36,7 @@ def root(name: Code, children: Iterable[bytes], template: str | None) -> dict[st
     return attributes
 
 
-def text(name: Code, value: str, relationship: str = CONTAINS, **attributes: Any) -> bytes:
+def text(name: Code, value: str | bytes, relationship: str = CONTAINS, **attributes: Any) -> bytes:
     return _item(relationship, "TEXT", name, TextValue=value, **attributes)
 
 

@@ -16,7 +16,8 @@ SUPERSEDED = Code("113001", "DCM", "Rejected for Quality Reasons")
 DESCRIPTION = Code("113012", "DCM", "Key Object Description")
 
 
-def rejection_note(filing: Filing, title: Code, reason: str, rejected: Sequence[Dataset]) -> ResultFile:
+def rejection_note(filing: Filing, title: Code, rejected: Sequence[Dataset]) -> ResultFile:
+    """Write a note that gives the filing's statement as its reason."""
     items = [
         encode(
             RelationshipType=content.CONTAINS,
@@ -34,5 +35,5 @@ def rejection_note(filing: Filing, title: Code, reason: str, rejected: Sequence[
         CurrentRequestedProcedureEvidenceSequence=content.evidence(
             filing.shared["StudyInstanceUID"], rejected
         ),
-        **content.root(title, [content.text(DESCRIPTION, reason), *items], template="2010"),
+        **content.root(title, [content.text(DESCRIPTION, filing.statement), *items], template="2010"),
     )

@@ -54,7 +54,7 @@ def _sections(filing: Filing, images: list[Dataset]) -> Iterator[bytes]:
         )
         yield content.container(codes.IMAGE_LIBRARY, [library])
         yield content.container(codes.IMAGING_MEASUREMENTS, [*_algorithm(study), *_groups(filing)])
-    yield content.container(codes.QUALITATIVE_EVALUATIONS, _evaluations(study))
+    yield content.container(codes.QUALITATIVE_EVALUATIONS, _evaluations(filing))
 
 
 def _algorithm(study: StudyAssessment) -> Iterator[bytes]:
@@ -114,12 +114,13 @@ def _site_numbers(site: Site) -> Iterator[bytes]:
         yield content.percentage(codes.MEASURED_PPV, site.ppv)
 
 
-def _evaluations(study: StudyAssessment) -> Iterator[bytes]:
-    yield content.text(codes.SUMMARY, study.statement)
+def _evaluations(filing: Filing) -> Iterator[bytes]:
+    study = filing.study
+    yield content.text(codes.SUMMARY, filing.statement)
     for detail in study.summary.details:
         yield content.text(codes.SUMMARY, detail)
     yield content.text(codes.COMMENT, study.disclaimer)
-    if study.predecessors:
+    if study.version > 1:
         yield content.text(
             codes.COMMENT, f"This is version {study.version}. It replaces all earlier versions."
         )

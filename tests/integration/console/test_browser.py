@@ -108,3 +108,37 @@ def test_the_worklist_follows_the_node_until_the_session_ends(console, browser):
         assert "MÜLLER" not in page.content()
         page.keyboard.press("Enter")
         expect(page.get_by_text("MÜLLER, TEST")).to_be_visible()
+
+
+def test_an_administrator_acts_on_ticked_studies_while_the_list_changes(console, browser):
+    numbers = console.studies
+    with page_at(browser, console.add_person("administrator")) as page:
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.clock.install()
+        page.goto("/")
+        expect(page.locator("#bulk")).to_be_hidden()
+        for name in "held", "colonoscopy":
+            page.get_by_label(f"Select study {numbers[name]}").check()
+        with console.ledger.write() as session:  # Somebody else, meanwhile.
+            actions.retry(session, session.get(Study, numbers["colposcopy"]), "test")
+        page.clock.fast_forward(3000)
+        expect(page.get_by_role("link", name="In progress 1")).to_be_visible()
+        expect(page.locator("[data-study]:checked")).to_have_count(2)
+        page.get_by_label("Action").select_option("Route")
+        page.get_by_label("Route to").select_option("Colonoscopy")
+        page.get_by_role("button", name="Apply").click()
+        expect(page.get_by_role("status")).to_contain_text("Done for 1 of 2 studies. Study 1 is kept.")
+
+        page.goto("/?state=receiving&limit=1")
+        page.get_by_label("Select all on this page").check()
+        page.get_by_label("Studies").select_option("all")
+        page.get_by_label("Action").select_option("Discard")
+        page.get_by_role("button", name="Apply").click()
+        expect(page.get_by_role("status")).to_contain_text("Done for 2 of 2 studies.")
+
+        page.goto(f"/studies/{numbers['colonoscopy']}")
+        page.get_by_text("Erase patient…").click()
+        page.locator(".popup[open]").get_by_label("Reason").fill("Request 12")
+        page.get_by_role("button", name="Erase patient").click()
+        expect(page.get_by_role("status")).to_contain_text("The patient is erased. Studies: 1.")
+        assert "MÜLLER" not in page.content()

@@ -1,14 +1,13 @@
+from datetime import datetime
 from io import BytesIO
 
 import numpy as np
 import pytest
 from PIL import Image
-from sqlalchemy import update
 
 from dicom_node.console.rendering import person
-from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import findings, retention
-from dicom_node.ledger.tables import Study, now
+from dicom_node.ledger.tables import Study
 from tests.support import servers
 from tests.support.consoles import MARKUP, Console
 from tests.support.programs import free_port
@@ -119,14 +118,13 @@ def test_a_purged_study_keeps_its_page_and_a_reviewed_one_its_images(console):
     frames = {name: client.get(f"/api/studies/{number}").json()["frames"] for name, number in numbers.items()}
     verdict = {"frames": [{"image_id": frames["colposcopy"][0]["image_id"]}], "labels": {"stain": "saline"}}
     client.post(f"/api/studies/{numbers['colposcopy']}/reviews", json=verdict).raise_for_status()
-    with console.ledger.write() as session:
-        session.execute(update(Study).filter_by(state="kept").values(delivered_at=now()))
-    retention.purge(console.ledger, Spool(console.settings.spool), 0)
+    at_once = console.settings.model_copy(update={"expire_after_days": 0})
+    retention.purge(console.ledger, console.ledger.open_spool(), at_once)
 
     statuses = [
         client.get(f"/api/images/{each[0]['image_id']}/frames/1").status_code for each in frames.values()
     ]
-    assert statuses == [410, 200, 200]
+    assert statuses == [410, 200, 410]
     assert "no longer has them" in client.get(f"/studies/{numbers['colonoscopy']}").text
     assert client.get("/api/review").json() == []
 
@@ -157,3 +155,45 @@ def test_a_retracted_report_is_shown_nowhere_until_the_study_is_routed_anew(cons
     assert client.get("/api/review?pipeline=colposcopy").json() == []
     client.post(f"{url}/route", json={"pipeline": "colposcopy"}).raise_for_status()
     assert client.get(url).json()["state"] == "receiving"
+
+
+def test_the_api_acts_on_many_studies_by_number_state_or_date(console):
+    client, numbers = console.program("administrator"), console.studies
+
+    def act(**asked):
+        return client.post("/api/actions", json=asked).json()
+
+    today = f"{datetime.now().astimezone():%Y-%m-%d}"
+    assert "Name the studies" in act(action="discard")["detail"]
+    assert "needs a reason" in act(action="retract", state="kept")["detail"]
+    assert (
+        act(action="discard", date="2001-01-01")["done"]
+        == act(action="discard", state="held", before=1)["done"]
+        == []
+    )
+    assert client.get("/api/studies", params={"date": "2001-01-01"}).json()["studies"] == []
+    retracted = act(action="retract", date=f"2001-01-01..{today}", reason="größe")
+    assert (retracted["done"], list(retracted["refused"])) == ([1, 2], [str(numbers["held"])])
+    assert client.get("/api/studies/1").json()["reason"] == "größe"
+    assert "größe" in client.get("/studies/1/audit").text
+    assert act(action="discard", studies=[1, 99])["refused"].keys() == {"99"}
+    assert (
+        console.program("reviewer").post("/api/actions", json={"action": "retry", "studies": [2]}).status_code
+        == 403
+    )
+
+
+def test_a_damaged_picture_is_not_shown(console):
+    client = console.program("viewer")
+    assert client.get("/api/images/1/frames/1").status_code == 200
+    for file in (console.settings.spool / "images").iterdir():
+        file.write_bytes(file.read_bytes().replace(b"P-100", b"P-999"))
+    assert "is damaged" in client.get("/api/images/1/frames/1").json()["detail"]
+
+
+def test_a_bug_in_the_console_is_logged_without_its_values(console, monkeypatch, caplog):
+    monkeypatch.setattr(findings, "frames", lambda *_: {}["Quux"])
+    answer = console.program("viewer").get("/api/studies/1")
+    assert (answer.status_code, answer.headers["Cache-Control"]) == (500, "no-store")
+    assert "KeyError at dicom_node/console/api/studies.py:" in caplog.text
+    assert "Quux" not in caplog.text + answer.text

@@ -15,6 +15,7 @@ tests:
       - { series: 'scopenode_recent_events{action="image.stored"}', values: 40x90 }
       - { series: 'scopenode_disk_size_bytes{folder="spool"}', values: 1000x90 }
       - { series: 'scopenode_disk_free_bytes{folder="spool"}', values: 350x60 350-3x30 }
+      - { series: scopenode_problems, values: 0x60 1x30 }
       - { series: scopenode_audit_rows, values: 0+10x60 500x30 }
     promql_expr_test:
       - { expr: ALERTS, eval_time: 60m, exp_samples: [] }
@@ -22,6 +23,7 @@ tests:
         eval_time: 90m
         exp_samples:
           - { labels: '{alertname="ScopeNodeDown"}', value: 1 }
+          - { labels: '{alertname="ScopeNodeUnhealthy"}', value: 1 }
           - { labels: '{alertname="ScopeNodeNoWorker",pipeline="uc"}', value: 1 }
           - { labels: '{alertname="ScopeNodeBacklog",pipeline="uc"}', value: 1 }
           - { labels: '{alertname="ScopeNodeDeliveryStalled"}', value: 1 }

@@ -10,9 +10,11 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dicom_node.console.metrics import Metrics
+from dicom_node.imaging.identity import Identity
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.registry import bundle_store
+from dicom_node.ledger.studies import identity
 from dicom_node.ledger.tables import Delivery, Heartbeat, Job, Report, Result, State, Study, now
 from dicom_node.settings import Settings
 from tests.support.programs import BIN, ROOT, program, run
@@ -90,12 +92,15 @@ def test_the_metrics_tell_what_waits_and_for_how_long(tmp_path, request, databas
         destinations=[{"ae_title": "PACS", "host": "127.0.0.1", "port": 104}],
     )
     ledger, earlier = Ledger(settings, create=True), now() - timedelta(hours=1)
+    ledger.open_spool()
     with ledger.write() as session:
         uc, _ = bundle_store.start_node(session, settings)
         patient = dict.fromkeys(["study_uid", "patient_id", "patient_name", "accession_number"], "SECRET")
         study = Study(**patient, route="uc", route_reason="", state=State.DELIVERING, closes_at=earlier)
         file = dict.fromkeys(["series_uid", "sop_class_uid", "sop_instance_uid", "sha256", "path"], "SECRET")
-        report = Report(study=study, version=1, input_sha256="", summary="")
+        session.add(study)
+        patient = identity.register(session, study, Identity("SECRET"), bytes)
+        report = Report(study=study, identity=patient, version=1, summary="")
         session.add(
             Delivery(result=Result(report=report, kind="SR", **file), destination="PACS", due_at=earlier)
         )
@@ -110,7 +115,7 @@ def test_the_metrics_tell_what_waits_and_for_how_long(tmp_path, request, databas
             session.add(Heartbeat(worker=worker, pipeline="uc", bundle=bundle, seen_at=seen_at))
         audit.record(session, "image.refused", "SECRET")
 
-    page = generate_latest(Metrics(ledger, settings)).decode()
+    page = generate_latest(Metrics(ledger, settings, list)).decode()
 
     ledger.engine.dispose()
     values = {

@@ -3,28 +3,17 @@
 import pytest
 from sqlalchemy import select, update
 
-from dicom_node.imaging.headers import Header
-from dicom_node.imaging.routing import Route
-from dicom_node.ledger.studies import intake, jobs, lifecycle
+from dicom_node.ledger.studies import jobs, quiet_period
 from dicom_node.ledger.tables import Job, Report, Study, now
 from dicom_node.settings import Settings
-from tests.support.studies import encoded, study
+from tests.support.sites import receive
+from tests.support.studies import study
 from workers.worker import Worker
 
 
 @pytest.fixture
 def worker(tmp_path):
     return Worker(Settings(data_dir=tmp_path))
-
-
-def receive(worker, images, close=True, bulk=False):
-    with worker.ledger.write() as session:
-        for image in images:
-            file = worker.spool.store("images/", encoded(image))
-            origin = intake.Origin("test", bulk=bulk)
-            intake.admit(session, Header.of(image, file.sha256), Route("uc", "by test"), file, 0, origin)
-        for quiet in lifecycle.quiet(session) if close else []:
-            lifecycle.close(session, quiet)
 
 
 def skip_waiting(worker):
@@ -56,7 +45,7 @@ def test_an_assessed_study_is_reported_before_those_that_came_during_its_quiet_p
     receive(worker, study(), close=False)
     with worker.ledger.write() as session:
         (first := session.get_one(Study, 1)).closes_at = now()
-        lifecycle.close(session, first, quiet_period=30)
+        quiet_period.close(session, first, quiet_period=30)
     worker.work("uc")
     assert rows(worker, Report.study_id) == [(1,)]
 
@@ -108,7 +97,9 @@ def test_a_spool_that_is_away_delays_a_study_and_says_why(worker):
     images = worker.spool.root / "images"
     away = images.rename(images.with_name("away"))
     worker.work("uc")
-    assert rows(worker, Study.reason) == [("the analysis failed (No such file or directory)",)]
+    assert rows(worker, Study.reason) == [
+        ("waiting for the spool or the database (the spool is not there; check that it is mounted)",)
+    ]
 
     away.rename(images)
     skip_waiting(worker)
@@ -142,10 +133,10 @@ def test_a_live_study_overtakes_bulk_work_even_within_a_study(worker, monkeypatc
     analyst = worker.analyst("uc")
     assess = analyst.assess
 
-    def interrupted(paths):
+    def interrupted(*arguments):
         monkeypatch.undo()
         receive(worker, study())
-        return assess(paths)
+        return assess(*arguments)
 
     monkeypatch.setattr(analyst, "assess", interrupted)
     while worker.work("uc"):

@@ -1,0 +1,154 @@
+"""Decides what each destination is owed of a study, and when the study's delivery is over."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import func, select, update
+from sqlalchemy.orm import Session
+
+from dicom_node.ledger import audit
+from dicom_node.ledger.studies import deliveries, lifecycle, origins
+from dicom_node.ledger.tables import Delivery, Report, Result, State, Study
+from dicom_node.settings.peers import Destination
+
+BATCH = 100
+NOT_CONFIGURED = "it is not among the destinations. Add it again, or name it as one's former_ae_title"
+NOT_RECONCILED = "the node was restored, and sends nothing until `scopenode backup reconcile` has checked it"
+
+_REPORTED = select(Study).where(Study.state == State.REPORTED).limit(BATCH)
+
+
+def takes(destination: Destination, result: Result) -> bool:
+    """Tell whether a destination's settings ask for this kind of result."""
+    report = result.report
+    if result.kind == "rejection":
+        return destination.iocm
+    if result.is_notice:
+        return not destination.iocm and (result.kind == "SR" or result.kind in destination.results)
+    return result.kind in destination.results and (report.validated or destination.allow_research)
+
+
+def reported(session: Session) -> list[Study]:
+    return list(session.scalars(_REPORTED))
+
+
+def dispatch(session: Session, study: Study, destinations: Sequence[Destination]) -> None:
+    """Owe the study's current report to each of its recipients that has not had it."""
+    report = study.current_report
+    results = [result for result in report.results if not result.is_notice] if report else []
+    current = Delivery.result_id.in_([result.id for result in results])
+    deliveries.cancel(session, deliveries.of_findings(study), ~current)
+    deliveries.start_again(session, deliveries.of_notices(study), Delivery.state == "refused")
+
+    recipients = origins.recipients(session, study, destinations) if results else set()
+    configured = {destination.ae_title: destination for destination in destinations}
+    for title in sorted(recipients):
+        _queue(session, study, results, title, configured.get(title))
+    deliveries.cancel(session, current, Delivery.destination.in_(configured.keys() - recipients))
+    _suspend(session, deliveries.of_study(study), list(configured))
+
+    lifecycle.enter(session, study, State.DELIVERING)
+    update_state(session, study, why_kept=_why_kept(session, study, recipients))
+
+
+def follow_settings(session: Session, destinations: Sequence[Destination]) -> None:
+    """Suspend what is owed to a destination that has left the settings, and resume it once that is back."""
+    titles = [destination.ae_title for destination in destinations]
+    orphaned = deliveries.IS_OPEN & Delivery.destination.in_(_all_titles(session) - set(titles))
+    returned = (Delivery.state == "suspended") & Delivery.destination.in_(titles)
+    owing = select(Study).join(Report).join(Result).join(Delivery).limit(10 * BATCH)
+    for study in {*session.scalars(owing.where(orphaned)), *session.scalars(owing.where(returned))}:
+        _suspend(session, deliveries.of_study(study), titles)
+        deliveries.start_again(session, deliveries.of_study(study), returned)
+        update_state(session, study)
+
+
+def update_state(session: Session, study: Study, why_kept: str = "no destination takes its results") -> None:
+    """Let a study that is being delivered, or was not wholly, take the state that its deliveries say."""
+    if study.state not in (State.DELIVERING, State.INCOMPLETE):
+        return
+    alike = Delivery.state, Result.kind, Delivery.destination, Delivery.reason
+    newest = study.reports[-1]
+    rows = session.execute(
+        select(*alike, func.max(Report.version))
+        .select_from(Report)
+        .join(Result)
+        .join(Delivery)
+        .where(Report.study_id == study.id)
+        .group_by(*alike)
+    ).all()
+    faults = {
+        f"{'results' if state == 'suspended' else kind} for {destination}: {reason}"
+        for state, kind, destination, reason, _ in rows
+        if reason and state in deliveries.UNFINISHED
+    }
+    reason = "; ".join(sorted(faults)) or None
+    is_open = any(row.state in deliveries.OPEN for row in rows)
+    if study.state == State.INCOMPLETE and not is_open and reason == study.reason:
+        return
+    lifecycle.enter(session, study, State.DELIVERING, reason if study.reconciled else NOT_RECONCILED)
+    if is_open:
+        return
+    if reason:
+        lifecycle.enter(session, study, State.INCOMPLETE, reason, version=newest.version)
+    elif newest.retraction:
+        lifecycle.enter(session, study, State.RETRACTED, version=newest.version)
+    elif any(row.state == "delivered" and row[-1] == newest.version for row in rows):
+        lifecycle.enter(session, study, State.DELIVERED, version=newest.version)
+    else:
+        lifecycle.enter(session, study, State.KEPT, why_kept, version=newest.version)
+
+
+def record(
+    session: Session, action: str, study: Study, destination: Destination | str, **detail: object
+) -> None:
+    audit.record(session, action, study.study_uid, "node", destination=str(destination), **detail)
+
+
+def _queue(
+    session: Session, study: Study, results: Sequence[Result], title: str, destination: Destination | None
+) -> None:
+    """Owe results to one recipient. What an absent destination takes is not known, so it is owed all."""
+    wanted = [
+        result.id
+        for result in results
+        if not result.purged and (destination is None or takes(destination, result))
+    ]
+    if not wanted:
+        if (
+            destination
+            and destination.results
+            and not (destination.allow_research or results[0].report.validated)
+        ):
+            reason = "it has not opted in to research results"
+            record(session, "delivery.withheld", study, destination, reason=reason)
+        return
+    own = Delivery.result_id.in_(wanted), Delivery.destination == title
+    deliveries.start_again(session, *own, Delivery.state.not_in(["stored", "delivered"]))
+    states = dict(session.execute(select(Delivery.result_id, Delivery.state).where(*own)).all())
+    session.add_all(Delivery(result_id=each, destination=title) for each in wanted if each not in states)
+    owed = sum(states.get(each) != "delivered" for each in wanted)
+    record(session, "delivery.queued", study, destination or title, results=owed)
+
+
+def _all_titles(session: Session) -> set[str]:
+    """Return every destination of the outbox by stepping through its index. DISTINCT would read it all."""
+    titles = [""]
+    while title := session.scalar(
+        select(func.min(Delivery.destination)).where(Delivery.destination > titles[-1])
+    ):
+        titles.append(title)
+    return set(titles[1:])
+
+
+def _suspend(session: Session, which: deliveries.Which, configured: Sequence[str]) -> None:
+    orphaned = which, Delivery.state.in_(deliveries.OPEN), Delivery.destination.not_in(configured)
+    session.execute(update(Delivery).where(*orphaned).values(state="suspended", reason=NOT_CONFIGURED))
+
+
+def _why_kept(session: Session, study: Study, recipients: set[str]) -> str:
+    if recipients:
+        validated = study.reports[-1].validated
+        return "no destination " + ("takes it" if validated else "has opted in to research results")
+    if names := sorted(name.removeprefix("account ") for name in origins.of_study(session, study)):
+        return f"no destination gets the results of {' or '.join(names)}. Name it among one's origins"
+    return "it was pulled for training, so its results are not sent"

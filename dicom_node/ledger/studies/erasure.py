@@ -1,0 +1,326 @@
+"""Removes a patient from the ledger and the spool. The audit log stays whole, since it names nobody."""
+
+import json
+import re
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from sqlalchemy import delete, select
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Session, undefer
+
+from dicom_node.clinical.spreadsheet import identifier
+from dicom_node.errors import UserError, cause
+from dicom_node.imaging.headers import text
+from dicom_node.imaging.identity import Conflict, Identity
+from dicom_node.imaging.image_file import open_image
+from dicom_node.ledger import audit
+from dicom_node.ledger.audit import reasons
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.spool import Spool
+from dicom_node.ledger.studies import deliveries, dispatch, identity, lifecycle, retention
+from dicom_node.ledger.tables import (
+    Arrival,
+    AuditEvent,
+    ClinicalRecord,
+    Conclusion,
+    Delivery,
+    Hold,
+    Image,
+    Job,
+    Pseudonym,
+    Report,
+    ReportedFrame,
+    Result,
+    Review,
+    ShadowRun,
+    Study,
+    StudyIdentity,
+    TypedReason,
+    Validation,
+)
+from models.card import PATIENTS_FILE
+
+SHORTEST_TELLING_ID = 4
+"""A shorter ID in somebody else's typed reason is more likely some other number."""
+
+
+@dataclass
+class Erasure:
+    """What an erasure removed, and what is left for a person to do."""
+
+    studies: int = 0
+    clinical_records: int = 0
+    destinations: set[str] = field(default_factory=set)
+    """They may have results of the patient."""
+    untold: set[str] = field(default_factory=set)
+    """They had yet to hear of a retraction."""
+    exports: set[str] = field(default_factory=set)
+    has_namesake: bool = False
+    """The ID is still known under another issuer."""
+
+    def sentences(self) -> list[str]:
+        said = [f"The patient is erased. Studies: {self.studies}. Clinical records: {self.clinical_records}."]
+        if self.destinations:
+            said.append(f"Results that were sent stay in {', '.join(sorted(self.destinations))}.")
+        if self.untold:
+            said.append(
+                f"A retraction had not yet reached {', '.join(sorted(self.untold))}. Tell them yourself."
+            )
+        if self.exports:
+            said.append(
+                f"Their pictures were exported to {', '.join(sorted(self.exports))}. Remove them there."
+            )
+        if self.has_namesake:
+            said.append("The same ID under another issuer, or none, is another patient, and was not erased.")
+        return [*said, "A backup keeps them until it is next written."]
+
+
+def find_patient(session: Session, patient_id: str, issuer: str | None) -> list[StudyIdentity]:
+    """List a patient's identities in all studies, former and conflicting ones included."""
+    found = session.scalars(select(StudyIdentity).filter_by(patient_id=" ".join(patient_id.split()))).all()
+    issuers = {each: _issuers(each, found) for each in found}
+    if issuer is not None:
+        return [each for each in found if issuer in issuers[each] or (issuer == "" and not issuers[each])]
+    names = sorted({names[0] if names else "" for names in issuers.values()})
+    if len(names) > 1:
+        choices = ", ".join(f'"{name}"' if name else '"" (none stated)' for name in names)
+        raise UserError(f"This Patient ID is known under several issuers: {choices}. Name one with --issuer.")
+    return list(found)
+
+
+def erase(
+    ledger: Ledger, spool: Spool, patient_id: str, issuer: str | None, reason: str, actor: str
+) -> Erasure:
+    """Erase a patient. Running it again finishes an erasure that was interrupted."""
+    patient_id = " ".join(patient_id.split())
+    if not patient_id:
+        raise UserError("Give the Patient ID.")
+    reason = reasons.tidied(reason)
+    erasure = Erasure()
+    with ledger.write() as session:
+        identities = find_patient(session, patient_id, issuer)
+        values = [Identity(patient_id), *(each.values for each in identities)]
+        studies = [session.get_one(Study, each) for each in sorted({each.study_id for each in identities})]
+        study_ids = [study.id for study in studies]
+        study_uids = [study.study_uid for study in studies]
+        for study in studies:
+            _erase_from_study(session, spool, study, identities, actor, erasure)
+        erasure.studies = len(studies)
+        erasure.has_namesake = bool(
+            session.scalar(select(StudyIdentity.id).filter_by(patient_id=patient_id).limit(1))
+        )
+        erasure.clinical_records = _erase_elsewhere(session, spool, values, study_uids)
+        if is_known := bool(erasure.studies or erasure.clinical_records):
+            _erase_mentions(session, values)
+            typed = reasons.keep(session, _without_patient(reason, values))
+            audit.record(
+                session, "patient.erased", None, actor, studies=erasure.studies, reason_sha256=typed.sha256
+            )
+        _erase_unfinished_files(session, spool, patient_id, issuer, study_ids)
+    try:
+        ledger.compact()
+    except DBAPIError as error:
+        raise UserError(
+            f"The patient's rows are gone, but the database's free pages were not cleared: {cause(error)}. "
+            "Run this again."
+        ) from error
+    if not is_known:
+        raise UserError(
+            "The node knows no such patient. Check the ID, with its leading zeros, and the issuer."
+        )
+    return erasure
+
+
+def last_erased_version(session: Session, study_uid: str) -> int:
+    """Return the last report version of a study that was erased, so that no version is written twice."""
+    erased = select(AuditEvent.detail).filter_by(study_uid=study_uid, action="study.erased")
+    return max((int(json.loads(detail)["last_version"]) for detail in session.scalars(erased)), default=0)
+
+
+def _issuers(own: StudyIdentity, namesakes: Sequence[StudyIdentity]) -> list[str]:
+    """An identity that states no issuer has that of its study."""
+    stating = (
+        [own]
+        if own.values.stated_issuer
+        else [each for each in namesakes if each.study_id == own.study_id and each.status == "current"]
+    )
+    return [name for each in stating for name in (each.issuer, each.universal_issuer) if name]
+
+
+def _erase_from_study(
+    session: Session,
+    spool: Spool,
+    study: Study,
+    identities: Collection[StudyIdentity],
+    actor: str,
+    erasure: Erasure,
+) -> None:
+    """Remove what is the patient's. Another patient's images in the same study stay."""
+    images = session.scalars(select(Image).filter_by(study_id=study.id).order_by(Image.id)).all()
+    going = {each for each in study.identities if each in identities}
+    was_theirs = study.identity in going
+    if was_theirs:
+        # What a correction replaced are this patient's pictures too, under a wrong name.
+        staying = {
+            image.identity for image in images if image.conflict not in (None, Conflict.CORRECTED)
+        } - going
+        going = set(study.identities) - staying
+    erased_reports = [report for report in study.reports if was_theirs or report.identity in going]
+    erased_images = [image for image in images if image.identity in going]
+    _note_copies(session, study, erased_reports, was_theirs, erasure)
+    _delete_reports(session, spool, study, erased_reports)
+    _delete_images(session, spool, erased_images)
+    if was_theirs:
+        for table in Conclusion, ReportedFrame, ShadowRun, Job:
+            session.execute(delete(table).filter_by(study_id=study.id))
+    session.execute(delete(StudyIdentity).where(StudyIdentity.id.in_([each.id for each in going])))
+    session.expire(study, ["identities", "reports"])
+    audit.record(
+        session,
+        "study.erased",
+        study.study_uid,
+        actor,
+        images=len(erased_images),
+        last_version=study.last_version,
+    )
+    left = [image for image in images if image not in erased_images]
+    if not left:
+        session.execute(delete(StudyIdentity).filter_by(study_id=study.id))
+        session.execute(delete(Study).filter_by(id=study.id))
+    elif was_theirs:
+        identity.make_current(study, left[-1].identity)
+        identity.make_patient(study, left[-1].identity, left)
+        study.for_training = False
+        lifecycle.hold(session, study, Hold.CONFLICT, actor)
+    else:
+        dispatch.update_state(session, study)
+
+
+def _note_copies(
+    session: Session, study: Study, reports: Sequence[Report], was_theirs: bool, erasure: Erasure
+) -> None:
+    for delivery in deliveries.listed(
+        session, deliveries.of_study(study, Report.id.in_([each.id for each in reports]))
+    ):
+        if delivery.sent:
+            erasure.destinations.add(delivery.destination)
+        if delivery.result.is_notice and delivery.state in deliveries.UNFINISHED:
+            erasure.untold.add(delivery.destination)
+    exported = select(AuditEvent.detail).filter_by(study_uid=study.study_uid, action="study.exported")
+    erasure.exports |= {json.loads(each)["folder"] for each in session.scalars(exported) if was_theirs}
+
+
+def _delete_reports(session: Session, spool: Spool, study: Study, reports: Sequence[Report]) -> None:
+    ids = [report.id for report in reports]
+    for report in reports:
+        if report.retraction:
+            reasons.erase(report.retraction)
+        for result in report.results:
+            spool.discard_on_commit(session, result.path)
+    session.execute(delete(Delivery).where(deliveries.of_study(study, Report.id.in_(ids))))
+    session.execute(delete(Result).where(Result.report_id.in_(ids)))
+    session.execute(delete(Report).where(Report.id.in_(ids)))
+
+
+def _delete_images(session: Session, spool: Spool, images: Sequence[Image]) -> None:
+    ids = [image.id for image in images]
+    for image in images:
+        spool.discard_on_commit(session, image.path)
+    for table in Review, ReportedFrame, Arrival:
+        session.execute(delete(table).where(table.image_id.in_(ids)))
+    session.execute(delete(Image).where(Image.id.in_(ids)))
+
+
+def _erase_elsewhere(
+    session: Session, spool: Spool, values: Sequence[Identity], study_uids: Sequence[str]
+) -> int:
+    """Remove the patient from the tables that spell IDs as spreadsheets do. Returns the clinical records."""
+    key = _as_in_spreadsheets(values[0].patient_id)
+    # Those tables know no issuer and no leading zeros, so another patient may have the same key.
+    alike = select(Study.patient_id, Study.accession_number).where(
+        Study.patient_id.icontains(key, autoescape=True)
+    )
+    shared = {
+        _as_in_spreadsheets(number)
+        for other, number in session.execute(alike)
+        if _as_in_spreadsheets(other) == key
+    }
+    records = ClinicalRecord.patient_id == key
+    if shared:
+        own = {_as_in_spreadsheets(each.accession_number) for each in values}
+        records &= ClinicalRecord.accession_number.in_(own - shared)
+    else:
+        session.execute(delete(Pseudonym).filter_by(patient=key))
+        _erase_from_lists(session, spool, key)
+    by_study = ClinicalRecord.accession_number.in_(study_uids)
+    return session.connection().execute(delete(ClinicalRecord).where(records | by_study)).rowcount
+
+
+def _erase_from_lists(session: Session, spool: Spool, key: str) -> None:
+    """A manifest of the site's own may have named patients by their IDs. The lists keep their lengths."""
+    stand_in = f"erased-{secrets.token_hex(6)}"
+    for validation in session.scalars(select(Validation).options(undefer(Validation.patients))):
+        if key in validation.patients:
+            validation.patients = [stand_in if each == key else each for each in validation.patients]
+    for file in spool.root.glob(f"bundles/*/{PATIENTS_FILE}"):
+        names = file.read_text(encoding="utf-8").splitlines()
+        if key in names:
+            file.write_text(
+                "".join(f"{stand_in if each == key else each}\n" for each in names), encoding="utf-8"
+            )
+
+
+def _erase_mentions(session: Session, values: Sequence[Identity]) -> None:
+    """Blank the typed reasons of other studies and of bundles that name the patient."""
+    telling = [[each.patient_id] for each in values if len(each.patient_id) >= SHORTEST_TELLING_ID]
+    telling += [words[:2] for each in values if len(words := _name_parts(each)) > 1]
+    for reason in session.scalars(select(TypedReason).where(TypedReason.salt != "")):
+        if any(all(_whole_words([word]).search(reason.text) for word in words) for words in telling):
+            reasons.erase(reason)
+
+
+def _erase_unfinished_files(
+    session: Session, spool: Spool, patient_id: str, issuer: str | None, study_ids: Sequence[int]
+) -> None:
+    """Remove the patient's files that the ledger never got: a worker's drafts, and what a crash left."""
+    marked = list(spool.marked())
+    drafts = tuple(f"results/{study_id}-" for study_id in study_ids)
+    for path in set(marked) - retention.named_among(session, marked):
+        if path.startswith(drafts) or _is_of_patient(spool, path, patient_id, issuer):
+            spool.discard_on_commit(session, path)
+
+
+def _is_of_patient(spool: Spool, path: str, patient_id: str, issuer: str | None) -> bool:
+    with suppress(Exception), open_image(spool.root / path) as image:  # It may be cut short anywhere.
+        is_of_issuer = issuer is None or text(image.header, "IssuerOfPatientID") in (issuer, "")
+        return is_of_issuer and text(image.header, "PatientID") == patient_id
+    return False
+
+
+def _without_patient(reason: str, values: Sequence[Identity]) -> str:
+    words = {
+        word
+        for each in values
+        for word in (each.patient_id, each.accession_number, each.birth_date, *_name_parts(each))
+        if word
+    }
+    return _whole_words(words).sub("[…]", reason)[: reasons.MAX_CHARACTERS]
+
+
+def _name_parts(patient: Identity) -> list[str]:
+    return [word for word in re.split(r"[\^=, ]+", patient.name) if len(word) > 1 or not word.isascii()]
+
+
+def _whole_words(words: Iterable[str]) -> re.Pattern[str]:
+    """Match any of the words. Only ASCII neighbours count, since some scripts have no spaces."""
+    longest_first = sorted(words, key=len, reverse=True)
+    return re.compile(rf"(?<![a-z0-9])({'|'.join(map(re.escape, longest_first))})(?![a-z0-9])", re.IGNORECASE)
+
+
+def _as_in_spreadsheets(written: str) -> str:
+    with suppress(ValueError):
+        return identifier(written)
+    return written

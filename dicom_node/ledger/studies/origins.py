@@ -1,0 +1,82 @@
+"""Decides which destinations get a study's results, from where its images came."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import Row, delete, select, update
+from sqlalchemy.orm import Session, aliased
+
+from dicom_node.ledger import audit
+from dicom_node.ledger.tables import Arrival, Delivery, Image, Study
+from dicom_node.settings.peers import Destination
+
+
+def destination_for(origin: str, destinations: Sequence[Destination]) -> str | None:
+    """Return the destination that answers for an origin: the origin itself, or else the only one there is."""
+    itself = [each for each in destinations if _is_called(origin, each.ae_title)]
+    match itself or destinations:
+        case [destination]:
+            return destination.ae_title
+    return None
+
+
+def destinations_for(origin: str, destinations: Sequence[Destination]) -> set[str]:
+    """Return all destinations that get the results of a study which comes from this origin now."""
+    answering = destination_for(origin, destinations)
+    return _naming(origin, destinations) | ({answering} if answering else set())
+
+
+def of_study(session: Session, study: Study) -> set[str]:
+    """Return the origins of a study's images, but for those in conflict and those pulled for training."""
+    return {origin for origin, _ in _arrivals(session, study)}
+
+
+def recipients(session: Session, study: Study, destinations: Sequence[Destination]) -> set[str]:
+    """Return the AE titles that a study's results are owed to. The settings may no longer have them all."""
+    titles: set[str] = set()
+    for origin, destination in _arrivals(session, study):
+        titles |= (
+            {destination, *_naming(origin, destinations)}
+            if destination
+            else destinations_for(origin, destinations)
+        )
+    return titles
+
+
+def take_over(session: Session, destination: Destination) -> None:
+    """Rename a destination's former AE title wherever the ledger owes it something, or has sent it any."""
+    former = destination.former_ae_title
+    title = destination.ae_title
+    other = aliased(Delivery)
+    owed_to_both = Delivery.result_id.in_(select(other.result_id).where(other.destination == title))
+    sent_to_former = Delivery.result_id.in_(
+        select(other.result_id).where(other.destination == former, other.sent)
+    )
+    session.execute(update(Delivery).where(Delivery.destination == title, sent_to_former).values(sent=True))
+    session.execute(delete(Delivery).where(Delivery.destination == former, owed_to_both))
+    connection = session.connection()
+    renamed = sum(
+        connection.execute(
+            update(table).where(table.destination == former).values(destination=title)
+        ).rowcount
+        for table in (Delivery, Arrival)
+    )
+    if renamed:
+        audit.record(session, "destination.renamed", destination=str(destination), former=former)
+
+
+def _arrivals(session: Session, study: Study) -> Sequence[Row[str, str | None]]:
+    counted = Image.study_id == study.id, Image.conflict.is_(None), ~Arrival.for_training
+    arrivals = select(Arrival.origin, Arrival.destination).join(Image).where(*counted)
+    return session.execute(arrivals.distinct()).all()
+
+
+def _naming(origin: str, destinations: Sequence[Destination]) -> set[str]:
+    return {
+        each.ae_title
+        for each in destinations
+        if any(_is_called(origin, name) for name in (each.ae_title, *each.origins))
+    }
+
+
+def _is_called(origin: str, name: str) -> bool:
+    return origin in (name, f"account {name.casefold()}")

@@ -1,0 +1,85 @@
+"""Applies an action to many studies, chosen by number, state or date."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, timedelta
+
+from sqlalchemy import ColumnElement, select
+from sqlalchemy.orm import Session
+
+from dicom_node.errors import UserError
+from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.tables import State, Study
+
+Action = Callable[[Session, Study], str]
+"""It changes one study, and returns a sentence that says so."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The studies that meet all of the conditions which are given."""
+
+    ids: Collection[int] = ()
+    states: Collection[State] = ()
+    days: tuple[date, date] | None = None
+    """The first and last day of their arrival, in local time."""
+    before: int | None = None
+    """Only studies with a lower number, so that none is included which came after a person looked."""
+    spare_training: bool = False
+
+    def find(self, session: Session) -> list[int]:
+        if not (self.ids or self.states or self.days):
+            raise UserError("Name the studies, or choose them by state or date.")
+        if self.ids:  # One that does not fit is then refused by name.
+            return sorted(set(self.ids))
+        return list(session.scalars(select(Study.id).where(*self.conditions()).order_by(Study.id)))
+
+    def conditions(self) -> list[ColumnElement[bool]]:
+        conditions: list[ColumnElement[bool]] = []
+        if self.states:
+            conditions.append(Study.state.in_(self.states))
+        if self.days:
+            conditions.append(received_on(*self.days))
+        if self.before:
+            conditions.append(Study.id < self.before)
+        if self.spare_training:
+            conditions.append(~Study.for_training)
+        return conditions
+
+
+@dataclass
+class Outcome:
+    """What became of each study, by its number."""
+
+    done: dict[int, str] = field(default_factory=dict)
+    refused: dict[int, str] = field(default_factory=dict)
+
+
+def apply(ledger: Ledger, selection: Selection, ids: Collection[int], action: Action) -> Outcome:
+    """Change each study in a transaction of its own, if it still fits the selection by then."""
+    outcome = Outcome()
+    pause = 0.0
+    for study_id in ids:
+        time.sleep(pause)  # Intake needs the ledger too.
+        started = time.monotonic()
+        try:
+            with ledger.write() as session:
+                study = session.scalar(select(Study).where(Study.id == study_id, *selection.conditions()))
+                if study is None:
+                    raise UserError(f"Study {study_id} is gone, or does not fit the selection now.")
+                said = action(session, study)
+            outcome.done[study_id] = said
+        except UserError as refusal:
+            outcome.refused[study_id] = refusal.message
+        pause = min((time.monotonic() - started) / 2, 0.1)
+    return outcome
+
+
+def received_on(first: date, last: date) -> ColumnElement[bool]:
+    return (Study.received_at >= _midnight(first)) & (Study.received_at < _midnight(last + timedelta(days=1)))
+
+
+def _midnight(day: date) -> datetime:
+    """Return the start of a local day in UTC, as the ledger keeps times."""
+    return datetime.combine(day, datetime.min.time()).astimezone(UTC).replace(tzinfo=None)
