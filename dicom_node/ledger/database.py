@@ -176,7 +176,7 @@ def check_that_node_is_new(settings: Settings) -> None:
     """Refuse to start an empty ledger beside the files of a node that has run."""
     used = [settings.spool / folder for folder in ("images", "results", "bundles")]
     traces = [folder for folder in used if next(folder.glob("*"), None)]
-    if settings.checkpoints_file.exists():
+    if settings.checkpoints_file.exists() and settings.checkpoints_file.stat().st_size:
         traces.append(settings.checkpoints_file)
     if traces:
         database = "The database" if settings.database_url else settings.data_dir / SQLITE_FILE

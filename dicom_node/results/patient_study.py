@@ -90,7 +90,7 @@ def _attributes(source: Dataset) -> dict[str, Any]:
 
 
 def _written(source: Dataset, keyword: str) -> bytes:
-    value = getattr(source.get_item(keyword), "value", None)
+    value = getattr(source.get_item(keyword, keep_deferred=True), "value", None)
     return value.rstrip(b"\0 ")[:MAX_BYTES] if isinstance(value, bytes) else b""
 
 

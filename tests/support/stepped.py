@@ -195,13 +195,13 @@ class SteppedNode:
 
     def receive(self, images, origin="PACS"):
         for image in images:
-            assert (receipt := self.offer(image, origin)).status == 0, receipt.reason
+            if origin in self.pacs:
+                self.pacs[origin].patients[image.StudyInstanceUID] = image
+            assert (receipt := self.offer(encoded(image), origin)).status == 0, receipt.reason
 
-    def offer(self, image, origin="PACS"):
-        if origin in self.pacs:
-            self.pacs[origin].patients[image.StudyInstanceUID] = image
+    def offer(self, content, origin="PACS"):
         incoming = IncomingObject(self.ingest)
-        incoming.write(encoded(image))
+        incoming.write(content)
         return incoming.finish(Origin(origin, f"{origin}@127.0.0.1"))
 
     def analyse(self):

@@ -124,3 +124,17 @@ def test_files_that_a_crash_kept_from_the_ledger_are_removed_and_no_others(site)
 
     assert set((spool.root / "images").iterdir()) == known
     assert not list((spool.root / "incoming").iterdir())
+
+
+def test_a_patient_is_erased_from_every_file_of_a_running_node(site):
+    delivered(site, study(PatientName="Plugh^Wendy", PatientID="ID-445566"))
+    assert (
+        site.node.command("erase", "--patient", "ID-445566", "--reason", "Request", "--yes").returncode == 0
+    )
+    contents = [
+        path.read_bytes()
+        for path in site.node.data_dir.rglob("*")
+        if path.name != "images+probe" and path.is_file()
+    ]
+    assert not any(trace in content for content in contents for trace in (b"Plugh", b"445566"))
+    assert site.node.command("audit", "verify").returncode == 0

@@ -9,7 +9,7 @@ from dicom_node.errors import UserError
 from dicom_node.imaging.identity import Conflict
 from dicom_node.ledger import audit
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import deliveries, identity, lifecycle, retention
+from dicom_node.ledger.studies import deliveries, identity, lifecycle, reconciliation, retention
 from dicom_node.ledger.tables import Delivery, Hold, Image, Report, State, Study, now
 
 Keep = Literal["first", "corrected"]
@@ -20,6 +20,11 @@ def route(session: Session, study: Study, pipeline: str, actor: str, keep: Keep 
     """Release a held or retracted study to a pipeline."""
     if study.state != State.HELD and study.hold != Hold.RETRACTED:
         raise UserError(f"Study {study.id} is {study.state}. Only a held or retracted study can be routed.")
+    if reconciliation.may_be_outdated(session, study):
+        raise UserError(
+            f"Study {study.id} may have been corrected in the PACS since the backup. "
+            "Send it again or pull it, and then route it; or discard it, if its results there stand."
+        )
     conflicts = lifecycle.open_conflicts(session, study)
     if keep == "corrected":
         identity.adopt_last(session, study, actor)

@@ -105,7 +105,7 @@ REPORT_IS_COMPLETE = STATES[State.REPORTED].entered_from - {State.ANALYSING}
 HOLDS = {
     Hold.CONFLICT: "its patient was in doubt. Check it in the PACS",
     Hold.RETRACTED: "its results were withdrawn",
-    Hold.NEWER_IN_PACS: "the PACS has results that the restored backup lacks. Check them there",
+    Hold.NEWER_IN_PACS: "the PACS has results that the restored backup lacks. Read them there",
     Hold.CHANGED_IN_PACS: "since the backup, the PACS may have changed it or its results. Check it there",
 }
 
@@ -119,6 +119,7 @@ _KEEP_JOB = (
 _ADD_JOB = insert(Job)
 
 log = logging.getLogger(__name__)
+log.addHandler(logging.NullHandler())  # A command says itself what it has done.
 
 
 class TransitionError(Exception):

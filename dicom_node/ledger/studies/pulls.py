@@ -16,7 +16,7 @@ def begin(session: Session, study_uid: str, origin: str, for_training: bool) -> 
     study = session.scalar(select(Study).filter_by(study_uid=study_uid))
     steps = select(AuditEvent.action).filter_by(study_uid=study_uid).order_by(AuditEvent.id.desc())
     last_step = session.scalar(steps.where(AuditEvent.action.in_(["study.pulled", "study.erased"])))
-    if not study or last_step != "study.pulled" or lifecycle.missing_images(session, study):
+    if not study or study.hold or last_step != "study.pulled" or lifecycle.missing_images(session, study):
         return False
     # One that came only for training comes again, now to ask for its results.
     return for_training or origin in origins.of_study(session, study)

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit, node_status
 from dicom_node.ledger.studies import deliveries, dispatch, findings, lifecycle, origins
-from dicom_node.ledger.tables import Delivery, Hold, Report, Result, State, Study, now
+from dicom_node.ledger.tables import AuditEvent, Delivery, Hold, Report, Result, State, Study, now
 from dicom_node.settings.peers import Destination
 
 RECOVERED_SUMMARY = (
@@ -107,6 +107,20 @@ def reconcile(session: Session, study: Study, stored: Mapping[Destination, Store
         lifecycle.hold(session, study, why)
     dispatch.update_state(session, study)
     return why
+
+
+def may_be_outdated(session: Session, study: Study) -> bool:
+    """Tell whether a study that reconciling has held is still as the backup had it."""
+    restored_at = node_status.read(session).restored_at
+    if study.hold not in (Hold.NEWER_IN_PACS, Hold.CHANGED_IN_PACS) or not restored_at:
+        return False
+    arrivals = AuditEvent.action.in_(["image.stored", "image.duplicate", "image.corrected", "image.restored"])
+    since = (
+        select(AuditEvent.id)
+        .filter_by(study_uid=study.study_uid)
+        .where(arrivals, AuditEvent.at >= restored_at.isoformat())
+    )
+    return session.scalar(since.limit(1)) is None
 
 
 def _has_changed(

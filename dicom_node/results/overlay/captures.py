@@ -72,7 +72,7 @@ def _study_page(study: StudyAssessment, tiles: list[Tile]) -> Image.Image:
     page = _new_page(study)
     page.paragraph(anyascii(study.statement), 23, INK)  # The font has no other letters.
     if not study.statement.isascii():
-        page.paragraph("These words are transliterated. The report has them as they were typed.")
+        page.paragraph("These words are transliterated. See also the report.")
     for detail in study.summary.details:
         page.paragraph(detail, colour=INK)
     page.space()
@@ -126,12 +126,17 @@ def _still_page(study: StudyAssessment, tile: Tile) -> Image.Image:
 def _new_page(study: StudyAssessment) -> Page:
     page = Page()
     badge = "UNVERIFIED" if study.validated else codes.RESEARCH_USE.upper()
+    if study.is_withdrawal:
+        badge = "WITHDRAWN"
     page.heading(f"{codes.EXAMINATIONS[study.pipeline].title}: AI findings", badge)
     return page
 
 
 def _finish(page: Page, study: StudyAssessment) -> Image.Image:
     page.space(GAP // 2)
+    if study.is_withdrawal:  # No model has a part in it.
+        page.paragraph(f"Report version {study.version}.", 15)
+        return page.picture()
     page.paragraph(" ".join([study.disclaimer, *study.limits]), 15)
     page.paragraph("Model: {}, version {}. Report version {}.".format(*study.model, study.version), 15)
     return page.picture()

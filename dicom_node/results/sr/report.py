@@ -119,7 +119,8 @@ def _evaluations(filing: Filing) -> Iterator[bytes]:
     yield content.text(codes.SUMMARY, filing.statement)
     for detail in study.summary.details:
         yield content.text(codes.SUMMARY, detail)
-    yield content.text(codes.COMMENT, study.disclaimer)
+    if not study.is_withdrawal:
+        yield content.text(codes.COMMENT, study.disclaimer)
     if study.version > 1:
         yield content.text(
             codes.COMMENT, f"This is version {study.version}. It replaces all earlier versions."

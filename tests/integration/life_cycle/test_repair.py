@@ -1,15 +1,19 @@
 """The node mends what it can, and says what it cannot."""
 
 import errno
+import os
+import random
 
 import pytest
+from pydicom import Dataset
 
 from dicom_node.errors import UserError
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.studies import intake, jobs
 from dicom_node.ledger.tables import AuditEvent, Job, Result
-from dicom_node.network.ingest import PROCESSING_FAILURE
+from dicom_node.network.ingest import CANNOT_UNDERSTAND, PROCESSING_FAILURE
 from dicom_node.results import seg
+from dicom_node.results.encoding import encode
 from dicom_node.settings import Settings
 from tests.support.stepped import small_study
 from tests.support.studies import cited, encoded, report_text
@@ -221,7 +225,7 @@ def test_a_fault_that_strikes_every_image_fails_the_study(node, pacs, monkeypatc
 
 def test_a_bug_in_intake_is_logged_by_its_place_and_not_blamed_on_the_sender(node, monkeypatch, caplog):
     monkeypatch.setattr(intake, "_add_arrival", lambda *_: {}["Quux"])
-    receipt = node.offer(small_study()[0])
+    receipt = node.offer(encoded(small_study()[0]))
     assert (receipt.status, receipt.reason) == (
         PROCESSING_FAILURE,
         "the node failed, through no fault of the image",
@@ -229,3 +233,32 @@ def test_a_bug_in_intake_is_logged_by_its_place_and_not_blamed_on_the_sender(nod
     assert "KeyError at dicom_node/ledger/studies/intake.py:" in caplog.text
     assert "Quux" not in caplog.text + str(node.rows(AuditEvent.detail))
     assert node.files() == []
+
+
+def nested(depth):
+    """A sequence within itself, with defined lengths, which pydicom parses only on demand."""
+    content = b""
+    for _ in range(depth):
+        content = encode(AnatomicRegionSequence=[content])
+    return content
+
+
+@pytest.mark.parametrize("depth", [10, 193, 2000])
+def test_deep_nesting_is_no_bug_of_the_nodes(node, depth):
+    content = encoded(small_study(1)[0])
+    place = content.index(b"\x10\x00\x10\x00PN")
+    assert node.offer(content[:place] + nested(depth) + content[place:]).status in (0, CANNOT_UNDERSTAND)
+
+
+def test_no_damage_to_a_header_passes_for_a_bug_of_the_nodes(node, caplog):
+    dice = random.Random(0)
+    for _ in range(int(os.environ.get("STATE_MACHINE_RUNS", 25)) * 6):
+        [image] = small_study(
+            1, SpecificCharacterSet="ISO_IR 100", IssuerOfPatientIDQualifiersSequence=[Dataset()]
+        )
+        content = bytearray(encoded(image))
+        for _ in range(dice.randint(1, 4)):
+            content[dice.randrange(132, content.index(b"\xe0\x7f\x10\x00"))] = dice.choice(
+                b"\0\x01\xff\\SQ=^\x1b\x80"
+            )
+        assert node.offer(bytes(content)).status in (0, CANNOT_UNDERSTAND), caplog.text

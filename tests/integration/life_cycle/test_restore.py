@@ -82,6 +82,7 @@ def test_a_report_that_was_retracted_after_the_backup_is_not_sent_again(
     start_reconciling(node)
 
     assert (node.state(), len(pacs.received)) == ("held", before)
+    assert "Send it again or pull it" in command("route", 1, "--as", "uc", fails=True)
 
 
 @pytest.mark.parametrize("is_in_backup", [False, True])
