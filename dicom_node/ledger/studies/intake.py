@@ -1,7 +1,7 @@
 """Enters received images in the ledger."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -102,7 +102,7 @@ def admit(session: Session, spool: Spool, settings: Settings, incoming: Incoming
 def _join_open_study(session: Session, settings: Settings, incoming: IncomingImage) -> bool:
     """Add an image that changes nothing but its study's closing time. The ORM would take far longer."""
     header = incoming.header
-    joining = asdict(header.identity) | {
+    joining = vars(header.identity) | {
         "uid": header.study_uid,
         "image_uid": header.sop_instance_uid,
         "verdict": incoming.route.verdict,
