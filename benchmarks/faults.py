@@ -34,7 +34,8 @@ def campaign(hospital, traffic, kills, seed):
     dice.shuffle(plan)
     studies = len(traffic.plan)
     pauses = []
-    with ThreadPoolExecutor() as sending:
+    with ThreadPoolExecutor() as sending, ExitStack() as stack:
+        stack.callback(traffic.stop)
         sent = sending.submit(traffic.send_studies, range(studies))
         for step, fault in enumerate(plan):
             before = hospital.progress()

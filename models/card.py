@@ -210,6 +210,8 @@ def copy_backbones(
     backbones: Iterable[Backbone], source: Path | None = None, target: Path | None = None
 ) -> None:
     """Those that `source` has. Either folder is the user's cache unless named."""
+    if target is None:
+        backbone_cache().mkdir(parents=True, exist_ok=True)
     for backbone in backbones:
         if (file := (source or backbone_cache()) / backbone.path.name).is_file():
             copy_checked(file, (target or backbone_cache()) / file.name, backbone.sha256)
@@ -219,7 +221,7 @@ def copy_checked(source: Path, target: Path, sha256: str) -> None:
     """Afterwards `target` is whole, synced and has that checksum, or is as it was."""
     if target.is_file() and file_sha256(target) == sha256:
         return
-    target.parent.mkdir(parents=True, exist_ok=True)
+    target.parent.mkdir(exist_ok=True)  # But no parents: they may be a spool that is not mounted.
     partial = target.with_name(f".{uuid.uuid4().hex}")
     try:
         shutil.copyfile(source, partial)

@@ -49,6 +49,12 @@ class Traffic:
         self.acknowledged = {}
         """By study and image: the last of those that the node acknowledged."""
         self.may_be_held = set()
+        self.is_stopped = False
+
+    def stop(self):
+        """Let the senders give up, or a campaign that has failed would wait for them for ever."""
+        self.is_stopped = True
+        self.released.release(len(self.plan))
 
     def send_studies(self, numbers):
         with ThreadPoolExecutor(4) as senders:
@@ -56,6 +62,8 @@ class Traffic:
 
     def send_study(self, number):
         self.released.acquire()
+        if self.is_stopped:
+            return
         fate, site, size, luck = self.plan[number]
         pipeline = "uc" if luck < 0.85 else "colposcopy"
         # The two sites use the same IDs for different people.
@@ -97,7 +105,7 @@ class Traffic:
     def send(self, site, images):
         for image in images:
             self.claims[image.StudyInstanceUID, image.SOPInstanceUID].add(claim_of(site, image))
-        while images:
+        while images and not self.is_stopped:
             association = associate(random.choice(self.hospital.ports), images, calling=site)
             with suppress(RuntimeError):  # The association broke.
                 while images and association.send_c_store(images[0]).get("Status") == 0:

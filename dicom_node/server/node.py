@@ -149,7 +149,7 @@ def _announce(settings: Settings, bundles: list[tuple[Card, str]]) -> None:
         log.info("The %s pipeline uses %s, %s", card.pipeline, card.title, status)
         try:
             if settings.broker_url:
-                copy_backbones(card.backbones, target=bundle_store.backbones(settings.spool))
+                bundle_store.share(settings.spool, card.backbones)
             else:
                 copy_backbones(card.backbones, source=bundle_store.backbones(settings.spool))
                 check_installed(card.backbones)

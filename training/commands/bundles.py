@@ -96,7 +96,8 @@ def install(settings: Settings, sources: tuple[str, ...]) -> None:
     if backbones and settings.broker_url:  # Workers on other machines take them from the spool.
         from dicom_node.ledger.registry import bundle_store
 
-        copy_backbones(backbones, target=bundle_store.backbones(settings.spool))
+        settings.spool.mkdir(0o700, parents=True, exist_ok=True)  # This may precede the node's first start.
+        bundle_store.share(settings.spool, backbones)
     for source in sources:
         if source not in BACKBONES:
             _install_bundle(settings, Path(source))

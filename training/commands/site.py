@@ -12,7 +12,7 @@ from dicom_node.ledger.registry import bundle_store, bundles, shadow
 from dicom_node.ledger.registry.bundles import ShadowSummary
 from dicom_node.ledger.tables import InstalledBundle, Validation
 from dicom_node.settings import Settings
-from models.card import PIPELINES, Bundle, PipelineName, copy_backbones
+from models.card import PIPELINES, Bundle, PipelineName
 from models.findings import percent
 from training.bundle_files import patients_of, write_patients
 
@@ -40,7 +40,7 @@ class Site:
                         f"Another bundle is installed as {card.title}, and reports must tell them apart. "
                         "Change the version in this one's card.json."
                     )
-        copy_backbones(card.backbones, target=bundle_store.backbones(self.spool))
+        bundle_store.share(self.spool, card.backbones)
         bundle_store.keep(self.spool, bundle)
         kept = replace(bundle, folder=bundle_store.folder(self.spool, bundle.checksum))
         write_patients(kept.folder, patients_of(bundle) | patients_of(kept))  # An export lists fewer.

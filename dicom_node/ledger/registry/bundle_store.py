@@ -1,5 +1,6 @@
 """Keeps bundles' files in the spool, where workers on any machine find them."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from sqlalchemy.orm import Session
 from dicom_node.ledger.registry import bundles
 from dicom_node.ledger.tables import InstalledBundle
 from dicom_node.settings import Settings
-from models.card import PIPELINES, Bundle, BundleError, PipelineName, copy_backbones
+from models.card import PIPELINES, Backbone, Bundle, BundleError, PipelineName, copy_backbones
 
 
 def folder(spool: Path, checksum: str) -> Path:
@@ -21,7 +22,14 @@ def backbones(spool: Path) -> Path:
 
 def keep(spool: Path, bundle: Bundle) -> None:
     """Do this before the ledger names the bundle. It also mends a damaged copy."""
+    (spool / "bundles").mkdir(exist_ok=True)
     bundle.copy_to(folder(spool, bundle.checksum))
+
+
+def share(spool: Path, public: Iterable[Backbone]) -> None:
+    """Copy backbones from this machine's cache to the spool, for workers on other machines."""
+    (spool / "bundles").mkdir(exist_ok=True)
+    copy_backbones(public, target=backbones(spool))
 
 
 def ready(spool: Path, checksum: str) -> Bundle:
@@ -56,7 +64,7 @@ def start_node(session: Session, settings: Settings) -> list[InstalledBundle]:
             if settings.broker_url:
                 shared = backbones(settings.spool)
                 absent = (each for each in default.card.backbones if not (shared / each.path.name).is_file())
-                copy_backbones(absent, target=shared)
+                share(settings.spool, absent)
             else:
                 ready(settings.spool, in_use[-1].checksum)
     return in_use

@@ -9,12 +9,14 @@ from pydicom import Dataset
 
 from dicom_node.errors import UserError
 from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.registry import bundle_store
 from dicom_node.ledger.studies import intake, jobs
 from dicom_node.ledger.tables import AuditEvent, Job, Result
 from dicom_node.network.ingest import CANNOT_UNDERSTAND, PROCESSING_FAILURE
 from dicom_node.results import seg
 from dicom_node.results.encoding import encode
 from dicom_node.settings import Settings
+from models.card import Bundle, reference_folder
 from tests.support.stepped import small_study
 from tests.support.studies import cited, encoded, report_text
 from workers import analyst
@@ -118,6 +120,17 @@ def test_studies_outlast_a_spool_that_cannot_be_written(node, monkeypatch, code)
     monkeypatch.undo()
     node.run()
     assert node.state() == "delivered"
+
+
+def test_a_spool_that_vanishes_while_a_node_starts_is_not_made_anew(tmp_path):
+    bundle = Bundle.open(reference_folder("uc"))
+
+    with pytest.raises(FileNotFoundError):
+        bundle_store.keep(tmp_path / "spool", bundle)
+    with pytest.raises(FileNotFoundError):
+        bundle_store.share(tmp_path / "spool", bundle.card.backbones)
+
+    assert not (tmp_path / "spool").exists()
 
 
 def test_a_spool_that_is_unmounted_for_a_while_loses_nothing(node, pacs, tmp_path):
