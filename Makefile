@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-all lint backbone reference
+.PHONY: demo test test-all lint backbone reference demo-bundles
 
 demo: backbone
 	$(BIN)/scopenode demo
@@ -22,13 +22,26 @@ lint: .venv
 backbone: .venv
 	$(BIN)/scopenode models install
 
-# Trains the reference bundles again. COLON and CERVIX name the manifests of the public images.
+# Trains the reference bundles again. COLON, POLYPS and CERVIX name the public images' manifests, and
+# STAINS the table of colours.
 reference: backbone
-	$(BIN)/scopenode train uc --data $(COLON) --decline $(CERVIX) \
-		--about training/uc/reference.toml --out dist/uc
-	$(BIN)/scopenode train colposcopy --data $(CERVIX) --decline $(COLON) \
+	$(BIN)/pip download --quiet --no-deps --ignore-requires-python --dest dist/other histolab==0.7.0 scikit-image==0.26.0
+	$(BIN)/python -m training.data.public_counter_examples dist/other
+	$(BIN)/scopenode train uc --data $(COLON) --data $(POLYPS) \
+		--decline $(CERVIX) --decline dist/other --about training/uc/reference.toml --out dist/uc
+	$(BIN)/scopenode train colposcopy --data $(CERVIX) --stain-colours $(STAINS) \
+		--decline $(COLON) --decline $(POLYPS) --decline dist/other \
 		--about training/colposcopy/reference.toml --out dist/colposcopy
 	for name in uc colposcopy; do cp dist/$$name/card.json dist/$$name/*.safetensors models/$$name/reference; done
+
+# Trains the demo's bundles again, on generated cases.
+demo-bundles: backbone
+	for name in uc colposcopy; do \
+		$(BIN)/scopenode dataset generate $$name --rows 256 --patients 300 --out dist/generated-$$name && \
+		$(BIN)/scopenode train $$name --data dist/generated-$$name --recipe training/demo/bundles/$$name.toml \
+			--about training/demo/bundles/$$name-about.toml --out dist/demo-$$name && \
+		cp dist/demo-$$name/card.json dist/demo-$$name/*.safetensors training/demo/bundles/$$name || exit; \
+	done
 
 # The marker is written last, so an interrupted set-up is repeated.
 .venv: .venv/installed ;

@@ -68,6 +68,7 @@ def load_model(**_):
 def analyse(folder):
     images = sorted(map(dcmread, Path(folder).iterdir()), key=lambda image: image.InstanceNumber)
     outcomes = [model().assess_batch([Picture(image.pixel_array)])[0] for image in images]
+    outcomes = model().reconsider(outcomes, lambda index: Picture(images[index].pixel_array), {})
     outcomes = model().summarise(outcomes, Clinical()).outcomes
     found = [pair for pair in zip(images, outcomes, strict=True) if isinstance(pair[1], Finding)]
     results = [segmentation(image, finding.region) for image, finding in found if finding.region]

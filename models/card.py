@@ -11,7 +11,7 @@ from typing import Annotated, Literal, Self, get_args
 
 import click
 import platformdirs
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 PipelineName = Literal["uc", "colposcopy"]
 PIPELINES: tuple[PipelineName, ...] = get_args(PipelineName)
@@ -87,6 +87,8 @@ class Architecture(Section):
     """Rows and columns."""
     keep_aspect: bool = False
     """Pad a picture to the input size, rather than stretch it."""
+    colour_features: bool = False
+    """Add a grid of each patch's colour, which an encoder that learnt from photographs mostly disregards."""
     width: int = Field(0, ge=0)
     """Of the layers that follow the encoder."""
     input_dropout: float = Field(0, ge=0, lt=1)
@@ -104,6 +106,10 @@ class Figure(Section):
     baseline: float | None = None
     patients: int | None = None
     """How many it rests on: for a sensitivity, those with the disease."""
+
+    @property
+    def clears_baseline(self) -> bool:
+        return self.baseline is not None and self.low > self.baseline
 
     def __str__(self) -> str:
         baseline = "" if self.baseline is None else f"; trivial baseline {self.baseline:.2f}"
@@ -145,6 +151,12 @@ class Card(Section):
     """For the reader: the weights hold the values that are used."""
     weights_sha256: Sha256
     training_data: TrainingData
+
+    @field_validator("outputs")
+    @classmethod
+    def _without_acetowhite_sites(cls, outputs: dict[str, str]) -> dict[str, str]:
+        """Stored cards name these sites, but only a detector that learnt grades may suggest a biopsy."""
+        return {name: meaning for name, meaning in outputs.items() if name != "Acetowhite sites"}
 
     @property
     def backbones(self) -> set[Backbone]:

@@ -17,12 +17,22 @@ Measure = Literal["uc_probability", "uc_probability_in_context", "lesion_share",
 Trait = Literal["location", "mayo", "stain", "stain_basis"]
 RegionKind = Literal["uc_evidence", "acetowhite", "iodine_negative"]
 SiteKind = Literal["acetowhite", "hsil"]
+"""No pipeline suggests an acetowhite site, but stored reports hold some."""
+Activity = Literal["active", "none", "indeterminate"]
+Extent = Literal["E1", "E2", "E3"]
 
 Location = Literal["right colon", "left colon", "rectum"]
 Stain = Literal["saline", "acetic", "iodine", "green filter"]
 Hpv = Literal["negative", "positive"]
 Cytology = Literal["NILM", "ASC-US", "LSIL", "ASC-H", "HSIL", "SCC", "AGC", "AIS"]
 Zone = Literal["1", "2", "3"]
+
+SALINE_OR_ACETIC = "saline or acetic"
+"""The stain of a white-light picture that may precede the acetic acid."""
+BY_DESCRIPTION = "code or description"
+BY_COLOUR = "colour"
+BY_ORDER = "colour and capture order"
+BY_REVIEW = "a reviewer"
 
 NO_MODEL = "no model installed"
 NOTHING_ASSESSED = "Not assessed: no image of this study could be assessed. This does not exclude disease."
@@ -37,6 +47,8 @@ class Picture:
     caption: str = ""
     """What the device or the examiner wrote about it, with the most specific line first."""
     generated: bool = False
+    stain: Stain | None = None
+    """If it is settled. Otherwise the caption or the colours tell it."""
 
 
 class Clinical(BaseModel):
@@ -104,13 +116,17 @@ class Site(BaseModel):
     radius: float
     """As a share of the picture's height."""
     confidence: float
-    os: tuple[float, float]
-    clock: int
-    """Seen from `os`, with the image's top as 12."""
+    os: tuple[float, float] | None
+    clock: int | None
+    """Seen from `os`, with the image's top as 12. Both are None unless the os was found with confidence."""
     ppv: float | None = None
     """The share of such sites that were right, on the bundle's held-out images."""
     rank: int = 0
     """Within the study, from 1."""
+
+    @property
+    def place(self) -> str:
+        return f"at {self.clock} o'clock" if self.clock else "as marked (no hour, as the os is unclear)"
 
 
 class Finding(BaseModel):
@@ -142,9 +158,43 @@ class NotAssessed(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     reason: str
+    traits: dict[Trait, str] = {}
+    notes: dict[str, list[float]] = {}
+    """A picture that no network reads may still help the study-level step, by its stain and colours."""
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
 
 
 Outcome = Finding | NotAssessed
+
+
+class Grade(NamedTuple):
+    """A grade is the endoscopic activity of a colon, or of one of its segments."""
+
+    activity: Activity
+    mayo: int | None = None
+    reason: str = ""
+    """Why it is indeterminate."""
+
+
+class Inflammation(NamedTuple):
+    """This is the answer for a whole colonoscopy."""
+
+    grade: Grade
+    segments: dict[Location, Grade]
+    """From proximal to distal. Empty unless the bundle knows locations."""
+    extent: Extent | None
+
+    @property
+    def is_active(self) -> bool | None:
+        return {"active": True, "none": False}.get(self.grade.activity)
+
+    @property
+    def may_reach_further(self) -> bool:
+        """Tell whether a segment above the most proximal inflamed one is indeterminate."""
+        activities = [grade.activity for grade in self.segments.values()]
+        return "active" in activities and "indeterminate" in activities[: activities.index("active")]
 
 
 @dataclass(frozen=True)
@@ -158,9 +208,14 @@ class Summary:
     details: list[str] = field(default_factory=list)
     not_assessed: dict[str, str] = field(default_factory=dict)
     """Each question that was left open, and why."""
+    inflammation: Inflammation | None = None
 
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def percent(share: float) -> str:

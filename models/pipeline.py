@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from importlib import import_module
 from typing import ClassVar
 
@@ -20,6 +21,7 @@ from models.findings import (
     Outcome,
     Picture,
     Pixels,
+    Stain,
     Summary,
 )
 from models.nets.encoder import Encoder, fuse, pictures_of, tissue_mean, tissue_of
@@ -27,6 +29,8 @@ from models.nets.streamlining import Streamlinable
 from models.runtime import DEVICE, fastest_precision, fastest_runtime, return_freed_memory
 from models.screen import Screen
 from models.view import View, cut
+
+PictureSource = Callable[[int], Picture | NotAssessed]
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Batch:
         spec = encoder.architecture
         if not spec.frozen:
             return views, encoder(pictures_of(views)), tissue_of(views)
-        key = spec.encoder, spec.blocks, spec.input_size, spec.keep_aspect
+        key = spec.encoder, spec.blocks, spec.input_size, spec.keep_aspect, spec.colour_features
         if key not in self._grids:
             self._grids[key] = encoder(pictures_of(self.views(encoder))), tissue_of(self.views(encoder))
         grids, tissue = self._grids[key]
@@ -74,6 +78,8 @@ class Pipeline(ABC):
     subject: ClassVar[str]
     preprocessing: ClassVar[str]
     network_types: ClassVar[Mapping[str, Callable[[Architecture], nn.Module]]]
+    optional_weights: ClassVar[tuple[str, ...]]
+    """Patterns for the weights that a bundle may lack. Those keep the values that they were built with."""
 
     def __init__(
         self,
@@ -100,6 +106,15 @@ class Pipeline(ABC):
     @abstractmethod
     def conclude(self, outcomes: Sequence[Outcome], clinical: Clinical) -> Summary:
         """Answer for a study in which there is at least one finding."""
+
+    def reconsider(
+        self, outcomes: Sequence[Outcome], picture_at: PictureSource, reviewed: Mapping[int, Stain]
+    ) -> list[Outcome]:
+        """Assess again the pictures that the rest of their study, or a reviewer, shows were misread.
+
+        Call it before `summarise`. Pictures are numbered from 0, in capture order.
+        """
+        return list(outcomes)
 
     @torch.inference_mode()
     def summarise(self, outcomes: Sequence[Outcome], clinical: Clinical) -> Summary:
@@ -165,7 +180,12 @@ def as_trained(bundle: Bundle) -> Pipeline:
         pipeline = kind(
             Screen(card.screen), networks, card.outputs, card.figures, not card.training_data.real_images
         )
-        pipeline.weights.load_state_dict(load_file(bundle.folder / WEIGHTS_FILE))
+        defaults = {
+            name: value
+            for name, value in pipeline.weights.state_dict().items()
+            if any(fnmatch(name, pattern) for pattern in kind.optional_weights)
+        }
+        pipeline.weights.load_state_dict(defaults | load_file(bundle.folder / WEIGHTS_FILE))
     except (KeyError, RuntimeError, SafetensorError) as error:
         raise BundleError(f"The weights of {card.title} do not fit its networks. Train it again.") from error
     return pipeline

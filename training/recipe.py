@@ -15,6 +15,7 @@ Augmentation = Literal["none", "rotation", "weak", "colour", "device"]
 class NetworkRecipe(Architecture):
     method: Literal["supervised", "pseudo-label", "fixmatch", "probe"] = "supervised"
     augmentation: Augmentation = "colour"
+    occlusion: bool = False
     copies: PositiveInt = 5
     steps: PositiveInt = 1000
     validations: PositiveInt = 20
@@ -38,6 +39,7 @@ class NetworkRecipe(Architecture):
     positive_weight: PositiveFloat = 1
     loss: Literal["focal", "cross-entropy"] = "cross-entropy"
     threshold: float | None = Field(None, gt=0, lt=1)
+    leave_empty: float = Field(0, ge=0, lt=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -71,6 +73,7 @@ class Recipe(Section):
     clusters: int = Field(0, ge=0)
     across_devices: bool = False
     generated_images: int = Field(0, ge=0)
+    generated_counter_examples: int = Field(12, ge=0)
     screen: NetworkRecipe
     networks: dict[str, NetworkRecipe]
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
@@ -17,20 +17,24 @@ from dicom_node.imaging.comparison import thumbnail
 from dicom_node.imaging.frames import open_frames, read_header
 from dicom_node.imaging.headers import caption, captured_at, number, text
 from dicom_node.imaging.image_file import open_image
+from dicom_node.imaging.indication import other_colitis
 from dicom_node.imaging.samples import DecodeError
 from dicom_node.imaging.sampling import sample
 from dicom_node.results import patient_study
 from dicom_node.results.assessment import FrameAssessment, Still, StudyAssessment
 from models.card import Bundle, BundleError, PipelineName
 from models.findings import (
+    BY_REVIEW,
     NO_MODEL,
     NOTHING_ASSESSED,
     WORKING_SIZE,
     Clinical,
+    Finding,
     NotAssessed,
     Outcome,
     Picture,
     Pixels,
+    Stain,
     Summary,
 )
 
@@ -44,6 +48,10 @@ PICTURES_KEPT = 64
 DECODERS = min(max((os.cpu_count() or 1) // 2, 1), 8)
 """One alone could not keep up with a GPU, or with many cores."""
 _DECODERS = ThreadPoolExecutor(DECODERS, "decoder")
+
+
+ReviewedStains = Mapping[tuple[str, int], Stain]
+"""By the image's checksum and the frame number."""
 
 
 class AssessedImage(NamedTuple):
@@ -117,17 +125,24 @@ class Analyst:
         return [NotAssessed(reason=NO_MODEL) if isinstance(each, Picture) else each for each in frames]
 
     def conclude(
-        self, images: Sequence[AssessedImage], exported: Clinical, filed_under: bytes | None = None
+        self,
+        images: Sequence[AssessedImage],
+        exported: Clinical,
+        filed_under: bytes | None = None,
+        reviewed: ReviewedStains | None = None,
+        progress: Callable[[], None] = lambda: None,
     ) -> StudyAssessment:
         """Answer for a study. A laboratory's `exported` values override those in the headers.
 
         `filed_under` holds the encoded patient and study attributes, where the first image's do not count.
         """
         stills = in_capture_order(images)
-        outcomes = [still.outcome for still in stills]
         patient = patient_study.as_dataset(filed_under) if filed_under else None
         known = records.combined(records.from_headers((still.header for still in stills), patient), exported)
-        summary = self.model.summarise(outcomes, known) if self.model else Summary(NOTHING_ASSESSED, outcomes)
+        checksums = {image.path: image.sha256 for image in images}
+        places = enumerate((checksums[still.path], still.frame) for still in stills)
+        stains = {index: reviewed[place] for index, place in places if reviewed and place in reviewed}
+        summary = self._summarise(stills, known, stains, progress)
         kept = dict(self._recent)
         stills = [
             replace(still, outcome=outcome, pixels=kept.get((still.path, still.frame)))
@@ -139,24 +154,57 @@ class Analyst:
             known.model_dump_json(),
             *sorted(f"{image.sha256} {[each.frame for each in image.frames]}" for image in images),
             *sorted(f"{image.sha256} crashed" for image in images if image.frames[0].crashed),
+            *(
+                f"{index} {outcome.traits['stain']}"
+                for index, outcome in enumerate(summary.outcomes)
+                if outcome.traits.get("stain_basis") == BY_REVIEW
+            ),
         ]
         input_sha256 = hashlib.sha256(" ".join(inputs).encode()).hexdigest()
         return StudyAssessment(
-            self.pipeline, self.bundle, stills, summary, input_sha256, patient_study=filed_under
+            self.pipeline, self.bundle, stills, summary, input_sha256, known, patient_study=filed_under
         )
+
+    def _summarise(
+        self,
+        stills: Sequence[Still],
+        clinical: Clinical,
+        stains: Mapping[int, Stain],
+        progress: Callable[[], None],
+    ) -> Summary:
+        outcomes = [still.outcome for still in stills]
+        if not (model := self.model):
+            return Summary(NOTHING_ASSESSED, outcomes)
+        if self.pipeline == "uc" and (disease := other_colitis(still.header for still in stills)):
+            reason = f"the indication names {disease}, which the model never learnt"
+            declined: list[Outcome] = [
+                NotAssessed(reason=reason) if isinstance(each, Finding) else each for each in outcomes
+            ]
+            return Summary(f"Not assessed: {reason}. This does not exclude disease.", declined)
+
+        def picture_at(index: int) -> Picture | NotAssessed:
+            progress()
+            still = stills[index]
+            if isinstance(still.outcome, NotAssessed) and not still.decoded:
+                return still.outcome
+            with open_frames(still.path) as frames:
+                return _picture(frames.header, frames.decode(still.frame, model.working_size))
+
+        return model.summarise(model.reconsider(outcomes, picture_at, stains), clinical)
 
 
 def pictures(path: Path, shorter_side: int, per_second: float) -> Iterator[tuple[int, Picture | NotAssessed]]:
     """The frames to analyse, with their numbers."""
     with open_frames(path) as frames:
-        written, generated = caption(frames.header), text(frames.header, "SyntheticData") == "YES"
         for frame, pixels in sample(frames, shorter_side, per_second):
-            yield (
-                frame,
-                NotAssessed(reason=str(pixels))
-                if isinstance(pixels, DecodeError)
-                else Picture(pixels, written, generated),
-            )
+            if isinstance(pixels, DecodeError):
+                yield frame, NotAssessed(reason=str(pixels))
+            else:
+                yield frame, _picture(frames.header, pixels)
+
+
+def _picture(header: Dataset, pixels: Pixels) -> Picture:
+    return Picture(pixels, caption(header), text(header, "SyntheticData") == "YES")
 
 
 def in_capture_order(images: Sequence[AssessedImage]) -> list[Still]:

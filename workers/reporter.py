@@ -20,7 +20,7 @@ from dicom_node.results.assessment import FRAMES, StudyAssessment
 from dicom_node.results.writer import write_results
 from models.findings import Clinical
 from workers import image_files, model_cache
-from workers.analyst import Analyst, AssessedImage
+from workers.analyst import Analyst, AssessedImage, ReviewedStains
 from workers.model_cache import Standing
 from workers.watchdog import Watchdog
 
@@ -43,6 +43,7 @@ class Inputs(NamedTuple):
     images: list[ImageRow]
     patient_study: bytes
     exported: Clinical
+    reviewed: ReviewedStains
     standing: Standing
     last_version: int
     current_results: dict[str, bool]
@@ -106,7 +107,9 @@ class Reporter:
             AssessedImage(self.spool.root / row.path, row.sha256, FRAMES.validate_json(row.assessment))
             for row in rows
         ]
-        assessment = analyst.conclude(images, inputs.exported, inputs.patient_study)
+        assessment = analyst.conclude(
+            images, inputs.exported, inputs.patient_study, inputs.reviewed, self.watchdog.progress
+        )
         return _validated(assessment) if inputs.standing.validated and analyst.bundle else assessment
 
     def _draft(self, lease: Lease, analyst: Analyst, inputs: Inputs) -> Draft:
@@ -206,6 +209,7 @@ def inputs_of(session: Session, study: Study, analyst: Analyst) -> Inputs:
         ],
         study.identity.patient_study,
         clinical.on_file(session, study),
+        findings.reviewed_stains(session, study),
         model_cache.standing(session, analyst.pipeline),
         study.last_version,
         {each.sop_instance_uid: not (each.purged or each.damaged) for each in results if not each.is_notice},

@@ -1,7 +1,6 @@
 """Runs a candidate bundle on reported studies, in time that live work leaves over."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from sqlalchemy import select, update
 from dicom_node.errors import cause
 from dicom_node.ledger.registry import bundles, shadow
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import clinical, jobs
+from dicom_node.ledger.studies import clinical, findings, jobs
 from dicom_node.ledger.tables import Image, ShadowRun, Study, now
 from dicom_node.results.assessment import FRAMES, StudyAssessment
 from models.card import PipelineName
@@ -68,6 +67,7 @@ class Trial:
             study = session.get_one(Study, run.study_id)
             exported = clinical.on_file(session, study)
             patient = study.identity.patient_study
+            reviewed = findings.reviewed_stains(session, study)
         active, _ = models.active(self.pipeline)
         if any(image.purged for image in images):
             return {"fault": "its images were purged"}
@@ -94,7 +94,8 @@ class Trial:
             assessed = candidate.assess([image.path for image in batch], self.watchdog.progress)
             tried += [image._replace(frames=frames) for image, frames in zip(batch, assessed, strict=True)]
         return compare(
-            active.conclude(stored, exported, patient), candidate.conclude(tried, exported, patient)
+            active.conclude(stored, exported, patient, reviewed, self.watchdog.progress),
+            candidate.conclude(tried, exported, patient, reviewed, self.watchdog.progress),
         )
 
     def note(self, **values: Any) -> None:
@@ -121,16 +122,18 @@ def compare(active: StudyAssessment, candidate: StudyAssessment) -> dict[str, An
         "agreed": sum(ours[image] == theirs[image] for image in both),
         "only_active": len(ours) - len(both),
         "only_candidate": len(theirs) - len(both),
-        "differs": _call(list(ours.values())) != _call(list(theirs.values()))
+        "differs": _call(active) != _call(candidate)
         or {_lsil_call(active), _lsil_call(candidate)} == {True, False},
         "active_said": active.statement,
         "candidate_said": candidate.statement,
     }
 
 
-def _call(calls: Sequence[bool | None]) -> bool | None:
-    """Positive if any image is, and None if no image has an answer."""
-    return max((call for call in calls if call is not None), default=None)
+def _call(study: StudyAssessment) -> bool | None:
+    """Give a colonoscopy's own call. Any other study is positive if one of its images is."""
+    if study.summary.inflammation:
+        return study.summary.inflammation.is_active
+    return max((each.positive for _, each in study.findings if each.positive is not None), default=None)
 
 
 def _lsil_call(study: StudyAssessment) -> bool | None:

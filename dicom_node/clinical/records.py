@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 from pydicom import Dataset
 
 from dicom_node.clinical import vocabulary
+from dicom_node.clinical.alerts import ALARMING_CYTOLOGY
 from dicom_node.clinical.spreadsheet import identifier, read_table, refuse
 from dicom_node.errors import UserError
 from dicom_node.imaging.headers import items, text, written_date
@@ -82,7 +83,7 @@ def combined(earlier: Known, later: Known) -> Known:
 
 
 def from_headers(headers: Iterable[Dataset], patient: Dataset | None = None) -> Clinical:
-    """Read what the images state. Where they disagree it is unknown, but glandular cytology always stands.
+    """Read what the images state. Where they disagree it is unknown, but what raises an alert stands.
 
     The birth date of `patient` overrides theirs, since a correction may have reached only some of them.
     """
@@ -91,8 +92,10 @@ def from_headers(headers: Iterable[Dataset], patient: Dataset | None = None) -> 
         for name, value in [("age", _age(header, patient or header)), *_stated(header)]:
             if value is not None:
                 seen[name].add(value)
-    if glandular := seen["cytology"] & {"AGC", "AIS"}:
-        seen["cytology"] = {max(glandular)}
+    if alarming := [result for result in ALARMING_CYTOLOGY if result in seen["cytology"]]:
+        seen["cytology"] = {alarming[-1]}
+    if "3" in seen["zone"]:
+        seen["zone"] = {"3"}
     return Clinical(**{name: values.pop() for name, values in seen.items() if len(values) == 1})
 
 

@@ -53,7 +53,7 @@ CYTOLOGY = Spellings[Cytology](
         "LSIL": r"lg? ?sil|low grade( sil| squamous intraepithelial lesion)?",
         "ASC-H": r"asc ?h|atypical squamous cells cannot exclude hsil",
         "HSIL": r"hg? ?sil|high grade( sil| squamous intraepithelial lesion)?",
-        "SCC": r"scc|squamous cell carcinoma",
+        "SCC": r"scc|(invasive )?(squamous (cell )?)?(carcinoma|cancer)",
         "AGC": r".*(\bagc|\bagus\b|glandular|atypical endo(cerv|metr)|adenocarcinoma(?! in situ)).*",
         "AIS": r".*(\bais\b|adenocarcinoma in situ).*",
     },

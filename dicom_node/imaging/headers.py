@@ -105,7 +105,12 @@ def text(dataset: Dataset, keyword: str) -> str:
         return " ".join(
             (element.value or b"").decode().rstrip("\0").split()
         )  # Ten times faster than pydicom.
-    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", _flatten(_value(dataset, keyword))).split())
+    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", " ".join(_leaves(_value(dataset, keyword)))).split())
+
+
+def texts(dataset: Dataset, keyword: str) -> list[str]:
+    """List an attribute's values one by one, with those within a sequence."""
+    return [" ".join(each.split()) for each in _leaves(_value(dataset, keyword))]
 
 
 def number(dataset: Dataset, keyword: str, default: int = 0) -> int:
@@ -171,12 +176,12 @@ def _value(dataset: Dataset, key: str | int) -> Any:
         return None
 
 
-def _flatten(value: Any) -> str:
+def _leaves(value: Any) -> list[str]:
     if isinstance(value, Dataset):
         value = [_value(value, tag) for tag in sorted(value.keys())]
     if isinstance(value, list | ConstrainedList):
-        return " ".join(map(_flatten, value))
-    return "" if value is None or isinstance(value, bytes) else str(value)
+        return [leaf for each in value for leaf in _leaves(each)]
+    return [] if value is None or isinstance(value, bytes) else [str(value)]
 
 
 def dataset(**attributes: Any) -> Dataset:

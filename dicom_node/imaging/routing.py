@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from pydicom import Dataset
 
 from dicom_node.imaging.headers import text
+from dicom_node.imaging.indication import mentions
 from dicom_node.settings import Rule
 from models.card import PipelineName
 
@@ -107,6 +108,5 @@ def _first_rule(dataset: Dataset, rules: Sequence[Rule]) -> tuple[int, Rule | No
 
 def _applies(rule: Rule, dataset: Dataset) -> bool:
     return all(
-        any(word.casefold() in text(dataset, keyword).casefold() for word in words)
-        for keyword, words in rule.when.items()
+        any(mentions(dataset, keyword, word) for word in words) for keyword, words in rule.when.items()
     )

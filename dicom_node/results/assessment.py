@@ -7,10 +7,11 @@ from pathlib import Path
 from pydantic import BaseModel, TypeAdapter
 from pydicom import Dataset
 
+from dicom_node.clinical.alerts import alerts
 from dicom_node.imaging.headers import frame_count, number
 from dicom_node.results.codes import DISCLAIMER, NOT_VALIDATED
 from models.card import Bundle, PipelineName
-from models.findings import Finding, Outcome, Pixels, Summary
+from models.findings import Clinical, Finding, Outcome, Pixels, Summary
 
 
 class FrameAssessment(BaseModel):
@@ -69,6 +70,7 @@ class StudyAssessment:
     stills: list[Still]
     summary: Summary
     input_sha256: str
+    clinical: Clinical = field(default_factory=Clinical)
     version: int = 1
     predecessors: Sequence[Dataset] = ()
     validated: bool = False
@@ -98,12 +100,18 @@ class StudyAssessment:
         return self.bundle.card.limits if self.bundle else ()
 
     @property
+    def alerts(self) -> list[str]:
+        return alerts(self.clinical) if self.pipeline == "colposcopy" else []
+
+    @property
     def statement(self) -> str:
-        sentences = [self.summary.statement]
+        sentences = [*self.alerts, self.summary.statement]
         left_out = sum(still.finding is None for still in self.stills)
         if 0 < left_out < len(self.stills):
             sentences.append(f"Not assessed: {left_out} of {len(self.stills)} images.")
         frames = sum({still.path: frame_count(still.header) for still in self.stills}.values())
         if frames > len(self.stills):
             sentences.append(f"Video was sampled: {frames - len(self.stills):,} frames were not examined.")
+        if self.findings and self.bundle and not self.bundle.card.training_data.real_images:
+            sentences.append("This model learnt from generated images, and answers only for those.")
         return " ".join(sentences)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pydicom.sr.coding import Code
 
 from models.card import PipelineName
-from models.findings import Measure, RegionKind, SiteKind, Trait
+from models.findings import Activity, Extent, Location, Measure, RegionKind, SiteKind, Trait
 
 SCHEME = "99SCOPENODE"
 """For what neither DICOM nor SNOMED CT has a code for."""
@@ -30,14 +30,14 @@ class Segment(NamedTuple):
 
 
 EXAMINATIONS: dict[PipelineName, Examination] = {
-    "uc": Examination("Ulcerative colitis", "COLON", Code("71854001", "SCT", "Colon")),
+    "uc": Examination("Colonoscopy", "COLON", Code("71854001", "SCT", "Colon")),
     "colposcopy": Examination("Colposcopy", "CERVIX", Code("71252005", "SCT", "Cervix")),
 }
 
 MEASURES: dict[Measure, Code] = {
-    "uc_probability": Code("UC-PROBABILITY", SCHEME, "Probability of active ulcerative colitis"),
+    "uc_probability": Code("UC-PROBABILITY", SCHEME, "Probability of active inflammation"),
     "uc_probability_in_context": Code(
-        "UC-IN-CONTEXT", SCHEME, "Probability of active UC, given the neighbouring images"
+        "UC-IN-CONTEXT", SCHEME, "Probability of inflammation, given the neighbouring images"
     ),
     "lesion_share": Code("LESION-SHARE", SCHEME, "Outlined share of the cervix"),
     "lsil_probability": Code("LSIL-PROBABILITY", SCHEME, "Probability of LSIL or worse, for the whole case"),
@@ -48,6 +48,26 @@ TRAITS: dict[Trait, Code] = {
     "mayo": Code("MAYO", SCHEME, "Mayo endoscopic subscore"),
     "stain": Code("STAIN", SCHEME, "Stain"),
     "stain_basis": Code("STAIN-BASIS", SCHEME, "Stain told by"),
+}
+
+ACTIVITY = Code("ACTIVITY", SCHEME, "Endoscopic activity")
+ACTIVITIES: dict[Activity, Code] = {
+    "active": Code("ACTIVE", SCHEME, "Active inflammation"),
+    "none": Code("NOT-ACTIVE", SCHEME, "No active inflammation"),
+    "indeterminate": Code("INDETERMINATE", SCHEME, "Indeterminate"),
+}
+MAYO_GRADES = [Code(f"MAYO-{grade}", SCHEME, f"Mayo {grade}") for grade in range(4)]
+EXTENT = Code("EXTENT", SCHEME, "Montreal extent")
+LEAST_EXTENT = Code("LEAST-EXTENT", SCHEME, "Montreal extent, at least")
+EXTENTS: dict[Extent, Code] = {
+    "E1": Code("E1", SCHEME, "E1, rectum"),
+    "E2": Code("E2", SCHEME, "E2, left-sided"),
+    "E3": Code("E3", SCHEME, "E3, extensive"),
+}
+LOCATIONS: dict[Location, Code] = {
+    "right colon": Code("RIGHT-COLON", SCHEME, "Right colon: caecum to transverse colon"),
+    "left colon": Code("LEFT-COLON", SCHEME, "Left colon: descending and sigmoid colon"),
+    "rectum": Code("34402009", "SCT", "Rectum"),
 }
 
 SITES: dict[SiteKind, Code] = {

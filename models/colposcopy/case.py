@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from models.colposcopy import wording
 from models.colposcopy.classifier import STAINS, CaseClassifier, clinical_code
 from models.colposcopy.detector import MAX_SITES
-from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, LSIL
-from models.colposcopy.stain import COLOUR, ORDER
+from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
 from models.findings import NO_MODEL, Clinical, Finding, Outcome, Site, Stain, Summary, percent
 from models.runtime import DEVICE
 
@@ -21,7 +21,7 @@ def conclude_case(
     classifier: CaseClassifier | None,
     outputs: Collection[str],
 ) -> Summary:
-    findings = _with_order({index: each for index, each in enumerate(outcomes) if isinstance(each, Finding)})
+    findings = {index: each for index, each in enumerate(outcomes) if isinstance(each, Finding)}
     findings = _with_ranked_sites(findings)
     best = _best_of_each_stain(findings)
     not_assessed = {
@@ -30,18 +30,21 @@ def conclude_case(
     for stain in STAINS:
         for name in {AREAS[stain], HSIL_SITES[stain]}.intersection(outputs) if stain not in best else ():
             not_assessed[name] = f"no usable {stain} image"
-    if ACETOWHITE_SITES not in outputs and set(HSIL_SITES.values()).isdisjoint(outputs):
+    if set(HSIL_SITES.values()).isdisjoint(outputs):
         not_assessed["Biopsy sites"] = NO_MODEL
 
     known = ", ".join(f"{name} {value or 'unknown'}" for name, value in clinical.described().items())
-    summary = Summary(
-        _statement(findings), [findings.get(index, each) for index, each in enumerate(outcomes)]
-    )
+    statement = f"{wording.outlines(findings, outputs)} {wording.biopsy_sites(findings, outputs)}".strip()
+    summary = Summary(statement, [findings.get(index, each) for index, each in enumerate(outcomes)])
     if classifier and (objection := classifier.objection(list(best), clinical)):
         not_assessed[LSIL] = objection
+        summary = summary.but(
+            statement=f"Probability of LSIL or worse: not assessed, as {objection}. {statement}"
+        )
     if not classifier or LSIL in not_assessed:
         return summary.but(
-            details=[f"Clinical data, not used: {known}."], not_assessed=dict(sorted(not_assessed.items()))
+            details=[f"Clinical data, which no model used: {known}."],
+            not_assessed=dict(sorted(not_assessed.items())),
         )
 
     absent = [0.0] * (classifier.width + 1)
@@ -62,14 +65,6 @@ def conclude_case(
     )
 
 
-def _with_order(findings: Findings) -> Findings:
-    """Saline comes first, and looks like acetic acid without a lesion. Such a picture is still segmented."""
-    pink = [index for index, each in findings.items() if each.traits["stain"] == "acetic"]
-    if len(pink) < 2 or pink[0] != 0 or findings[0].traits["stain_basis"] != COLOUR:
-        return findings
-    return findings | {0: findings[0].but(traits={"stain": "saline or acetic", "stain_basis": ORDER})}
-
-
 def _best_of_each_stain(findings: Findings) -> dict[Stain, int]:
     by_sharpness = sorted(findings, key=lambda index: findings[index].notes["sharpness"])
     return {
@@ -79,31 +74,15 @@ def _best_of_each_stain(findings: Findings) -> dict[Stain, int]:
 
 def _with_ranked_sites(findings: Findings) -> Findings:
     """Three a case at most, from one picture of each stain, and no hour of the clock from both."""
-
-    # HSIL first: the confidence of an outline is not comparable with a detector's.
-    def merit(site: Site) -> tuple[bool, float]:
-        return site.kind == "hsil", site.confidence
-
     candidates = [(index, site) for index, finding in findings.items() for site in finding.sites]
     pictures: dict[bool, int] = {}
     chosen: list[tuple[int, Site]] = []
-    for index, site in sorted(candidates, key=lambda pair: merit(pair[1]), reverse=True):
+    for index, site in sorted(candidates, key=lambda pair: pair[1].confidence, reverse=True):
         is_first_of_stain = pictures.setdefault(findings[index].traits["stain"] == "iodine", index) == index
-        repeats = any(other.clock == site.clock and place != index for place, other in chosen)
+        repeats = site.clock and any(other.clock == site.clock and place != index for place, other in chosen)
         if is_first_of_stain and not repeats and len(chosen) < MAX_SITES:
             chosen.append((index, site.model_copy(update={"rank": len(chosen) + 1})))
     return {
         index: finding.but(sites=tuple(site for place, site in chosen if place == index))
         for index, finding in findings.items()
     }
-
-
-def _statement(findings: Findings) -> str:
-    outlined = sum(each.region is not None for each in findings.values())
-    sites = sorted((site for each in findings.values() for site in each.sites), key=lambda site: site.rank)
-    where = ", ".join(str(site.clock) for site in sites)
-    suggestion = f" Sites to consider for biopsy: {where} o'clock." if sites else ""
-    if outlined:
-        return f"Areas outlined in {outlined} of {len(findings)} assessed images.{suggestion}"
-    nothing = f"The model outlined nothing in {len(findings)} assessed images."
-    return f"{nothing} This does not exclude disease.{suggestion}"

@@ -1,7 +1,7 @@
 """Finds the cervix in a colposcopy picture."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 
@@ -9,8 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from models.colposcopy.stain import stain_of
-from models.findings import Mask, NotAssessed, Picture, Pixels, Stain
+from models.findings import Mask, NotAssessed, Picture, Pixels, Stain, Trait
 from models.pipeline import Subject
 from models.view import SEARCH_SHAPE, find_field
 
@@ -30,6 +29,10 @@ RIM_WIDTH = 0.07
 CLEAR_RIM = 0.25
 """A fall in log brightness beyond which an edge counts no more, so that a speculum's does not win."""
 OS_SPREAD = 0.28
+MIN_HOLLOW = 0.25
+"""How much darker than its surroundings, in log brightness, a hollow must be to be taken for the os."""
+MIN_CHROMA = 10
+"""Under this spread between red, green and blue, a pixel is grey."""
 MAX_GLARE = 0.2
 DARK = 16
 
@@ -38,10 +41,19 @@ DARK = 16
 class Colpophotograph(Subject):
     """Its area is the whole lit field, since a lesion may reach beyond the cervix."""
 
-    stain: Stain
-    stain_basis: str
     thumbnail: Pixels
     """The picture at the size of its coarse masks."""
+    stain: Stain | None = None
+    """What it is examined as."""
+    traits: dict[Trait, str] = field(default_factory=dict)
+
+    @property
+    def middle(self) -> Pixels:
+        """The middle half of the field, in each direction."""
+        x, y, width, height = cv2.boundingRect(self.area)
+        return self.thumbnail[
+            y + height // 4 : y + height - height // 4, x + width // 4 : x + width - width // 4
+        ]
 
     @cached_property
     def cervix(self) -> Pixels:
@@ -77,8 +89,8 @@ class Colpophotograph(Subject):
         return Subject(self.pixels, self.cervix)
 
     @cached_property
-    def os(self) -> tuple[float, float]:
-        """Across and down: the darkest hollow, with a preference for the middle of the cervix."""
+    def os(self) -> tuple[float, float] | None:
+        """Across and down: the darkest hollow near the middle, unless it is shallow or has a rival."""
         x, y, width, height = cv2.boundingRect(self.cervix)
         # Red counts double, so that a hollow outweighs blood, which is dark only in green and blue.
         light = np.log(self.thumbnail @ np.array([0.67, 0.33, 0], np.float32) + 20)
@@ -89,24 +101,28 @@ class Colpophotograph(Subject):
         down, across = np.indices(SEARCH_SHAPE)
         off_centre = np.hypot((across - x) / width - 0.5, (down - y) / height - 0.5)
         merit = (cv2.GaussianBlur(hollow, (0, 0), 3) + 0.01) * np.exp(-np.square(off_centre / OS_SPREAD))
-        _, blobs = cv2.connectedComponents((merit >= merit.max() / 2).astype(np.uint8))
-        row, column = (np.argwhere(blobs == blobs.flat[merit.argmax()]).mean(axis=0) + 0.5) / SEARCH_SHAPE
+        labels, blobs = cv2.connectedComponents((merit >= merit.max() / 2).astype(np.uint8))
+        if merit.max() < MIN_HOLLOW or labels > 2:  # One label is the background's.
+            return None
+        row, column = (np.argwhere(blobs).mean(axis=0) + 0.5) / SEARCH_SHAPE
         return float(column), float(row)
 
-    def clock(self, x: float, y: float) -> int:
+    def clock(self, x: float, y: float) -> int | None:
         """The hour at which a point lies from the os, with the picture's top as 12."""
+        if self.os is None:
+            return None
         middle_x, middle_y = self.os
         rows, columns = self.pixels.shape[:2]
         return round(math.atan2((x - middle_x) * columns, (middle_y - y) * rows) * 6 / math.pi) % 12 or 12
 
 
 def find_colpophotograph(picture: Picture) -> Colpophotograph | NotAssessed:
-    field = find_field(picture.pixels, lambda pixels: cv2.inRange(pixels, (0, 0, 0), (DARK,) * 3) == 0)
-    if isinstance(field, NotAssessed):
-        return field
-    stain, basis = stain_of(picture)
-    if stain not in ("acetic", "iodine"):
-        return NotAssessed(reason=f"no model reads {stain} images (told by {basis})")
-    if np.mean(field.thumbnail[30:-30, 30:-30].min(axis=-1) > 240) > MAX_GLARE:
+    lit = find_field(picture.pixels, lambda pixels: cv2.inRange(pixels, (0, 0, 0), (DARK,) * 3) == 0)
+    if isinstance(lit, NotAssessed):
+        return lit
+    found = Colpophotograph(picture.pixels, lit.area, lit.thumbnail)
+    if np.mean(lit.thumbnail[30:-30, 30:-30].min(axis=-1) > 240) > MAX_GLARE:
         return NotAssessed(reason="glare hides too much of the image")
-    return Colpophotograph(picture.pixels, field.area, stain, basis, field.thumbnail)
+    if np.mean(np.ptp(found.middle, axis=-1) < MIN_CHROMA) > 0.9:
+        return NotAssessed(reason="the image is grey, and the models need colour")
+    return found

@@ -61,7 +61,7 @@ class CaseClassifier(nn.Module):
         if clinical.cytology in GLANDULAR:
             return f"the cytology is glandular ({clinical.cytology}), which the model never learnt"
         if self.tolerant:
-            return None
+            return None if stains else "no acetic or iodine image is usable"
         missing = [f"a usable {stain} image" for stain in STAINS if stain not in stains]
         missing += [name for name, value in clinical.described().items() if value is None]
         if missing:

@@ -37,6 +37,7 @@ class Detector(Streamlinable):
         from torchvision.ops import FeaturePyramidNetwork
 
         super().__init__()
+        self.threshold = nn.Buffer(torch.tensor(0.0))
         encoder = Encoder(architecture)
         width, side, levels = architecture.width, min(architecture.input_size), len(architecture.blocks)
         # The coarsest level's anchors span about half of the picture.

@@ -5,7 +5,6 @@ from models.findings import RegionKind, Stain
 LSIL = "LSIL+ probability"
 AREAS: dict[Stain, str] = {"acetic": "Acetowhite area", "iodine": "Iodine-negative area"}
 HSIL_SITES: dict[Stain, str] = {"acetic": "HSIL sites, acetic", "iodine": "HSIL sites, iodine"}
-ACETOWHITE_SITES = "Acetowhite sites"
 
 PPV = "PPV"
 """The figure that is reported with each site."""

@@ -1,23 +1,32 @@
 """Outlines lesions and suggests biopsy sites in each still, with whichever networks a bundle has."""
 
-from collections.abc import Iterable, Sequence
-from typing import cast
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from models.colposcopy import stain_classifier, wording
 from models.colposcopy.case import conclude_case
 from models.colposcopy.cervix import Colpophotograph, find_colpophotograph
 from models.colposcopy.classifier import STAINS, CaseClassifier
 from models.colposcopy.detector import Detector
-from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, PPV, REGION_KINDS
+from models.colposcopy.outputs import AREAS, HSIL_SITES, PPV, REGION_KINDS
 from models.colposcopy.segmenter import Segmenter
-from models.colposcopy.sites import acetowhite_sites, detected_sites
+from models.colposcopy.sites import detected_sites
+from models.colposcopy.stain import Reading, read_stains
+from models.colposcopy.stain_classifier import StainClassifier, colour_percentiles
+from models.colposcopy.stain_words import described_stain
 from models.findings import (
+    BY_COLOUR,
+    BY_DESCRIPTION,
+    BY_REVIEW,
     NO_MODEL,
+    SALINE_OR_ACETIC,
     Clinical,
     Finding,
     NotAssessed,
@@ -29,7 +38,8 @@ from models.findings import (
     Summary,
 )
 from models.nets.encoder import pictures_of
-from models.pipeline import Batch, Pipeline, Subject
+from models.pipeline import Batch, PictureSource, Pipeline, Subject
+from models.screen import Screen
 
 MIN_SHARE = 0.005
 """Of the cervix. Anything smaller is a speck."""
@@ -50,29 +60,86 @@ class ColposcopyPipeline(Pipeline):
         "iodine_detector": Detector,
     }
 
+    optional_weights = (f"{stain_classifier.NAME}.*", "*_segmenter.min_peak", "*_detector.threshold")
+
     find = staticmethod(find_colpophotograph)
+
+    def __init__(self, screen: Screen, networks: Mapping[str, nn.Module], *others: Any, **named: Any) -> None:
+        stains = networks.get(stain_classifier.NAME) or StainClassifier.reference()
+        self.stain_classifier = cast(StainClassifier, stains)
+        super().__init__(screen, {**networks, stain_classifier.NAME: stains}, *others, **named)
 
     @property
     def classifier(self) -> CaseClassifier | None:
         return cast(CaseClassifier | None, self.networks.get("classifier"))
 
     def admit(self, picture: Picture) -> Subject | NotAssessed:
+        """Read the stain from this picture alone, so that work can start. `reconsider` settles it."""
         found = super().admit(picture)
-        if isinstance(found, Colpophotograph) and not any(
-            name == "classifier" or name.startswith(found.stain) for name in self.networks
-        ):
-            return NotAssessed(reason=f"{NO_MODEL} for {found.stain} images (told by {found.stain_basis})")
-        return found
+        if not isinstance(found, Colpophotograph):
+            return found
+        colours = colour_percentiles(found.middle)
+        if stain := picture.stain:
+            basis = BY_REVIEW
+        elif stain := described_stain(picture.caption):
+            basis = BY_DESCRIPTION
+        else:
+            stain, basis = stain_classifier.CLASSES[self.stain_classifier([colours]).argmax()], BY_COLOUR
+        reading = Reading(stain, basis)
+        return self._unread(reading, colours) or replace(found, stain=stain, traits=reading.traits)
+
+    def reconsider(
+        self, outcomes: Sequence[Outcome], picture_at: PictureSource, reviewed: Mapping[int, Stain]
+    ) -> list[Outcome]:
+        revised = list(outcomes)
+
+        def assess_again(stains: Mapping[int, Stain | None]) -> None:
+            pictures = (
+                replace(each, stain=stain) if isinstance(each := picture_at(index), Picture) else each
+                for index, stain in stains.items()
+            )
+            for index, outcome in zip(stains, self.assess(pictures), strict=True):
+                revised[index] = outcome
+
+        # A stored outcome may lack its colours.
+        unmeasured = (index for index, each in enumerate(outcomes) if "colours" not in each.notes)
+        assess_again({i: None for i in unmeasured if i in reviewed or isinstance(outcomes[i], Finding)})
+        readings = read_stains(self.stain_classifier, revised, reviewed)
+        misread: dict[int, Stain | None] = {}
+        for index, reading in readings.items():
+            stain = cast(Stain, "acetic" if reading.stain == SALINE_OR_ACETIC else reading.stain)
+            if unread := self._unread(reading._replace(stain=stain), revised[index].notes["colours"]):
+                revised[index] = unread
+            elif stain != revised[index].traits["stain"]:
+                misread[index] = stain
+        assess_again(misread)
+        return [_as_read(each, readings.get(index)) for index, each in enumerate(revised)]
+
+    def _unread(self, reading: Reading, colours: list[float]) -> NotAssessed | None:
+        """Decline a picture if no network reads its stain."""
+        stain, basis = reading
+        if stain not in STAINS:
+            reason = f"no model reads {stain} images"
+        elif not any(name == "classifier" or name.startswith(stain) for name in self.networks):
+            reason = f"{NO_MODEL} for {stain} images"
+        else:
+            return None
+        return NotAssessed(
+            reason=f"{reason} (told by {basis})", traits=reading.traits, notes={"colours": colours}
+        )
 
     def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
         photographs, views = cast(Sequence[Colpophotograph], batch.subjects), batch.views(self.screen.encoder)
         findings = {
             row: Finding(
-                statement=f"Lesions not outlined: {NO_MODEL}",
+                statement=wording.NOT_OUTLINED,
                 positive=None,
                 field_of_view=views[row].box,
-                traits={"stain": photographs[row].stain, "stain_basis": photographs[row].stain_basis},
-                notes={"sharpness": [views[row].sharpness]},
+                traits=photographs[row].traits,
+                notes={
+                    "sharpness": [views[row].sharpness],
+                    "colours": colour_percentiles(photographs[row].middle),
+                },
             )
             for row in rows
         }
@@ -104,21 +171,17 @@ class ColposcopyPipeline(Pipeline):
             scores = (each - threshold).sigmoid().numpy() * view.tissue
             outlined = scores >= 0.5
             share = float(outlined.sum() / (outlined | (view.place(photograph.cervix) > 127)).sum())
-            if share < MIN_SHARE:
+            if share < MIN_SHARE or float(each.numpy()[view.tissue].max()) < float(segmenter.min_peak):
                 statement = f"No {AREAS[stain].lower()} outlined"
                 findings[row] = findings[row].but(
                     statement=statement, positive=False, measurements={"lesion_share": 0.0}
                 )
                 continue
-            sites: Iterable[Site] = ()
-            if stain == "acetic" and ACETOWHITE_SITES in self.outputs:
-                sites = acetowhite_sites(photograph, view, each.sigmoid().numpy(), outlined)
             findings[row] = findings[row].but(
                 statement=f"{AREAS[stain]} outlined",
                 positive=True,
                 measurements={"lesion_share": share},
                 region=Region.from_scores(REGION_KINDS[stain], view.box, scores[view.window]),
-                sites=self._with_ppv(sites, ACETOWHITE_SITES),
             )
 
     def _detect(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
@@ -127,7 +190,8 @@ class ColposcopyPipeline(Pipeline):
         for row in rows:  # One at a time: at full size, a batch gains nothing and takes gigabytes.
             view = batch.views(detector.encoder)[row]
             [detections] = detector.network(list(pictures_of([view])))
-            sites = detected_sites(cast(Colpophotograph, batch.subjects[row]), view, detections)
+            found = detected_sites(cast(Colpophotograph, batch.subjects[row]), view, detections)
+            sites = [site for site in found if site.confidence >= float(detector.threshold)]
             findings[row] = findings[row].but(sites=self._with_ppv(sites, HSIL_SITES[stain]))
 
     def _embed(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
@@ -138,9 +202,23 @@ class ColposcopyPipeline(Pipeline):
         for row, embedding in zip(rows, self.classifier.embed(stain, grids, cervix).tolist(), strict=True):
             findings[row] = findings[row].but(notes=findings[row].notes | {"embedding": embedding})
 
-    def _with_ppv(self, sites: Iterable[Site], output: str) -> tuple[Site, ...]:
+    def _with_ppv(self, sites: Sequence[Site], output: str) -> tuple[Site, ...]:
         ppv = next((each.value for each in self.figures if (each.output, each.name) == (output, PPV)), None)
         return tuple(site.model_copy(update={"ppv": ppv}) for site in sites)
+
+
+def _as_read(outcome: Outcome, reading: Reading | None) -> Outcome:
+    if reading is None:
+        return outcome
+    if reading.stain == SALINE_OR_ACETIC and isinstance(outcome, Finding):
+        return Finding(
+            statement=wording.MAY_PRECEDE_ACID,
+            positive=None,
+            field_of_view=outcome.field_of_view,
+            traits=reading.traits,
+            notes=outcome.notes,
+        )
+    return outcome.but(traits=reading.traits)
 
 
 def _is_faint(logits: NDArray[np.float32], precision: torch.dtype) -> bool:

@@ -10,6 +10,8 @@ from models.card import Architecture
 from models.nets.encoder import Encoder, fuse
 from models.nets.streamlining import Streamlinable, streamlined
 
+NO_MIN_PEAK = -100.0
+
 
 class Segmenter(Streamlinable):
     """Yuan et al.'s U-Net or, on a frozen encoder, a head small enough for a hundred cases."""
@@ -17,10 +19,15 @@ class Segmenter(Streamlinable):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.encoder = Encoder(architecture)
-        self.decoder: nn.Module = (PatchDecoder if architecture.frozen else UNetDecoder)(
-            self.encoder.widths, architecture.width
+        widths, width = self.encoder.widths, architecture.width
+        self.decoder: nn.Module = (
+            PatchDecoder(widths, width, architecture.colour_features)
+            if architecture.frozen
+            else UNetDecoder(widths, width)
         )
         self.threshold = nn.Buffer(torch.tensor(0.5))
+        # A picture is outlined only if its highest logit reaches this.
+        self.min_peak = nn.Buffer(torch.tensor(NO_MIN_PEAK))
 
     def streamline(self, precision: torch.dtype) -> None:
         if isinstance(self.decoder, UNetDecoder):
@@ -58,9 +65,18 @@ class UNetDecoder(nn.Module):
 class PatchDecoder(nn.Module):
     """Scores each patch from its features, its neighbours' and the whole picture's."""
 
-    def __init__(self, widths: Sequence[int], width: int) -> None:
+    def __init__(self, widths: Sequence[int], width: int, colour_features: bool) -> None:
         super().__init__()
-        inputs = sum(widths)
+        inputs = sum(widths[:-1] if colour_features else widths)
+        # On a path of their own, or a dozen colour features would be lost among a thousand others.
+        self.colour = None
+        if colour_features:
+            self.colour = nn.Sequential(
+                nn.BatchNorm2d(widths[-1], affine=False),
+                nn.Conv2d(widths[-1], width, 1),
+                nn.GELU(),
+                nn.Conv2d(width, width, 1),
+            )
         self.patch = nn.Sequential(
             nn.BatchNorm2d(inputs, affine=False), nn.Dropout2d(0.5), nn.Conv2d(inputs, width, 1), nn.GELU()
         )
@@ -70,7 +86,9 @@ class PatchDecoder(nn.Module):
         )
 
     def forward(self, grids: Sequence[Tensor]) -> Tensor:
-        patches = self.patch(fuse(grids))
+        patches = (
+            self.patch(fuse(grids[:-1])) + self.colour(grids[-1]) if self.colour else self.patch(fuse(grids))
+        )
         logits: Tensor = self.neighbourhood(patches + self.picture(patches))
         return logits
 

@@ -1,4 +1,4 @@
-"""Turns outlines and detections into biopsy sites."""
+"""Turns detections into biopsy sites."""
 
 from collections.abc import Iterator, Mapping
 
@@ -8,14 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from models.colposcopy.cervix import Colpophotograph
-from models.colposcopy.detector import MAX_SITES
-from models.findings import Box, Mask, Site, SiteKind
+from models.findings import Box, Mask, Site
 from models.view import View
 
 RADIUS = 0.04
 """Of a biopsy circle, as a share of the field's height. A photograph has no scale in millimetres."""
-SPACING = 5
-"""The least distance between two sites in one outline, in radii."""
 
 
 def detected_sites(
@@ -28,41 +25,18 @@ def detected_sites(
     ):
         x, y = _peak(_depth(mask)) if mask.any() else ((left + right) / 2, (top + bottom) / 2)
         box = Box(*view.locate(left, top), *view.locate(right, bottom))
-        yield _site("hsil", photograph, view, x, y, confidence, box)
-
-
-def acetowhite_sites(
-    photograph: Colpophotograph, view: View, probabilities: NDArray[np.float32], outlined: Mask
-) -> Iterator[Site]:
-    """The highest-scoring places well inside the outline, apart from each other and not on glare."""
-    radius = RADIUS * (view.window[0].stop - view.window[0].start)
-    depth = _depth(outlined)
-    merit = probabilities * (depth >= max(min(radius, depth.max() / 2), 1)) * (view.pixels.min(axis=-1) < 240)
-    down, across = np.ogrid[: merit.shape[0], : merit.shape[1]]
-    for _ in range(MAX_SITES):
-        if not merit.any():
-            return
-        x, y = _peak(merit)
-        box = Box(*view.locate(x - radius, y - radius), *view.locate(x + radius, y + radius))
-        yield _site("acetowhite", photograph, view, x, y, float(merit.max()), box)
-        merit = merit * ((across - x) ** 2 + (down - y) ** 2 > (SPACING * radius) ** 2)
-
-
-def _site(
-    kind: SiteKind, photograph: Colpophotograph, view: View, x: float, y: float, confidence: float, box: Box
-) -> Site:
-    x, y = view.locate(x, y)
-    radius = RADIUS * (view.box.bottom - view.box.top)
-    return Site(
-        kind=kind,
-        box=box,
-        x=x,
-        y=y,
-        radius=radius,
-        confidence=confidence,
-        os=photograph.os,
-        clock=photograph.clock(x, y),
-    )
+        x, y = view.locate(x, y)
+        radius = RADIUS * (view.box.bottom - view.box.top)
+        yield Site(
+            kind="hsil",
+            box=box,
+            x=x,
+            y=y,
+            radius=radius,
+            confidence=confidence,
+            os=photograph.os,
+            clock=photograph.clock(x, y),
+        )
 
 
 def _depth(mask: Mask) -> NDArray[np.float32]:

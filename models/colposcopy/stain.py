@@ -1,48 +1,54 @@
-"""Tells saline, acetic, iodine and green-filter pictures apart."""
+"""Settles the stain of each picture of a case, from reviews, descriptions, colours and capture order."""
 
-import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import numpy as np
+from models.colposcopy.stain_classifier import CLASSES, StainClassifier
+from models.findings import (
+    BY_COLOUR,
+    BY_DESCRIPTION,
+    BY_ORDER,
+    BY_REVIEW,
+    SALINE_OR_ACETIC,
+    Outcome,
+    Stain,
+    Trait,
+)
 
-from models.findings import Picture, Stain
-
-DESCRIPTION, COLOUR, ORDER = "code or description", "colour", "colour and capture order"
-
-ACETIC = r"(acet|acét|essig|\b2869004\b)"
-WORDS: dict[Stain, str] = {
-    "acetic": rf"(?<!pre)(?<!pre.)(?<!before.)(?<!without.){ACETIC}",
-    "iodine": r"\b(iod|jod|yod)|lugol|schiller|\b44588005\b",
-    "green filter": r"\bgreen\b|red.free|grünfilter",
-    "saline": rf"saline|\bnative?\b|\bnacl\b|\b373757009\b|(pre.?|before.|without.){ACETIC}",
-}
-
-
-def stain_of(picture: Picture) -> tuple[Stain, str]:
-    """The stain, and what it was told by. Colour cannot tell saline from acetic acid, and answers acetic."""
-    described, seen = _described(picture.caption), _seen(picture)
-    # A series named after acetic acid keeps that name while the filter is switched on.
-    if described is None or (described == "acetic" and seen == "green filter"):
-        return seen, COLOUR
-    return described, DESCRIPTION
+WHITE_LIGHT = "saline", "acetic"
+SURELY_GREEN = 0.9
 
 
-def _described(caption: str) -> Stain | None:
-    """By the first line that names one stain. A series called "acetic acid and iodine" names none."""
-    for line in caption.splitlines():
-        named = [stain for stain, words in WORDS.items() if re.search(words, line, re.IGNORECASE)]
-        if len(named) == 1 or named == ["acetic", "green filter"]:
-            return named[-1]
-    return None
+class Reading(NamedTuple):
+    stain: str
+    basis: str
+
+    @property
+    def traits(self) -> dict[Trait, str]:
+        return {"stain": self.stain, "stain_basis": self.basis}
 
 
-def _seen(picture: Picture) -> Stain:
-    rows, columns = picture.pixels.shape[:2]
-    step = max(rows // 100, 1)
-    middle = picture.pixels[rows // 4 : -rows // 4 : step, columns // 4 : -columns // 4 : step]
-    red, green, blue = middle.astype(np.float32).transpose(2, 0, 1)
-    if np.mean(green > 1.15 * red + 5) > 0.6:
-        return "green filter"
-    # Iodine leaves mustard and mahogany. Pink under a warm lamp keeps more blue; blood lacks green too.
-    yellowed = (blue < 0.58 * green) & (green - blue > 0.15 * (red - blue))
-    darkened = (red < 65) & (red > 1.3 * green) & (blue < 0.9 * green)
-    return "iodine" if (yellowed | darkened).mean() > 0.35 else "acetic"
+def read_stains(
+    classifier: StainClassifier, outcomes: Sequence[Outcome], reviewed: Mapping[int, Stain]
+) -> dict[int, Reading]:
+    """Read the stain of each picture whose colours were measured, by its place in the case."""
+    measured = {index: each for index, each in enumerate(outcomes) if "colours" in each.notes}
+    if not measured:
+        return {}
+    probabilities = classifier([each.notes["colours"] for each in measured.values()]).cpu()
+    readings = {}
+    for (index, outcome), chances in zip(measured.items(), probabilities, strict=True):
+        described = outcome.traits["stain"] if outcome.traits["stain_basis"] == BY_DESCRIPTION else None
+        # A series that is named after acetic acid keeps that name while the filter is switched on.
+        is_filtered = described == "acetic" and chances[CLASSES.index("green filter")] >= SURELY_GREEN
+        if index in reviewed:
+            readings[index] = Reading(reviewed[index], BY_REVIEW)
+        elif described and not is_filtered:
+            readings[index] = Reading(described, BY_DESCRIPTION)
+        else:
+            readings[index] = Reading(CLASSES[chances.argmax()], BY_COLOUR)
+    # An examination begins with saline, under which white areas are not acetowhite.
+    white = [index for index, reading in readings.items() if reading.stain in WHITE_LIGHT]
+    if len(white) > 1 and readings[white[0]].basis == BY_COLOUR:
+        readings[white[0]] = Reading(SALINE_OR_ACETIC, BY_ORDER)
+    return readings

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 class Calibration(nn.Module):
     """Platt scaling. Training sets it from validation images."""
 
-    def __init__(self) -> None:
+    def __init__(self, slope: float = 1.0) -> None:
         super().__init__()
-        self.slope = nn.Buffer(torch.tensor(1.0))
+        self.slope = nn.Buffer(torch.tensor(slope))
         self.intercept = nn.Buffer(torch.tensor(0.0))
 
     def forward(self, logits: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from models.view import Shape, View
 
 IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406], device=DEVICE).view(3, 1, 1)
 IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225], device=DEVICE).view(3, 1, 1)
+COLOUR_FEATURES = 12
 
 Reader = Callable[[Tensor, Sequence[int]], list[Tensor]]
 """From normalised pictures to the grids of some blocks."""
@@ -54,6 +55,7 @@ class Encoder(Streamlinable):
             reader = TimmReader(self.trained)
             self.read, widths = reader.forward, reader.widths
         self.widths = [widths[block] for block in architecture.blocks]
+        self.widths += [COLOUR_FEATURES] * architecture.colour_features
         self.width = sum(self.widths)
 
     def start_from_backbone(self) -> None:
@@ -76,8 +78,22 @@ class Encoder(Streamlinable):
         if self.training and spec.backbone and not spec.frozen and fastest_precision() == torch.bfloat16:
             # Nearly all the work of fine-tuning is here, and the heads' coordinates need more than bf16.
             with torch.autocast("cpu", torch.bfloat16):
-                return [grid.float() for grid in self.read(normalised, spec.blocks)]
-        return (read or self.read)(normalised, spec.blocks)
+                grids = [grid.float() for grid in self.read(normalised, spec.blocks)]
+        else:
+            grids = (read or self.read)(normalised, spec.blocks)
+        return [*grids, colour_features(pictures, like=grids[-1])] if spec.colour_features else grids
+
+
+def colour_features(pictures: Tensor, like: Tensor) -> Tensor:
+    """Give each patch its mean colour, its spread, and how it stands out from the picture's middle."""
+    red, green, blue = (functional.avg_pool2d(pictures, 2) + 0.03).log().unbind(1)
+    colour = torch.stack([green, green - red, blue - green], dim=1)
+    mean = coarsen(colour, like)
+    spread = (coarsen(colour.square(), like) - mean.square()).clamp(min=0).sqrt()
+    rows, columns = mean.shape[-2:]
+    middle = mean[..., rows // 4 : rows - rows // 4, columns // 4 : columns - columns // 4].flatten(2)
+    relative = [mean - middle.quantile(share, dim=2)[..., None, None] for share in (0.2, 0.5)]
+    return torch.cat([mean, spread, *relative], dim=1)
 
 
 def pictures_of(views: Sequence[View]) -> Tensor:

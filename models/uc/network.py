@@ -10,6 +10,7 @@ from models.card import Architecture
 from models.findings import Location
 from models.nets.calibration import Calibration
 from models.nets.encoder import Encoder, fuse, tissue_mean
+from models.uc.examination import TEMPERATURE, Grader
 
 LOCATIONS: tuple[Location, ...] = get_args(Location)
 
@@ -31,10 +32,16 @@ class UcNetwork(nn.Module):
         self.cut_points = nn.Parameter(torch.tensor([-1.0, 0.0, 1.0]))
 
         self.calibration = Calibration()
+        self.examination_calibration = Calibration(slope=1 / TEMPERATURE)
         self.indeterminate_from = nn.Buffer(torch.tensor(0.5))
         self.indeterminate_to = nn.Buffer(torch.tensor(0.5))
         self.prevalence = nn.Buffer(torch.tensor(0.5))
         self.persistence = nn.Buffer(torch.tensor(0.0))
+
+    def grader(self) -> Grader:
+        calibration = self.examination_calibration
+        values = calibration.slope, calibration.intercept, self.prevalence, self.indeterminate_to
+        return Grader(*map(float, values))
 
     def forward(self, grids: Sequence[Tensor], tissue: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The UC feature, the location feature, and the UC feature of each patch."""

@@ -1,4 +1,4 @@
-"""Gives each colonoscopy still a probability of active ulcerative colitis, and sums up the examination."""
+"""Gives each colonoscopy still a probability of active inflammation, and grades the examination."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +14,7 @@ from models.findings import (
     NO_MODEL,
     Clinical,
     Finding,
+    Inflammation,
     NotAssessed,
     Outcome,
     Picture,
@@ -23,9 +24,10 @@ from models.findings import (
 )
 from models.nets.encoder import coarsen, tissue_mean
 from models.pipeline import Batch, Pipeline, Subject
+from models.uc import wording
 from models.uc.network import LOCATIONS, UcNetwork
 from models.uc.smoothing import smooth
-from models.view import View, find_field, reddish
+from models.view import View, find_field, reddish, resize
 
 UC, MAYO, LOCATION = "UC probability", "Mayo grade", "Location"
 
@@ -33,12 +35,10 @@ UC, MAYO, LOCATION = "UC probability", "Mayo grade", "Location"
 NEUTRAL_MUCOSA = np.array([170, 105, 90], np.uint8)
 EVIDENCE_SHAPE = (112, 112)
 EVIDENCE_SHARE = 1 / 3
+THUMBNAIL_SHAPE = (8, 8)
 
-STATEMENTS = {
-    True: "Suggests active ulcerative colitis",
-    False: "Does not suggest active ulcerative colitis",
-    None: "Indeterminate",
-}
+EXAMINATION_ACCURACY = "balanced accuracy by examination"
+"""The figure that must clear its baseline for an examination to be graded."""
 
 
 class Mucosa(Subject):
@@ -51,6 +51,7 @@ class UcPipeline(Pipeline):
     subject = "white-light colonoscopy images"
     preprocessing = "The field of view is cut out and scaled; borders and insets are filled with one colour."
     network_types = {"classifier": UcNetwork}  # noqa: RUF012
+    optional_weights = ("classifier.examination_calibration.*",)
 
     @property
     def network(self) -> UcNetwork:
@@ -78,12 +79,13 @@ class UcPipeline(Pipeline):
                 traits["mayo"] = str(int(grades[row]))
             findings.append(
                 Finding(
-                    statement=STATEMENTS[None],
+                    statement=wording.IMAGE_STATEMENTS[None],
                     positive=None,
                     field_of_view=view.box,
                     measurements={"uc_probability": float(probabilities[row])},
                     traits=traits,
                     region=_evidence(view, logits[row], tissue[row]),
+                    notes={"thumbnail": resize(view.pixels, THUMBNAIL_SHAPE)[..., 1].flatten().tolist()},
                 )
             )
         return findings
@@ -96,58 +98,39 @@ class UcPipeline(Pipeline):
                 each.but(measurements=each.measurements | {"uc_probability_in_context": float(value)})
                 for each, value in zip(findings, smoothed, strict=True)
             ]
-        findings = list(map(self._decided, findings))
+        inflammation = self.network.grader().grade(outcomes)
+        findings = [self._decided(each, inflammation) for each in findings]
         revised = iter(findings)
-        questions = {MAYO: MAYO, LOCATION: "Location and extent"}
-        return Summary(
-            _statement(findings),
+        questions = {MAYO: MAYO, LOCATION: "Segments and extent"}
+        summary = Summary(
+            wording.headline(inflammation),
             [next(revised) if isinstance(each, Finding) else each for each in outcomes],
-            details=_extent(findings),
+            details=wording.details(inflammation, findings),
             not_assessed={
                 question: NO_MODEL for output, question in questions.items() if output not in self.outputs
             },
+            inflammation=inflammation,
         )
+        measured = [each for each in self.figures if each.name.startswith(EXAMINATION_ACCURACY)]
+        if not measured:
+            return summary.but(statement=f"{summary.statement} {wording.NOT_MEASURED}")
+        if measured[-1].clears_baseline:
+            return summary
+        return summary.but(statement=wording.NOT_GRADED, details=[], inflammation=None)
 
-    def _decided(self, finding: Finding) -> Finding:
+    def _decided(self, finding: Finding, inflammation: Inflammation) -> Finding:
         positive = None
         if not self.network.indeterminate_from <= finding.value < self.network.indeterminate_to:
             positive = bool(finding.value >= self.network.indeterminate_to)
+        statement = wording.IMAGE_STATEMENTS[positive]
         traits = dict(finding.traits)
         if "mayo" in traits and positive is not None:  # Active disease is Mayo 1 or more: the two must agree.
             traits["mayo"] = max(traits["mayo"], "1") if positive else "0"
+        if positive is not False and inflammation.grade.activity == "none":
+            traits.pop("mayo", None)  # It would contradict the examination's.
+            statement = wording.ISOLATED if positive else statement
         region = finding.region if positive else None
-        return finding.but(statement=STATEMENTS[positive], positive=positive, traits=traits, region=region)
-
-
-def _statement(findings: Sequence[Finding]) -> str:
-    calls = [finding.positive for finding in findings]
-    unclear = f" Indeterminate: {calls.count(None)}." if None in calls else ""
-    if True in calls:
-        share = f"{calls.count(True)} of {len(calls)}"
-        return f"Signs of active ulcerative colitis in {share} assessed images.{unclear}"
-    return (
-        f"The model found no clear sign of active ulcerative colitis in {len(calls)} assessed images and "
-        f"outlined nothing.{unclear} This does not exclude disease."
-    )
-
-
-def _extent(findings: Sequence[Finding]) -> list[str]:
-    def describe(place: str, seen: Sequence[Finding]) -> str:
-        if not seen:
-            return f"{place}: not assessed, as no image was placed there."
-        grades = [each.traits["mayo"] for each in seen if each.positive and "mayo" in each.traits]
-        highest = f", up to Mayo {max(grades)}" if grades else ""
-        return (
-            f"{place}: signs in {sum(bool(each.positive) for each in seen)} of {len(seen)} images{highest}."
-        )
-
-    if "location" in findings[0].traits:
-        return [
-            describe(place.capitalize(), [each for each in findings if each.traits["location"] == place])
-            for place in LOCATIONS
-        ]
-    grades = [each.traits["mayo"] for each in findings if each.positive and "mayo" in each.traits]
-    return [f"The highest grade is Mayo {max(grades)}."] if grades else []
+        return finding.but(statement=statement, positive=positive, traits=traits, region=region)
 
 
 def _evidence(view: View, logits: Tensor, tissue: Tensor) -> Region:

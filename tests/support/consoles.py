@@ -34,7 +34,7 @@ def clinic_studies():
     )
     uncompressed(colonoscopy[-1], np.zeros((240, 320, 3), np.uint8))
     colposcopy = study(
-        "colposcopy", [True, False], PatientName="TEST^CERVIX", PatientID="000200", AccessionNumber="A7"
+        "colposcopy", [False, True], PatientName="TEST^CERVIX", PatientID="000200", AccessionNumber="A7"
     )
     unknown = study(
         "uc", [False], PatientName=MARKUP, PatientID="100%", StudyDescription="", BodyPartExamined=""

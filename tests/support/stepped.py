@@ -84,6 +84,9 @@ class RedModel:
             statement="Red" if is_red else "Pale", positive=is_red, field_of_view=self.WHOLE, region=region
         )
 
+    def reconsider(self, outcomes, *_):
+        return outcomes
+
     def summarise(self, outcomes, clinical):
         return Summary(f"Images: {len(outcomes)}.", list(outcomes), details=[f"Age: {clinical.age}."])
 
@@ -211,7 +214,7 @@ class SteppedNode:
                 study.closes_at = now()
                 quiet_period.close(session, study)
             session.execute(update(Job).values(due_at=now()))
-        while self.worker.work("uc"):
+        while self.worker.work(self.analyst.pipeline):
             pass
         with self.ledger.write() as session:
             for study in dispatch.reported(session):

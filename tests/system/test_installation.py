@@ -50,8 +50,15 @@ def test_an_installed_copy_runs_the_demo(origin, repository, tmp_path):
     demo = run(tmp_path / "venv/bin/scopenode", "demo", cwd=tmp_path)
 
     assert demo.returncode == 0, demo.stderr
-    assert "ulcerative colitis in 3 of 8" in demo.stdout
-    assert "Areas outlined in 2 of 3" in demo.stdout
+    for sentence in (
+        "Active inflammation seen, Mayo endoscopic subscore 3. Montreal extent E2",
+        "Probability of LSIL or worse: ",
+        "Acetowhite area outlined in 1 of 1",
+        "Iodine-negative area outlined in 1 of 1",
+        "at 4 o'clock",
+    ):
+        assert sentence in demo.stdout
+    assert demo.stdout.count("answers only for those") == 2
     overlays = [line.strip() for line in demo.stdout.splitlines() if line.endswith(".png")]
     assert len(overlays) == 4
     assert all((tmp_path / overlay).is_file() for overlay in overlays)
@@ -73,11 +80,11 @@ def test_the_demo_takes_the_users_pictures_and_keeps_its_console_up_at_a_termina
         try:
             os.close(terminal)
             shown = "".join(takewhile(lambda line: "Ctrl+C" not in line, lines))
-            assert "ulcerative colitis in 1 of 1" in shown
+            assert "fewer than 3 different views" in shown
             url, code = re.search(r"(http\S+)/welcome#(\w+)", shown).groups()
             with httpx.Client(base_url=url, headers={"X-CSRF-Token": "none"}, trust_env=False) as browser:
                 browser.post("/api/login/link", json={"code": code}).raise_for_status()
-                assert "ulcerative colitis in 1 of 1" in browser.get("/").text
+                assert "fewer than 3 different views" in browser.get("/").text
         finally:
             demo.send_signal(signal.SIGINT)
         assert demo.wait(60) == 0

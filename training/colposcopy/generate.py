@@ -16,7 +16,7 @@ KINDS = [
     (0.10, "HSIL", ("iodine",)),
     (0.10, "LSIL", ()),
 ]
-TISSUE = {
+TISSUE: dict[Stain, tuple[int, int, int]] = {
     "saline": (200, 120, 128),
     "acetic": (200, 125, 135),
     "iodine": (105, 50, 24),

@@ -10,7 +10,7 @@ import torch
 from torchvision.ops import box_iou
 
 from models.card import Figure
-from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, PPV
+from models.colposcopy.outputs import AREAS, HSIL_SITES, PPV
 from models.findings import Finding, Mask, Outcome, Stain
 from training.data.manifest import Sample
 from training.data.pictures import Lesions, lesions_of
@@ -34,7 +34,6 @@ class Comparison:
     overlap: int
     blobs: Table
     """Dice's numerator and denominator for a fixed central disc of each radius."""
-    sites_on_lesion: list[bool]
     hsil_iou: Table
     """Detected boxes x annotated lesions."""
     sil_iou: Table
@@ -73,10 +72,8 @@ def outline_figures(compared: Sequence[Comparison], stain: Stain) -> list[Figure
     area.share("pixel precision", overlap, outlined)
     area.share("pixel accuracy", pixels - lesion - outlined + 2 * overlap, pixels)
     area.share("images without a lesion left empty", lesion + outlined == 0, lesion == 0)
-    sites = Scorer(ACETOWHITE_SITES, patients)
-    hits, marked = np.array([(sum(each.sites_on_lesion), len(each.sites_on_lesion)) for each in compared]).T
-    sites.share(PPV, hits, marked, baseline=float(lesion.sum() / pixels.sum()))
-    return area.figures + sites.figures
+    area.share("images with a lesion outlined", (lesion > 0) & (outlined > 0), lesion > 0)
+    return area.figures
 
 
 def detection_figures(compared: Sequence[Comparison], stain: Stain) -> list[Figure]:
@@ -108,7 +105,7 @@ def _compare(sample: Sample, outcome: Outcome, lesions: Lesions) -> Comparison:
     sites = finding.sites if finding else ()
     numbers = np.flatnonzero(np.bincount(lesions.numbered.ravel())[1:]) + 1
     boxes = np.array([_box(lesions.numbered == number) for number in numbers]).reshape(-1, 4)
-    detected = [site.box for site in sites if site.kind == "hsil"]
+    detected = [site.box for site in sites]
     return Comparison(
         sample,
         finding,
@@ -118,9 +115,6 @@ def _compare(sample: Sample, outcome: Outcome, lesions: Lesions) -> Comparison:
         outlined=int(outlined.sum()),
         overlap=int((outlined & truth).sum()),
         blobs=_blobs(truth),
-        sites_on_lesion=[
-            bool(truth[int(s.y * rows), int(s.x * columns)]) for s in sites if s.kind == "acetowhite"
-        ],
         hsil_iou=_iou(detected, boxes[numbers % 2 == 0]),
         sil_iou=_iou(detected, boxes),
         central_hits=int((_iou([CENTRAL_BOX], boxes[numbers % 2 == 0]) > MATCH).sum()),

@@ -7,10 +7,11 @@ import numpy as np
 
 from models.card import Figure
 from models.colposcopy.classifier import STAINS
-from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, LSIL
+from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
 from models.findings import Finding, percent
 from training import plots
 from training.colposcopy.outline_scores import MATCH, compare, detection_figures, outline_figures
+from training.colposcopy.stain_task import StainTask
 from training.colposcopy.tasks import ClassifierTask, DetectorTask, SegmenterTask
 from training.data.manifest import Sample
 from training.fit.task import Plan
@@ -30,7 +31,7 @@ def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure
             result += outline_figures(compared, stain)
         if HSIL_SITES[stain] in outputs:
             result += detection_figures(compared, stain)
-    if {ACETOWHITE_SITES, *HSIL_SITES.values()}.intersection(outputs):
+    if set(HSIL_SITES.values()).intersection(outputs):
         sites = Scorer("Biopsy sites", [each.samples[0].patient for each in examined])
         counts = [
             sum(len(found.sites) for found in each.summary.outcomes if isinstance(found, Finding))
@@ -121,13 +122,16 @@ PLAN = Plan(
         LSIL: "the calibrated probability that histology shows LSIL or worse.",
         AREAS["acetic"]: "where the epithelium appears white after acetic acid.",
         AREAS["iodine"]: "where the epithelium does not take up iodine.",
-        ACETOWHITE_SITES: "the highest-scoring places within that area. They are not findings of HSIL.",
-        **dict.fromkeys(HSIL_SITES.values(), "the places most likely to hold HSIL. See their measured PPV."),
+        **dict.fromkeys(
+            HSIL_SITES.values(),
+            "the places most likely to hold HSIL. Their hours count around the estimated os.",
+        ),
     },
     limits=(
         "The model cannot recognise cancer or glandular lesions, or see into the cervical canal.",
-        "An image is taken to follow acetic acid unless its description or colour says otherwise.",
-        "The rim of the cervix and the os are estimates, so area shares and clock positions are too.",
+        "Colour cannot tell saline from acetic acid. Without a description, each white-light image but the "
+        "first of several is taken to follow acetic acid.",
+        "The rim of the cervix is an estimate, so the outlined share is too.",
     ),
     figures=figures,
     exhibits=exhibits,
@@ -136,4 +140,5 @@ PLAN = Plan(
         "No iodine image": lambda sample: None if sample.stain == "iodine" else sample,
         "No clinical data": lambda sample: replace(sample, age=None, hpv=None, cytology=None, zone=None),
     },
+    stain_task=StainTask,
 )

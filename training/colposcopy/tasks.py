@@ -14,14 +14,14 @@ from dicom_node.errors import UserError
 from models.colposcopy.cervix import find_colpophotograph
 from models.colposcopy.classifier import STAINS, CaseClassifier, clinical_code
 from models.colposcopy.detector import Detector
-from models.colposcopy.outputs import ACETOWHITE_SITES, AREAS, HSIL_SITES, LSIL
+from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
 from models.colposcopy.segmenter import Segmenter
 from models.findings import Clinical, NotAssessed, Stain
 from models.nets.encoder import coarsen
 from models.runtime import DEVICE
 from training.data.manifest import Sample, examinations
 from training.data.pictures import lesions_of, picture_of
-from training.data.splits import Split
+from training.data.splits import VALIDATION_EVERY, Split
 from training.fit.feed import Feed, Prepared
 from training.fit.loop import optimise
 from training.fit.task import Task, calibrate, chunks, draw, initialised
@@ -29,6 +29,7 @@ from training.recipe import Augmentation, NetworkRecipe
 from training.scoring import metrics
 
 THRESHOLDS = torch.arange(0.15, 0.8, 0.05)
+INNER_FOLDS = 3
 
 Case = dict[Stain, list[int]]
 """The rows of each stain."""
@@ -160,7 +161,7 @@ class OutlinedTask(Task):
             view = found.view(recipe)
             return view, view.place(lesions.numbered, labels=True)
 
-        self.name, self.recipe = name, recipe
+        self.name, self.samples, self.recipe = name, samples, recipe
         self.feed = Feed(samples, prepare, recipe, upright=True, scratch=scratch)
 
     def rows(self, split: Split) -> tuple[list[int], list[int]]:
@@ -176,12 +177,38 @@ class SegmenterTask(OutlinedTask):
     @staticmethod
     def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]:
         stain = _stain(name)
-        if not any(each.region and each.stain == stain for each in samples):
-            return []
-        return [AREAS[stain], ACETOWHITE_SITES] if stain == "acetic" else [AREAS[stain]]
+        return [AREAS[stain]] if any(each.region and each.stain == stain for each in samples) else []
 
     def fit(self, split: Split, seed: int, folder: Path) -> Segmenter:
-        recipe, (train, validation) = self.recipe, self.rows(split)
+        train, validation = self.rows(split)
+        network = self._fit(train, validation, seed, folder)
+        if self.recipe.leave_empty and (peaks := self._held_out_peaks(train + validation, seed, folder)):
+            network.min_peak.fill_(np.quantile(peaks, self.recipe.leave_empty))
+        return network
+
+    def _held_out_peaks(self, rows: list[int], seed: int, folder: Path) -> list[float]:
+        """Find each lesion-free picture's highest logit, under a network that did not learn from it."""
+        is_real = any(not self.samples[row].generated for row in rows)
+        scored = [row for row in rows if not (is_real and self.samples[row].generated)]
+        patients = list(dict.fromkeys(self.samples[row].patient for row in scored))
+        peaks = []
+        for fold in range(INNER_FOLDS):
+            held_out = set(patients[fold::INNER_FOLDS])
+            others = [row for row in rows if self.samples[row].patient not in held_out]
+            spared = len(others) // VALIDATION_EVERY + 1
+            inner = folder.with_name(f"{folder.name}-{fold + 1}")
+            network = self._fit(others[spared:], others[:spared], seed, inner)
+            for row in set(rows).difference(others):
+                with torch.no_grad():
+                    grids, planes = self.feed.grids(network.encoder, [row], "none")
+                    logits = network(grids)
+                tissue, lesion = coarsen(planes, like=logits)[0]
+                if not lesion.any():
+                    peaks.append(float(logits[0, 0][tissue > 0].max()))
+        return peaks
+
+    def _fit(self, train: list[int], validation: list[int], seed: int, folder: Path) -> Segmenter:
+        recipe = self.recipe
         network = initialised(lambda: Segmenter(recipe.architecture), seed)
         if recipe.validations == 1 and recipe.threshold:  # Nothing is left to choose, so no image is spared.
             train = train + validation
@@ -242,6 +269,7 @@ class DetectorTask(OutlinedTask):
             return 2 * hits / max(total, 1)
 
         optimise(detector, losses, f1, recipe, len(train), seed, folder)
+        detector.threshold.fill_(recipe.threshold or 0)
         return detector
 
 

@@ -12,7 +12,7 @@ from dicom_node.settings.toml_file import explaining_faults, read_toml
 from models.card import CARD_FILE, PIPELINES, Bundle, PipelineName, reference_folder
 from training.bundle_files import write_patients
 from training.commands.bundles import with_settings
-from training.data.manifest import VALIDATION_FILE, Sample, read_manifest, write_manifest
+from training.data.manifest import VALIDATION_FILE, Sample, read_manifest, read_manifests, write_manifest
 from training.recipe import About, Recipe
 
 EXISTING = click.Path(exists=True, path_type=Path)
@@ -24,21 +24,34 @@ out_option = click.option("--out", required=True, type=FOLDER, help="The folder 
 
 @click.command()
 @pipeline_argument
-@data_option
+@click.option(
+    "--data",
+    required=True,
+    multiple=True,
+    type=EXISTING,
+    help="A manifest, or its folder. Repeat it for more.",
+)
 @out_option
 @click.option("--recipe", default="small-data", show_default=True, help="A recipe's name, or a file.")
 @click.option("--seed", type=click.IntRange(0, 10**6), help="In place of the recipe's.")
 @click.option(
-    "--decline", type=EXISTING, help="A manifest of other anatomy, which the bundle learns to decline."
+    "--decline",
+    multiple=True,
+    type=EXISTING,
+    help="A manifest of other anatomy, which the bundle learns to decline.",
+)
+@click.option(
+    "--stain-colours", type=EXISTING, help="A table of colours, from which to learn the stains afresh."
 )
 @click.option("--about", type=EXISTING, help="The bundle's name, version and data credits, in TOML.")
 def train(
     pipeline: PipelineName,
-    data: Path,
+    data: tuple[Path, ...],
     out: Path,
     recipe: str,
     seed: int | None,
-    decline: Path | None,
+    decline: tuple[Path, ...],
+    stain_colours: Path | None,
     about: Path | None,
 ) -> None:
     """Train a bundle and measure it on held-out patients. Run it again to resume after an interruption."""
@@ -48,11 +61,11 @@ def train(
         defaults = {"name": f"{pipeline}-site", "version": f"{datetime.now(UTC):%Y.%m.%d.%H%M}"}
         described = About.model_validate(defaults | (read_toml(about) if about else {}))
     chosen = Recipe.read(pipeline, recipe, **({} if seed is None else {"seed": seed}))
-    samples, others = read_manifest(data), read_manifest(decline) if decline else []
+    samples, others = read_manifests(data), read_manifests(decline)
 
     from training.fit.trainer import Trainer
 
-    card = Trainer(pipeline, samples, others, chosen, out).train(described)
+    card = Trainer(pipeline, samples, others, chosen, out, stain_colours).train(described)
     write_patients(out, {each.patient for each in samples} - set(card.training_data.pseudonyms))
     click.echo(
         "\n".join([f"{card.title} is in {out}. {card.method}", *(f"  {each}" for each in card.figures)])

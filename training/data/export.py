@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
+from typing import cast, get_args
 
 import cv2
 from pydicom import Dataset
@@ -28,8 +29,8 @@ from dicom_node.ledger.studies.clinical import record_of
 from dicom_node.ledger.studies.findings import Frame
 from dicom_node.ledger.tables import Image, Pseudonym, Review, State, Study
 from models.card import PipelineName
-from models.colposcopy.stain import stain_of
-from models.findings import Picture, Pixels
+from models.colposcopy.stain_words import described_stain
+from models.findings import BY_DESCRIPTION, Picture, Pixels, Stain
 from training.data.drafts import carry_over, is_draft, write_draft
 from training.data.manifest import VALIDATION_FILE, Sample, write_manifest
 from training.data.redaction import redacted
@@ -190,8 +191,12 @@ class Export:
     def _outlined(self, sample: Sample, frame: Frame, picture: Picture) -> Sample:
         """With the stain that serving would assume, where no reviewer named it, and a labelme file."""
         found = frame.finding
-        if not sample.stain and not (found and " or " in found.traits.get("stain", "")):
-            sample = replace(sample, stain=stain_of(picture)[0])
+        traits = frame.outcome.traits if frame.outcome else {}
+        if not sample.stain and traits.get("stain") in get_args(Stain):
+            is_guess = traits["stain_basis"] != BY_DESCRIPTION
+            sample = replace(sample, stain=cast(Stain, traits["stain"]), stain_guessed=is_guess or None)
+        elif not sample.stain:
+            sample = replace(sample, stain=described_stain(picture.caption))
         if sample.stain in ("saline", "green filter"):
             return sample
         region = sample.image.with_suffix(".json")

@@ -38,6 +38,8 @@ class Sample:
     mayo: int | None = None
     location: Location | None = None
     stain: Stain | None = None
+    stain_guessed: bool | None = None
+    """A model told the stain, so it neither trains nor scores the stain classifier."""
     region: Path | None = None
     age: int | None = None
     hpv: Hpv | None = None
@@ -96,6 +98,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
             "green filter": r"green( filter)?",
         },
     ),
+    "stain_guessed": YES_NO,
     "age": vocabulary.AGE,
     "hpv": vocabulary.HPV,
     "cytology": vocabulary.CYTOLOGY,
@@ -108,6 +111,7 @@ HEADINGS = {column.name: [column.name] for column in fields(Sample) if column.re
     "patient": ["patient", "patientid", "group", "case", "caseid"],
     "examination": ["examination", "exam", "study", "case", "caseid"],
     "device": ["device", "source"],
+    "stain_guessed": ["stainguessed"],
     "zone": ["zone", "tz", "transformationzone"],
 }
 PER_EXAMINATION = ["age", "hpv", "cytology", "zone", "histology", "impression"]
@@ -143,6 +147,11 @@ def read_manifest(path: Path, inspect: Callable[[Sample], object] | None = None)
     if not samples:
         raise UserError(f"{path} lists no images. Add a row for each.")
     return [_completed(sample, agreed) for sample in samples.values()]
+
+
+def read_manifests(paths: Iterable[Path]) -> list[Sample]:
+    """Join several data sets. An equal name in two of them means the same patient."""
+    return list(dict.fromkeys(sample for path in paths for sample in read_manifest(path)))
 
 
 def write_manifest(path: Path, samples: Sequence[Sample]) -> None:

@@ -11,7 +11,8 @@ from pydicom.misc import is_dicom
 
 from dicom_node.clinical.records import HISTOLOGY
 from dicom_node.errors import UserError
-from dicom_node.imaging.frames import decode
+from dicom_node.imaging.frames import decode, read_header
+from dicom_node.imaging.headers import caption
 from dicom_node.imaging.samples import DecodeError
 from models.findings import Mask, Picture, Pixels
 from training.data.manifest import Sample
@@ -30,18 +31,22 @@ class Lesions(NamedTuple):
         return self.numbered > 0
 
 
-def read_picture(path: Path, frame: int | None = None) -> Pixels:
+def read_picture(path: Path, frame: int | None = None, shorter_side: int = sys.maxsize) -> Pixels:
     try:
         if is_dicom(path):
-            return decode(path, frame or 1, shorter_side=sys.maxsize)
+            return decode(path, frame or 1, shorter_side)
         with Image.open(path) as image:
             return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
     except (OSError, DecodeError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot read {path} as a picture ({error}). Replace or remove it.") from error
 
 
-def picture_of(sample: Sample) -> Picture:
-    return Picture(read_picture(sample.image, sample.frame), sample.stain or "", bool(sample.generated))
+def picture_of(sample: Sample, shorter_side: int = sys.maxsize) -> Picture:
+    """Read a picture as the node would get it: without its labels, but with a DICOM file's description."""
+    if not is_dicom(sample.image):
+        return Picture(read_picture(sample.image), generated=bool(sample.generated))
+    pixels = read_picture(sample.image, sample.frame, shorter_side)
+    return Picture(pixels, caption(read_header(sample.image)), bool(sample.generated))
 
 
 def lesions_of(sample: Sample, shape: tuple[int, ...] | None = None) -> Lesions | None:

@@ -17,9 +17,7 @@ from dicom_node.errors import UserError
 from dicom_node.settings import Settings
 from models.card import PIPELINES, Bundle, PipelineName, check_installed, reference_folder
 
-# Which of the generated pictures show disease. Training draws its own from another seed.
-STORIES: dict[PipelineName, list[bool]] = {"uc": [False] * 5 + [True] * 3, "colposcopy": [True, True, False]}
-SEED = 1000
+BUNDLES = Path(__file__).parent / "bundles"
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 
 
@@ -39,8 +37,10 @@ def demo(images: Path | None, pipeline: PipelineName | None, out: Path) -> None:
     if images and not pipeline:
         raise UserError(f"--images needs the kind of study. Add --as {' or --as '.join(PIPELINES)}.")
     kinds = [pipeline] if pipeline else PIPELINES
+    # Real pictures need the reference bundles. The demo's own have more networks, but know no patient.
+    folders = {kind: reference_folder(kind) if images else BUNDLES / kind for kind in PIPELINES}
     for kind in kinds:
-        check_installed(Bundle.open(reference_folder(kind), kind).card.backbones)
+        check_installed(Bundle.open(folders[kind], kind).card.backbones)
 
     from dicom_node.server.node import running
     from training.demo.small_pacs import SmallPacs
@@ -54,6 +54,7 @@ def demo(images: Path | None, pipeline: PipelineName | None, out: Path) -> None:
             http_port=_free_port(),
             destinations=(pacs.destination,),
             quiet_period=1,
+            bundles=folders,
         )
         with running(node, threading.Event()):
             click.echo(
@@ -99,15 +100,11 @@ def _open_console(node: Settings, folder: str) -> None:
 
 def _study(pipeline: PipelineName, images: Path | None) -> list[Dataset]:
     from training.data.pictures import read_picture
-    from training.synthetic.generated import generate
+    from training.demo import studies
     from training.synthetic.wrapping import as_study
 
     if images is None:
-        return as_study(
-            (picture.pixels for picture in generate(pipeline, STORIES[pipeline], SEED)),
-            pipeline,
-            generated=True,
-        )
+        return studies.colonoscopy() if pipeline == "uc" else studies.colposcopy()
     files = [
         file for file in sorted(images.iterdir()) if file.suffix.lower() in SUFFIXES and file.name[0] != "."
     ]

@@ -3,7 +3,7 @@
 import base64
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -26,6 +26,7 @@ from training.data.pictures import lesions_of, read_picture
 from training.fit.task import plan_for
 from training.run_folder import hashes_of
 from training.scoring.prediction import Examined, Mistake, examine, outcomes, share_assessed
+from training.scoring.stains import stain_figures
 
 MISTAKES_SHOWN = 12
 # Brightness, contrast, saturation, hue, gamma, and gains for red, green and blue.
@@ -54,8 +55,15 @@ def evaluate(bundle: Bundle, samples: Sequence[Sample], stress: bool, out: Path)
         for name, omit in plan.omissions.items():
             remaining = [sample for sample in map(omit, samples) if sample]
             stressed[name] = figures(examine(pipeline, remaining, range(len(remaining))))
-        for name in COLOUR_SHIFTS:
-            stressed[name] = figures(examine(pipeline, samples, range(len(samples)), partial(_shifted, name)))
+        shifts: dict[str, Callable[[Pixels], Pixels]] = {
+            name: partial(_shifted, name) for name in COLOUR_SHIFTS
+        }
+        for name, alter in {**shifts, **plan.obstructions}.items():
+            stressed[name] = figures(examine(pipeline, samples, range(len(samples)), alter))
+        if plan.stain_task:
+            stressed["Stain given"] = figures(
+                examine(pipeline, samples, range(len(samples)), stain_given=True)
+            )
 
     overall, exhibits = figures(examined), plan.exhibits(examined, outputs)
     worst = sorted(exhibits.mistakes, key=lambda mistake: -mistake.size)[:MISTAKES_SHOWN]
@@ -89,7 +97,11 @@ def evaluate(bundle: Bundle, samples: Sequence[Sample], stress: bool, out: Path)
 
 def figures_of(bundle: Bundle, examined: Sequence[Examined]) -> list[Figure]:
     card = bundle.card
-    return plan_for(card.pipeline).figures(examined, list(card.outputs)) + share_assessed(examined)
+    return (
+        plan_for(card.pipeline).figures(examined, list(card.outputs))
+        + stain_figures(examined)
+        + share_assessed(examined)
+    )
 
 
 def _unseen(bundle: Bundle, samples: Sequence[Sample]) -> list[Sample]:

@@ -17,7 +17,7 @@ from models.card import Bundle, file_sha256
 from training.bundle_files import patients_of
 from training.data.manifest import Sample
 from training.run_folder import hashes_of
-from training.scoring.thresholds import Thresholds
+from training.scoring.thresholds import STAIN, Thresholds
 
 PATIENTS_NAMED = 5
 
@@ -60,11 +60,14 @@ def validate(
         figures = evaluate(bundle, samples, stress=False, out=page)
     else:
         figures = figures_of(bundle, examine(pipeline, samples, range(len(samples))))
+    stains = [str(figure) for figure in figures if figure.output == STAIN]
+    for line in stains:
+        click.echo(line)
     with ledger.write() as session:
         session.add(validation)
         validation.checks = thresholds.checks(figures)
         validation.state = "passed" if all(check["met"] for check in validation.checks) else "failed"
-        _record(session, validation.state, validation, actor, checks=validation.checks)
+        _record(session, validation.state, validation, actor, checks=validation.checks, stain=stains)
     return validation
 
 

@@ -17,6 +17,7 @@ from models.runtime import DEVICE, to_device
 from models.view import View
 from training.data.augment import augment
 from training.data.manifest import Sample
+from training.data.occlusion import occluded
 from training.fit.task import chunks
 from training.recipe import Augmentation, NetworkRecipe
 
@@ -57,7 +58,10 @@ class Feed:
 
     def pictures(self, rows: Sequence[int], level: Augmentation) -> tuple[Tensor, Tensor]:
         """Pictures, and two planes for each: tissue, and numbered lesions."""
-        return augment(to_device(self._layers[list(rows)]), level, self.upright)
+        layers = self._layers[list(rows)]
+        if self.recipe.occlusion and level != "none":
+            layers = np.stack([occluded(each) for each in layers])
+        return augment(to_device(layers), level, self.upright)
 
     def grids(
         self, encoder: Encoder, rows: Sequence[int], level: Augmentation

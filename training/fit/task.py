@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from models.card import Figure, PipelineName
+from models.findings import Pixels
 from models.nets.calibration import Calibration
 from models.nets.encoder import Encoder
 from models.runtime import DEVICE
@@ -44,6 +45,16 @@ class Task(ABC):
     def fit(self, split: Split, seed: int, folder: Path) -> nn.Module: ...
 
 
+class StainLearner(Protocol):
+    """It learns the stains, which takes no recipe, and may have a table of colours beside the images."""
+
+    name: str
+
+    def fit(self, rows: Sequence[int], seed: int) -> nn.Module: ...
+
+    def table_figures(self, seed: int) -> list[Figure]: ...
+
+
 @dataclass(frozen=True)
 class Plan:
     tasks: Mapping[str, type[Task]]
@@ -56,6 +67,9 @@ class Plan:
     exhibits: Callable[[Sequence["Examined"], Sequence[str]], "Exhibits"]
     omissions: Mapping[str, Callable[[Sample], Sample | None]]
     """Ways in which a real case may lack inputs."""
+    obstructions: Mapping[str, Callable[[Pixels], Pixels]] = field(default_factory=dict)
+    """Things that may come into view, and should not change the answer."""
+    stain_task: Callable[[Sequence[Sample], Path | None], StainLearner] | None = None
 
 
 def plan_for(pipeline: PipelineName) -> Plan:

@@ -1,6 +1,6 @@
 """From a manifest and a recipe to a bundle: splits, fits, measures, and keeps what is good enough."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from models.card import (
     check_installed,
     file_sha256,
 )
+from models.findings import Pixels
 from models.pipeline import Pipeline, pipeline_type
 from training.data.manifest import Sample, pseudonyms_of
 from training.data.splits import Split, Splitter
@@ -26,11 +27,13 @@ from training.fit.screening import ScreenTask
 from training.fit.task import plan_for
 from training.recipe import About, Recipe
 from training.run_folder import claim, hashes_of
-from training.scoring.prediction import examine, share_assessed
-from training.synthetic.generated import write_plain_cases
+from training.scoring.prediction import Examined, examine, share_assessed
+from training.scoring.stains import stain_figures
+from training.scoring.thresholds import PUT_TOGETHER
+from training.synthetic.generated import write_counter_examples, write_plain_cases
 
 RUN_FOLDER = "training-run"
-GENERATED_OTHERS = 12
+OTHER_ORGANS = 12
 OTHERS_HELD_OUT_EVERY = 4
 
 
@@ -42,9 +45,12 @@ class Trainer:
         others: Sequence[Sample],
         recipe: Recipe,
         out: Path,
+        stain_colours: Path | None = None,
     ) -> None:
         """`others` show other anatomy, which the bundle learns to decline."""
         self.pipeline, self.plan, self.recipe, self.out = pipeline, plan_for(pipeline), recipe, out
+        if stain_colours and not self.plan.stain_task:
+            raise UserError(f"A {pipeline} bundle reads no stains. Leave out --stain-colours.")
         if unknown := recipe.networks.keys() - self.plan.tasks.keys():
             raise UserError(
                 f"There is no network {unknown.pop()}. A recipe may name {', '.join(self.plan.tasks)}."
@@ -63,7 +69,7 @@ class Trainer:
         self.given, self.hashes, self.folder = samples, hashes_of(samples), out / RUN_FOLDER
         self.splitter = Splitter(samples, self.hashes, recipe)
         claim(self.folder, recipe.model_dump_json(), samples, self.hashes)
-        # Mixed in so that the demo takes the ordinary path. They are never held out.
+        # Mixed in so that a generated study can test an installation. They are never held out.
         generated = self.folder / "generated"
         self.samples = [
             *samples,
@@ -73,14 +79,16 @@ class Trainer:
             name: self.plan.tasks[name](name, self.samples, recipe.networks[name], self.folder)
             for name in self.outputs
         }
+        self.stains = self.plan.stain_task(self.samples, stain_colours) if self.plan.stain_task else None
 
-        # Without their stain, which would tell them apart for free.
-        others = [replace(each, stain=None) for each in others]
-        held_out = set(sorted({each.patient for each in others})[::OTHERS_HELD_OUT_EVERY])
+        held_out = set(
+            sorted({each.patient for each in others if each.split != "train"})[::OTHERS_HELD_OUT_EVERY]
+        )
         self.unseen_others = [each for each in others if each.patient in held_out]
         others = [each for each in others if each.patient not in held_out]
         for other in set(PIPELINES) - {pipeline}:
-            others += write_plain_cases(other, GENERATED_OTHERS, recipe.seed, generated)
+            others += write_plain_cases(other, OTHER_ORGANS, recipe.seed, generated)
+        others += write_counter_examples(recipe.generated_counter_examples, recipe.seed, generated)
         self.screen = ScreenTask(
             pipeline_type(pipeline), self.samples, others, recipe.screen, self.plan.upright, self.folder
         )
@@ -91,6 +99,8 @@ class Trainer:
         networks = {
             name: task.fit(split, seed, self.folder / split.name / name) for name, task in self.tasks.items()
         }
+        if self.stains:
+            networks[self.stains.name] = self.stains.fit(split.train + split.validation, seed)
         outputs = [output for each in self.outputs.values() for output in each]
         return pipeline_type(self.pipeline)(
             self.screen.fit(split.train + split.validation, seed), networks, outputs
@@ -98,29 +108,55 @@ class Trainer:
 
     def measure(self) -> tuple[Pipeline, list[Figure], list[int], str]:
         """The pipeline to ship, its held-out figures, the rows that it has seen, and how it was measured."""
-        splits, examined = self.splitter.held_out(), []
-        for split in splits:
-            pipeline = self.fit(split)
-            examined += examine(pipeline, self.samples, self._scored(split.test))
-        figures = self.plan.figures(examined, list(pipeline.outputs)) + share_assessed(examined)
-        method = f"Measured on {len(self._scored(split.test))} images of patients held out from training"
+        splits = self.splitter.held_out()
+        folds = [(self.fit(split), self._scored(split.test)) for split in splits]
+        figures = self._held_out_figures(folds)
         for device, across in self.splitter.across_devices().items() if self.recipe.across_devices else ():
-            elsewhere = examine(self.fit(across), self.samples, self._scored(across.test))
-            for figure in self.plan.figures(elsewhere, list(pipeline.outputs))[:1] + share_assessed(
-                elsewhere
-            ):
-                figures.append(
-                    figure.model_copy(update={"name": f"{figure.name} on {device}, trained without it"})
-                )
+            elsewhere = examine(self.fit(across), self.samples, self._scored(across.test), stain_given=True)
+            first = self._figures(elsewhere)[:1] + share_assessed(elsewhere)
+            figures += _renamed(first, f" on {device}, trained without it")
         if len(splits) > 1:
             split = self.splitter.without("all", test=[])
             pipeline = self.fit(split)
             method = f"Trained on all images, and measured by {len(splits)}-fold cross-validation by patient"
+        else:
+            [split], [(pipeline, scored)] = splits, folds
+            method = f"Measured on {len(scored)} images of patients held out from training"
         strangers = examine(pipeline, self.unseen_others, range(len(self.unseen_others)))
         figures += share_assessed(strangers, "held-out images of other anatomy wrongly assessed")
         origin = "generated" if self._generated_only else "real"
         method += f". Figures are from {origin} images only, with 95% bootstrap intervals by patient."
+        if self.stains:
+            method += " Each image's stain was given, but for the stain's own figures and where it says so."
+        if any(figure.name.endswith(PUT_TOGETHER) for figure in figures):
+            method += (
+                " Examinations that are put together from held-out stills mix patients. A real patient's "
+                "errors go together, so expect less of real examinations."
+            )
         return pipeline, figures, split.train + split.validation, method
+
+    def _held_out_figures(self, folds: Sequence[tuple[Pipeline, list[int]]]) -> list[Figure]:
+        def examined(stain_given: bool, alter: Callable[[Pixels], Pixels] | None = None) -> list[Examined]:
+            by_fold = (examine(pipeline, self.samples, rows, alter, stain_given) for pipeline, rows in folds)
+            return [each for fold in by_fold for each in fold]
+
+        tagged = examined(stain_given=True)
+        figures = self._figures(tagged) + share_assessed(tagged)
+        if self.stains:
+            untagged = examined(stain_given=False)
+            first_of_each = {each.output: each for each in reversed(self._figures(untagged))}
+            figures += _renamed(first_of_each.values(), ", stain withheld")
+            figures += stain_figures(untagged) + self.stains.table_figures(self.recipe.seed)
+        if any(each.occlusion for each in self.recipe.networks.values()):
+            for name, draw in self.plan.obstructions.items():
+                obstructed = examined(True, draw)
+                figures += _renamed(
+                    self._figures(obstructed)[:3] + share_assessed(obstructed), f" {name.lower()}"
+                )
+        return figures
+
+    def _figures(self, examined: Sequence[Examined]) -> list[Figure]:
+        return self.plan.figures(examined, [output for each in self.outputs.values() for output in each])
 
     def train(self, about: About) -> Card:
         pipeline, figures, seen, method = self.measure()
@@ -144,7 +180,7 @@ class Trainer:
         method: str,
         about: About,
     ) -> Card:
-        parts = {"screen", *served}
+        parts = {"screen", *served, *([self.stains.name] if self.stains else [])}
         weights = {
             key: value.contiguous()
             for key, value in pipeline.weights.state_dict().items()
@@ -153,6 +189,10 @@ class Trainer:
         save_file(weights, self.out / WEIGHTS_FILE)
         real = sum(not each.generated for each in self.given)
         limits = [*self.plan.limits, *about.limits]
+        if any(figure.name.endswith(PUT_TOGETHER) for figure in figures):
+            limits.append(
+                "Its call was tested on examinations put together from stills, for want of real ones."
+            )
         if any(self.recipe.networks[name].balanced for name in served):
             limits.append("Its probabilities hold where positive and negative cases are equally common.")
         card = Card(
@@ -195,9 +235,13 @@ class Trainer:
         return [row for row in rows if self._generated_only or not self.samples[row].generated]
 
 
+def _renamed(figures: Iterable[Figure], suffix: str) -> list[Figure]:
+    return [figure.model_copy(update={"name": figure.name + suffix}) for figure in figures]
+
+
 def _clears_baseline(output: str, figures: Sequence[Figure]) -> bool:
     figure = next((each for each in figures if each.output == output), None)
-    if figure and figure.baseline is not None and figure.low > figure.baseline:
+    if figure and figure.clears_baseline:
         return True
     cause = (
         f"it does not clearly beat its baseline: {figure}" if figure else f"nothing was measured: {output}"

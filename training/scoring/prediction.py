@@ -8,7 +8,7 @@ from matplotlib.figure import Figure as Chart
 from tqdm import tqdm
 
 from models.card import Figure
-from models.findings import Finding, Outcome, Pixels, Summary
+from models.findings import Finding, Outcome, Picture, Pixels, Summary
 from models.pipeline import Pipeline
 from training.data.manifest import Sample, examinations
 from training.data.pictures import picture_of
@@ -20,8 +20,9 @@ from training.scoring.thresholds import SCREEN
 class Examined:
     samples: list[Sample]
     own: list[Outcome]
-    """Before the study-level step."""
+    """With the stains settled, but before the study-level step."""
     summary: Summary
+    pipeline: Pipeline
 
 
 class Mistake(NamedTuple):
@@ -41,19 +42,26 @@ def examine(
     samples: Sequence[Sample],
     rows: Iterable[int],
     alter: Callable[[Pixels], Pixels] | None = None,
+    stain_given: bool = False,
 ) -> list[Examined]:
+    """Unless `stain_given`, the pipeline sees no label and must tell each stain itself."""
+
+    def picture(row: int) -> Picture:
+        read = picture_of(samples[row], pipeline.working_size)
+        pixels = alter(read.pixels) if alter else read.pixels
+        return replace(read, pixels=pixels, stain=samples[row].stain if stain_given else None)
+
+    def concluded(group: list[int]) -> Examined:
+        own = [samples[row] for row in group]
+        given = {index: each.stain for index, each in enumerate(own) if stain_given and each.stain}
+        outcomes = pipeline.reconsider([first[row] for row in group], lambda at: picture(group[at]), given)
+        return Examined(own, outcomes, pipeline.summarise(outcomes, own[0].clinical), pipeline)
+
     groups = examinations(samples, rows)
     ordered = [row for group in groups for row in group]
-    pictures = (picture_of(samples[row]) for row in tqdm(ordered, "Assessing", disable=None, leave=False))
-    if alter:
-        pictures = (replace(picture, pixels=alter(picture.pixels)) for picture in pictures)
-    own = dict(zip(ordered, pipeline.assess(pictures), strict=True))
-    examined = []
-    for group in groups:
-        outcomes = [own[row] for row in group]
-        summary = pipeline.summarise(outcomes, samples[group[0]].clinical)
-        examined.append(Examined([samples[row] for row in group], outcomes, summary))
-    return examined
+    pictures = map(picture, tqdm(ordered, "Assessing", disable=None, leave=False))
+    first = dict(zip(ordered, pipeline.assess(pictures), strict=True))
+    return list(map(concluded, groups))
 
 
 def outcomes(examined: Sequence[Examined]) -> Iterator[tuple[Sample, Outcome]]:

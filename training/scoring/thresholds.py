@@ -12,9 +12,19 @@ from dicom_node.settings.toml_file import explaining_faults, read_toml
 from models.card import Card, Figure
 
 SCREEN = "Screening"
+STAIN = "Stain"
+PUT_TOGETHER = ", put together from stills"
+"""The ending of a measure whose examinations are not real ones. No threshold is checked against it."""
 COUNTS = {"biopsies per case"}
 """Every other measure lies between 0 and 1."""
-TRAINING_ONLY = ("trained without it", "wrongly assessed")
+TRAINING_ONLY = (
+    "trained without it",
+    "wrongly assessed",
+    "stain withheld",
+    "in the colour table",
+    "drawn instrument",
+    "drawn inset",
+)
 """The endings of measures that no set of site cases can give."""
 
 Limits = dict[str, dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]]]
@@ -65,18 +75,23 @@ def template(card: Card) -> str:
     ]
     for output, names in _measures(card).items():
         for side in "at_least", "at_most":
-            lower_is_better = {*COUNTS, "Brier score", "indeterminate"}
-            if own := [name for name in names if (name in lower_is_better) == (side == "at_most")]:
+            if own := [name for name in names if _lower_is_better(name) == (side == "at_most")]:
                 lines += ["", f'[{side}."{output}"]', *(f'"{name}" = ?' for name in own)]
     return "\n".join(lines)
+
+
+def _lower_is_better(name: str) -> bool:
+    words = *COUNTS, "Brier score", "false alarms", "passed as acetic"
+    return any(word in name for word in words) or ("indeterminate" in name and "accuracy" not in name)
 
 
 def _measures(card: Card) -> dict[str, list[str]]:
     measures: dict[str, list[str]] = {}
     for figure in card.figures:
-        served = figure.output in (*card.outputs, SCREEN) or figure.name in COUNTS
+        served = figure.output in (*card.outputs, SCREEN, STAIN) or figure.name in COUNTS
         if served and not figure.name.endswith(TRAINING_ONLY):
-            measures.setdefault(figure.output, []).append(figure.name)
+            names, name = measures.setdefault(figure.output, []), figure.name.removesuffix(PUT_TOGETHER)
+            names += [name] * (name not in names)
     return measures
 
 

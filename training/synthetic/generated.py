@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from importlib import import_module
+from itertools import cycle
 from pathlib import Path
 
 import cv2
@@ -12,6 +13,7 @@ from tqdm import tqdm
 
 from models.card import PipelineName
 from training.data.manifest import Sample
+from training.synthetic.counter_examples import PAINTERS
 from training.synthetic.painting import Generated
 
 
@@ -27,6 +29,14 @@ def write_plain_cases(pipeline: PipelineName, count: int, seed: int, folder: Pat
     return [
         _write(picture, folder, f"generated-{pipeline}-{index}", None)
         for index, picture in enumerate(pictures)
+    ]
+
+
+def write_counter_examples(count: int, seed: int, folder: Path) -> list[Sample]:
+    rng = np.random.default_rng(seed)
+    return [
+        _write(Generated(paint(rng), {}), folder, f"generated-other-{index}", None)
+        for index, paint in zip(range(count), cycle(PAINTERS))
     ]
 
 

@@ -32,17 +32,18 @@ def examination(rng: np.random.Generator, rows: int) -> Iterator[Generated]:
         shown = activity + rng.normal(0, 0.15)
         mayo = int(np.searchsorted(MAYO_FROM, activity))
         yield Generated(
-            _still(rng, rows, place, shown, tint), {"uc": mayo > 0, "mayo": mayo, "location": place}
+            still(rng, rows, place, shown, tint), {"uc": mayo > 0, "mayo": mayo, "location": place}
         )
 
 
 def picture(rng: np.random.Generator, positive: bool) -> Generated:
     """A plain case, at the size of a real still."""
     place = list(SEGMENTS)[rng.integers(len(SEGMENTS))]
-    return Generated(_still(rng, 540, place, 3.5 if positive else -2, rng.normal(0, 4, 3)), {"uc": positive})
+    return Generated(still(rng, 540, place, 3.5 if positive else -2, rng.normal(0, 4, 3)), {"uc": positive})
 
 
-def _still(rng: np.random.Generator, rows: int, place: Location, activity: float, tint: Any) -> Pixels:
+def still(rng: np.random.Generator, rows: int, place: Location, activity: float, tint: Any) -> Pixels:
+    """Paint one still. `MAYO_FROM` says which grade an activity has."""
     colour, folds, triangular, vessels = SEGMENTS[place]
     canvas = Canvas(rng, rows, 7 * rows // 6, colour + tint)
     canvas.paint((205, 105, 90), 0.25 + 0.2 * canvas.noise(4))

@@ -1,19 +1,22 @@
 """What the UC pipeline learns, and how it is scored."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from models.card import Figure
-from models.findings import percent
+from models.findings import Mask, Pixels, percent
 from models.uc.network import LOCATIONS
 from models.uc.pipeline import LOCATION, MAYO, UC
 from training import plots
+from training.data.occlusion import with_inset, with_instrument
 from training.fit.task import Plan
 from training.scoring import metrics
 from training.scoring.metrics import Scorer
 from training.scoring.prediction import Examined, Exhibits, Mistake, findings
+from training.uc.examination_scores import examination_figures
 from training.uc.task import UcTask
 
 CALLS = {False: "normal", True: "UC", None: "indeterminate"}
@@ -49,7 +52,7 @@ def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure
         len(placed), 1
     )
     location.share("accuracy", [s.location == f.traits["location"] for s, f in placed], baseline=commonest)
-    return uc.figures + mayo.figures + location.figures
+    return uc.figures + mayo.figures + location.figures + examination_figures(examined)
 
 
 def exhibits(examined: Sequence[Examined], outputs: Sequence[str]) -> Exhibits:
@@ -77,13 +80,17 @@ def exhibits(examined: Sequence[Examined], outputs: Sequence[str]) -> Exhibits:
     return Exhibits(charts, mistakes)
 
 
+def _obstructed(draw: Callable[[Pixels, np.random.Generator], tuple[Pixels, Mask]], pixels: Pixels) -> Pixels:
+    return draw(pixels, np.random.default_rng(int(pixels.sum())))[0]
+
+
 PLAN = Plan(
     tasks={"classifier": UcTask},
     upright=False,
     meanings={
-        UC: "the probability of active ulcerative colitis in one image. Its evidence is the third of the "
-        "mucosa that raised it most, which is not the outline of a lesion.",
-        MAYO: "the Mayo endoscopic subscore of one image, from 0 to 3.",
+        UC: "the probability that one image shows active inflammation, as in ulcerative colitis. Its "
+        "evidence is the third of the mucosa that raised it most, which is not the outline of a lesion.",
+        MAYO: "the Mayo endoscopic subscore, from 0 to 3. An examination's is that of its worst stretch.",
         LOCATION: "the part of the colon that an image seems to show.",
     },
     limits=(
@@ -93,4 +100,8 @@ PLAN = Plan(
     figures=figures,
     exhibits=exhibits,
     omissions={},
+    obstructions={
+        "With a drawn instrument": partial(_obstructed, with_instrument),
+        "With a drawn inset": partial(_obstructed, with_inset),
+    },
 )

@@ -11,6 +11,7 @@ from torch import Tensor
 from dicom_node.errors import UserError
 from models.findings import NotAssessed
 from models.runtime import DEVICE
+from models.uc.examination import evidence_of, examination_score
 from models.uc.network import LOCATIONS, UcNetwork
 from models.uc.pipeline import LOCATION, MAYO, UC, UcPipeline
 from models.uc.smoothing import smooth
@@ -22,11 +23,15 @@ from training.fit.loop import optimise
 from training.fit.task import Task, calibrate, chunks, draw, initialised
 from training.recipe import NetworkRecipe
 from training.uc import losses
+from training.uc.examinations import has_enough, put_together, recorded
 from training.uc.losses import MISSING, OrderGuidedNetwork
 from training.uc.probe import fit_probe
 
 CONFIDENT = 0.95
 PERSISTENCES = (0, 0.3, 0.5, 0.7, 0.8, 0.9)
+CALIBRATION_EXAMINATIONS = 1000
+SHARED_ERROR = 0.5
+"""The assumed spread of the error that one patient's images share, relative to that of healthy stills."""
 
 
 class UcTask(Task):
@@ -70,6 +75,7 @@ class UcTask(Task):
             optimise(network, step, score, recipe, len(train), seed, folder)
             logits = self.logits(network.served, validation)
         self._set_decision(network.served, validation, logits)
+        self._calibrate_examinations(network.served, validation, logits, seed)
         return network.served.eval()
 
     def labelled(self, rows: Sequence[int]) -> list[int]:
@@ -181,3 +187,16 @@ class UcTask(Task):
             ((self.smoothed(network, rows, logits, each) >= 0.5) == truth).sum() for each in PERSISTENCES
         ]
         network.persistence.fill_(PERSISTENCES[np.argmax(correct)])
+
+    def _calibrate_examinations(self, network: UcNetwork, rows: list[int], logits: Tensor, seed: int) -> None:
+        rng = np.random.default_rng(seed)
+        samples = [self.samples[row] for row in rows]
+        probabilities = network.calibration(logits.to(DEVICE)).sigmoid().tolist()
+        evidence = evidence_of(probabilities, float(network.prevalence))
+        labelled, spread = recorded(samples), 0.0
+        if not has_enough(labelled):
+            labelled = put_together(samples, CALIBRATION_EXAMINATIONS, rng)
+            spread = SHARED_ERROR * float(evidence[[not each.uc for each in samples]].std())
+        scores = [examination_score(evidence[each.rows] + rng.normal(0, spread)) for each in labelled]
+        truth = [each.is_active for each in labelled]
+        calibrate(network.examination_calibration, np.array(scores), truth, balanced=True)

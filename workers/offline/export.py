@@ -9,7 +9,7 @@ from dicom_node.results.assessment import FrameAssessment, Still
 from dicom_node.results.writer import write_results
 from dicom_node.settings import Settings
 from models.card import PipelineName, file_sha256
-from models.findings import WORKING_SIZE, Clinical, Finding, NotAssessed, Picture
+from models.findings import WORKING_SIZE, Clinical, Finding, Inflammation, NotAssessed, Picture
 from workers.analyst import Analyst, AssessedImage, in_capture_order, pictures
 from workers.offline.folders import StudyFiles
 
@@ -49,6 +49,8 @@ class Exporter:
         return {
             "summary": study.statement,
             "details": study.summary.details,
+            **_inflammation(study.summary.inflammation),
+            "clinical": _clinical(study.clinical),
             "lsil_probability": study.summary.measurements.get("lsil_probability"),
             "model": study.bundle and study.bundle.card.title,
             "not_assessed": study.summary.not_assessed,
@@ -74,11 +76,31 @@ def _held(files: StudyFiles, video_sample_rate: float) -> dict[str, Any]:
     remedy = "Separate the files." if files.conflict else "If you know its kind, name it with --as."
     return {
         "summary": f"Held: {files.route.reason}. {remedy}",
+        **_inflammation(None),
+        "clinical": _clinical(Clinical()),
         "model": None,
         "not_assessed": {},
         "results": [],
         "images": list(map(_describe, in_capture_order(list(map(unassessed, files.paths))))),
     }
+
+
+def _inflammation(inflammation: Inflammation | None) -> dict[str, Any]:
+    if inflammation is None:
+        return {"uc_active": None, "mayo": None, "segments": {}, "extent": None}
+    return {
+        "uc_active": inflammation.is_active,
+        "mayo": inflammation.grade.mayo,
+        "segments": {
+            place: {"activity": grade.activity, "mayo": grade.mayo}
+            for place, grade in inflammation.segments.items()
+        },
+        "extent": inflammation.extent,
+    }
+
+
+def _clinical(clinical: Clinical) -> dict[str, Any]:
+    return {"hpv": clinical.hpv, "cytology": clinical.cytology, "zone": clinical.zone and int(clinical.zone)}
 
 
 def _describe(still: Still) -> dict[str, Any]:
@@ -108,4 +130,4 @@ def _describe(still: Still) -> dict[str, Any]:
             **said["traits"],
             "sites": sites,
         }
-    return entry | {"reason": outcome.reason}
+    return entry | {"reason": outcome.reason, **outcome.model_dump()["traits"]}

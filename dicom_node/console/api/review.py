@@ -70,7 +70,7 @@ def list_images_to_review(
 
 @router.post("/studies/{study_id}/reviews")
 def label_images(study_id: Id, verdict: Verdict, visitor: Reviewer) -> list[FrameRow]:
-    """Give some of a study's frames the same labels. It changes no report. For reviewers."""
+    """Give some of a study's frames the same labels. A corrected stain gives a new report. For reviewers."""
     places = {(place.image_id, place.frame) for place in verdict.frames}
     with visitor.ledger.write() as session:
         study = find(session, study_id)

@@ -59,7 +59,8 @@ def _sites(finding: Finding, size: tuple[int, int]) -> Image.Image:
     lettering: dict[str, Any] = {"font": font, "stroke_width": 3, "stroke_fill": DARK}
     for site in finding.sites:
         x, y, radius = site.x * width, site.y * height, site.radius * height
-        draw.text((site.os[0] * width, site.os[1] * height), "+", "white", anchor="mm", **lettering)
+        if site.os:
+            draw.text((site.os[0] * width, site.os[1] * height), "+", "white", anchor="mm", **lettering)
         if site.kind == "hsil":
             draw.rectangle(site.box.in_pixels(height, width), outline=AMBER, width=2)
         draw.circle((x, y), radius + 2, outline=DARK, width=11)

@@ -50,6 +50,8 @@ def find(session: Session, name: str) -> InstalledBundle:
     ]
     if not matches:
         raise UserError(f"No bundle {name} is installed. See `scopenode models list` and `models install`.")
+    if wanted.endswith("-reference"):  # Earlier releases' stay installed, but the name means this release's.
+        matches = [each for each in matches if each.default] or matches
     if len(matches) > 1:
         choices = ", ".join(f"{each.checksum[:12]} ({each.title})" for each in matches)
         raise UserError(f"{name} fits several bundles. Name one of {choices}.")

@@ -1,4 +1,7 @@
-"""What clinicians say of single images. These labels train and validate models, and change no report."""
+"""What clinicians say of single images. These labels train and validate models.
+
+Only a corrected stain changes a report, since it decides which network reads the image.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, Self
@@ -9,10 +12,10 @@ from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit
-from dicom_node.ledger.studies import findings
+from dicom_node.ledger.studies import findings, lifecycle
 from dicom_node.ledger.studies.findings import Frame, labels
 from dicom_node.ledger.tables import Conclusion, ReportedFrame, Review, Study, now
-from models.findings import Finding, Location, Stain
+from models.findings import BY_REVIEW, Finding, Location, Outcome, Stain
 
 QUESTIONS = {"uc": {"uc", "mayo", "location", "unclear"}, "colposcopy": {"stain", "unclear"}}
 
@@ -59,7 +62,8 @@ def enter(session: Session, study: Study, frames: Sequence[Frame], given: Labels
         review.reviewer, review.reviewed_at = reviewer, now()
         session.add(review)
         if judges:
-            review.agrees = _agrees(review, each.finding)
+            if not _rests_on_review(each):  # Else the model's own answer is no longer at hand.
+                review.agrees = _agrees(review, each.outcome)
             doubt = findings.doubt(each.outcome) if each.outcome and not review.is_verdict else None
             session.execute(
                 update(ReportedFrame).filter_by(study_id=study.id, position=each.position).values(doubt=doubt)
@@ -70,6 +74,9 @@ def enter(session: Session, study: Study, frames: Sequence[Frame], given: Labels
     places = [[each.image.sop_instance_uid, each.frame] for each in frames]
     audit.record(session, "review.entered", study.study_uid, reviewer, frames=places, **values)
     keep_for_training(session, study, True, reviewer)
+    is_corrected = any(_corrects_stain(current[each.image.id, each.frame], each) for each in frames)
+    if judges and is_corrected and not lifecycle.obstacle(session, study):
+        lifecycle.reopen(session, study, reviewer)
 
 
 def keep_for_training(session: Session, study: Study, keep: bool, actor: str) -> None:
@@ -78,9 +85,19 @@ def keep_for_training(session: Session, study: Study, keep: bool, actor: str) ->
         audit.record(session, "study.marked", study.study_uid, actor, for_training=keep)
 
 
-def _agrees(review: Review, finding: Finding | None) -> bool | None:
-    if finding is None:
+def _rests_on_review(frame: Frame) -> bool:
+    return bool(frame.outcome and frame.outcome.traits.get("stain_basis") == BY_REVIEW)
+
+
+def _corrects_stain(review: Review, frame: Frame) -> bool:
+    if not (frame.outcome and (review.stain or _rests_on_review(frame))):
+        return False
+    return review.stain != frame.outcome.traits.get("stain")
+
+
+def _agrees(review: Review, outcome: Outcome | None) -> bool | None:
+    if outcome and review.stain and "stain" in outcome.traits:
+        return review.stain in outcome.traits["stain"].split(" or ")
+    if not isinstance(outcome, Finding) or None in (review.uc, outcome.positive):
         return None
-    if review.stain:
-        return review.stain in finding.traits.get("stain", "").split(" or ")
-    return None if None in (review.uc, finding.positive) else review.uc == finding.positive
+    return review.uc == outcome.positive

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from datetime import date
 from pathlib import PurePath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from pydantic import BaseModel, TypeAdapter
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from dicom_node.ledger.tables import Conclusion, Image, ReportedFrame, Review, Study
-from models.findings import Finding, Measure, Outcome
+from models.findings import SALINE_OR_ACETIC, Finding, Measure, Outcome, Stain
 
 if TYPE_CHECKING:
     from dicom_node.results.assessment import StudyAssessment
@@ -49,7 +49,7 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
     reviewed = labels(session, study)
     session.execute(delete(ReportedFrame).where(ReportedFrame.study_id == study.id))
     for still in assessment.stills:
-        image_id, finding = image_ids[still.path.name], still.finding
+        image_id = image_ids[still.path.name]
         review = reviewed.get((image_id, still.frame))
         session.add(
             ReportedFrame(
@@ -59,7 +59,7 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
                 frame=still.frame,
                 pipeline=assessment.pipeline,
                 doubt=doubt(still.outcome) if still.decoded and not (review and review.is_verdict) else None,
-                outcome=(finding.but(notes={}) if finding else still.outcome).model_dump_json(),
+                outcome=still.outcome.but(notes={}).model_dump_json(),
             )
         )
     summary, examined = assessment.summary, written_date(assessment.stills[0].header, "StudyDate")
@@ -96,7 +96,7 @@ def doubt(outcome: Outcome) -> float:
     if "uc_probability" in outcome.measurements:
         closeness = 1 - abs(2 * outcome.value - 1)
         return (closeness + (outcome.positive is None)) / 2
-    return {"saline or acetic": 1.0, "acetic": 0.5}.get(outcome.traits.get("stain", ""), 0.3)
+    return {SALINE_OR_ACETIC: 1.0, "acetic": 0.5}.get(outcome.traits.get("stain", ""), 0.3)
 
 
 def frames(session: Session, study: Study) -> list[Frame]:
@@ -115,6 +115,13 @@ def frames(session: Session, study: Study) -> list[Frame]:
 
 def _images(session: Session, study: Study) -> Sequence[Image]:
     return session.scalars(select(Image).where(Image.study_id == study.id, Image.conflict.is_(None))).all()
+
+
+def reviewed_stains(session: Session, study: Study) -> dict[tuple[str, int], Stain]:
+    """Return the stains that reviewers gave, by the image's checksum and the frame number."""
+    reviews = select(Image.sha256, Review.frame, Review.stain).join(Image, Image.id == Review.image_id)
+    rows = session.execute(reviews.where(Review.study_id == study.id, Review.stain.is_not(None)))
+    return {(sha256, frame): cast(Stain, stain) for sha256, frame, stain in rows}
 
 
 def labels(session: Session, study: Study) -> dict[tuple[int, int], Review]:

@@ -19,7 +19,8 @@ def annotated(original: Image.Image | Pixels, finding: Finding) -> Image.Image:
     draw, size = ImageDraw.Draw(picture), max(15, height // 30)
     for site in finding.sites:
         x, y, radius = site.x * width, site.y * height, site.radius * height
-        draw.text((site.os[0] * width, site.os[1] * height), "+", INK, font(size), anchor="mm")
+        if site.os:
+            draw.text((site.os[0] * width, site.os[1] * height), "+", INK, font(size), anchor="mm")
         if site.kind == "hsil":
             draw.rectangle(site.box.in_pixels(height, width), outline=AMBER)
         draw.circle((x, y), radius + 1, outline=PAPER, width=5)

@@ -111,9 +111,9 @@ def _still_page(study: StudyAssessment, tile: Tile) -> Image.Image:
         record = (
             "" if site.ppv is None else f" On held-out images, {percent(site.ppv)} of such sites were right."
         )
-        place = f"{site.rank}. {codes.SITES[site.kind].meaning} at {site.clock} o'clock"
+        place = f"{site.rank}. {codes.SITES[site.kind].meaning} {site.place}"
         page.paragraph(f"{place}, confidence {percent(site.confidence)}.{record}", 19, AMBER)
-    if finding.sites:
+    if any(site.clock for site in finding.sites):
         page.paragraph("Hours are counted around the white cross, which the model takes for the os.")
     for name, value in (finding.measurements | study.summary.measurements).items():
         page.paragraph(f"{codes.MEASURES[name].meaning}: {percent(value)}.", colour=INK)

@@ -41,8 +41,9 @@ def text(name: Code, value: str | bytes, relationship: str = CONTAINS, **attribu
 
 
 @cache
-def code(name: Code, value: Code, relationship: str) -> bytes:
-    return _item(relationship, "CODE", name, ConceptCodeSequence=[concept(value)])
+def code(name: Code, value: Code, relationship: str, modifier: bytes | None = None) -> bytes:
+    children = {"ContentSequence": [modifier]} if modifier else {}
+    return _item(relationship, "CODE", name, ConceptCodeSequence=[concept(value)], **children)
 
 
 def uid(name: Code, value: str) -> bytes:

@@ -11,7 +11,7 @@ from dicom_node.results.encoding import encode
 from dicom_node.results.filing import Filing, ResultFile, derived_uid
 from dicom_node.results.sr import content
 from dicom_node.results.sr.content import CONTAINS, CONTEXT, MODIFIER
-from models.findings import Finding, Measure, Site
+from models.findings import Finding, Inflammation, Measure, Site
 
 SERIES_NUMBER = 9000
 
@@ -109,14 +109,31 @@ def _answers(finding: Finding, of_study: dict[Measure, float]) -> Iterator[bytes
 def _site_numbers(site: Site) -> Iterator[bytes]:
     yield content.number(codes.SITES[site.kind], str(site.rank), codes.RANK)
     yield content.percentage(codes.CERTAINTY, site.confidence)
-    yield content.number(codes.CLOCK_POSITION, str(site.clock), codes.O_CLOCK)
+    if site.clock:
+        yield content.number(codes.CLOCK_POSITION, str(site.clock), codes.O_CLOCK)
     if site.ppv is not None:
         yield content.percentage(codes.MEASURED_PPV, site.ppv)
+
+
+def _inflammation(inflammation: Inflammation) -> Iterator[bytes]:
+    """Code the grade of the colon and of each segment, which its finding site tells apart."""
+    grades = {codes.EXAMINATIONS["uc"].site: inflammation.grade}
+    grades |= {codes.LOCATIONS[place]: grade for place, grade in inflammation.segments.items()}
+    for site, grade in grades.items():
+        where = content.code(codes.FINDING_SITE, site, MODIFIER)
+        yield content.code(codes.ACTIVITY, codes.ACTIVITIES[grade.activity], CONTAINS, where)
+        if grade.mayo is not None:
+            yield content.code(codes.TRAITS["mayo"], codes.MAYO_GRADES[grade.mayo], CONTAINS, where)
+    if inflammation.extent:
+        name = codes.LEAST_EXTENT if inflammation.may_reach_further else codes.EXTENT
+        yield content.code(name, codes.EXTENTS[inflammation.extent], CONTAINS)
 
 
 def _evaluations(filing: Filing) -> Iterator[bytes]:
     study = filing.study
     yield content.text(codes.SUMMARY, filing.statement)
+    if study.summary.inflammation:
+        yield from _inflammation(study.summary.inflammation)
     for detail in study.summary.details:
         yield content.text(codes.SUMMARY, detail)
     if not study.is_withdrawal:

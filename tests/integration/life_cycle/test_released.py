@@ -12,9 +12,12 @@ from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.studies import retention
 from dicom_node.ledger.tables import Account, ClinicalRecord, InstalledBundle, Review, Study
 from dicom_node.settings import Settings
+from models.card import Bundle
+from models.findings import Picture
+from models.pipeline import load
 from tests.support.programs import ROOT
 from tests.support.stepped import Pacs, SteppedNode, changed
-from tests.support.studies import report_text
+from tests.support.studies import picture, report_text
 
 NAMES = ["delivered", "purged", "retracted", "corrected", "conflict", "unknown", "owed", "open"]
 STATES = ["delivered", "delivered", "retracted", "delivered", "held", "held", "delivering", "receiving"]
@@ -143,4 +146,15 @@ def test_a_released_bundle_serves(released, scopenode, tmp_path):
     assert analysed.exit_code == 0, analysed.output
     [report] = (tmp_path / "out").glob("*-sr.dcm")
     assert "uc-site" in report_text(dcmread(report))
-    assert "1 of 2 assessed images" in analysed.stdout
+    assert "how often this call is right is unknown" in analysed.stdout
+    assert "Images that look inflamed: 1 of 2 assessed" in report_text(dcmread(report))
+
+
+def test_a_released_colposcopy_bundle_outlines_but_suggests_no_biopsy(released):
+    cards = released.glob("*/spool/bundles/*/card.json")
+    bundle = next(each for card in cards if (each := Bundle.open(card.parent)).card.pipeline == "colposcopy")
+    pipeline = load(bundle)
+
+    [finding] = pipeline.assess([Picture(picture("colposcopy", True).pixels)])
+
+    assert (list(bundle.card.outputs), finding.positive, finding.sites) == (["Acetowhite area"], True, ())

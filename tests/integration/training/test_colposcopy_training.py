@@ -1,25 +1,31 @@
 """All five networks, from generated cases with known lesions to results in a PACS."""
 
 import json
+import re
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from dicom_node.results.codes import MEASURED_PPV
 from models.card import Bundle
 from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
+from models.colposcopy.stain_classifier import CLASSES, colour_percentiles
 from models.findings import Clinical, Picture
 from models.pipeline import load
 from tests.support import servers
 from tests.support.programs import free_port, validation_errors, wait_for
 from tests.support.studies import of_kind, report_text, send
 from training.colposcopy.generate import Lesion, photograph
-from training.data.manifest import read_manifest, write_manifest
+from training.colposcopy.stain_task import StainTask
+from training.data.manifest import Sample, read_manifest, write_manifest
 from training.data.pictures import read_picture
 from training.fit.trainer import Trainer
 from training.recipe import About, Recipe
 from training.scoring.prediction import examine, share_assessed
+from training.scoring.stains import stain_figures
 from training.synthetic.wrapping import as_study
 
 ROUTINE = Clinical(age=40, hpv="positive", cytology="ASC-US", zone="1")
@@ -67,9 +73,9 @@ def case(visible, seed=0, rows=112):
 
 
 def summary(pipeline, photographs, clinical=ROUTINE):
-    return pipeline.summarise(
-        pipeline.assess([Picture(each.pixels, generated=True) for each in photographs]), clinical
-    )
+    pictures = [Picture(each.pixels, generated=True) for each in photographs]
+    outcomes = pipeline.reconsider(pipeline.assess(pictures), pictures.__getitem__, {})
+    return pipeline.summarise(outcomes, clinical)
 
 
 def test_all_five_networks_recover_the_planted_answers(bundle):
@@ -117,6 +123,47 @@ def test_missing_inputs_are_named_and_never_filled_in(bundle):
     )
 
 
+def test_what_no_network_answered_is_not_assessed(bundle):
+    pipeline = load(bundle)
+    pipeline.networks = {"classifier": pipeline.classifier}
+    pipeline.outputs = [LSIL]
+
+    found = summary(pipeline, case(["acetic", "iodine"]))
+
+    assert found.statement.endswith("%. Lesion outlines: not assessed (no model installed).")
+    assert {each.statement for each in found.outcomes} == {"Not assessed for outlines: no model installed"}
+
+
+def test_a_sites_reviews_teach_the_stains_of_its_own_colposcope(tmp_path):
+    samples = []
+    for patient, order in product(range(16), range(3)):
+        pixels = photograph(np.random.default_rng(patient), 112, "acetic", []).pixels
+        image = tmp_path / f"{patient}-{order}.png"
+        # This colposcope's filter leaves a deep red, as no other's does.
+        Image.fromarray((pixels * ((1, 0.7, 0.7) if order == 2 else 1)).astype(np.uint8)).save(image)
+        samples.append(
+            Sample(image, str(patient), order=order, stain="green filter" if order == 2 else "acetic")
+        )
+
+    def told(samples):
+        task = StainTask(samples, None)
+        held_out = [colour_percentiles(task.colours[row].pixels) for row in range(45, 48)]
+        return [CLASSES[index] for index in task.fit(range(45), 0)(held_out).argmax(dim=1)]
+
+    assert told(samples) == ["acetic", "acetic", "green filter"]
+    assert told([replace(each, stain_guessed=True) for each in samples])[2] == "acetic"
+
+
+def test_evaluate_withholds_the_stain(bundle, data):
+    swapped = {"acetic": "iodine", "iodine": "acetic"}
+    samples = [replace(each, stain=swapped[each.stain]) for each in read_manifest(data)[:8]]
+
+    examined = examine(load(bundle), samples, range(8))
+
+    assert [each.traits["stain"] for each in examined[0].summary.outcomes] == ["acetic", "iodine"]
+    assert (stain_figures(examined)[0].name, stain_figures(examined)[0].value) == ("accuracy", 0)
+
+
 def test_the_node_serves_them_and_reports_anew_when_clinical_data_follow(bundle, tmp_path):
     photographs = case(["acetic", "iodine"], rows=560)
     images = as_study((each.pixels for each in photographs), "colposcopy", generated=True)
@@ -141,7 +188,8 @@ def test_the_node_serves_them_and_reports_anew_when_clinical_data_follow(bundle,
     )
     assert "Inputs used: acetic image 1, iodine image 2, age unknown, HPV unknown" in report_text(report)
     assert "HPV positive, cytology ASC-US, transformation zone 3" in report_text(updated)
-    assert "Sites to consider for biopsy: 3" in report_text(report)
+    assert re.search("Sites to consider for biopsy: image . at 3 o'clock", report_text(report))
+    assert report_text(updated).count("ALERT: type 3 transformation zone") == 1
     assert MEASURED_PPV.meaning in str(report)
     labels = {seg.SegmentSequence[0].SegmentLabel for seg in of_kind(first, "SEG")}
     assert labels == {"Acetowhite area", "Iodine-negative area"}

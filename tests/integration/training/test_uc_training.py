@@ -69,8 +69,9 @@ def test_serve_loads_it_and_reports_extent_but_only_on_generated_studies(bundle,
     reports = {report.StudyInstanceUID: report for report in of_kind(stored(), "SR")}
     report = reports[generated[0].StudyInstanceUID]
     for place in "Right colon", "Left colon", "Rectum":
-        assert f"{place}: signs in" in report_text(report)
-    assert "Mayo endoscopic subscore" in str(report)
+        assert f"\n{place}: " in report_text(report)
+    assert "Endoscopic activity" in str(report)
+    assert "answers only for those" in report_text(report)
     assert validation_errors(report.filename) == []
     assert report_text(reports[real[0].StudyInstanceUID]).count("and this one is real") == len(real)
 

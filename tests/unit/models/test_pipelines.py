@@ -1,6 +1,5 @@
 """The reference bundles on awkward pictures, and the pipelines' own logic."""
 
-from functools import cache
 from itertools import product
 
 import cv2
@@ -13,20 +12,15 @@ from PIL import Image, ImageDraw
 from models.card import PIPELINES, Architecture, Bundle, reference_folder
 from models.colposcopy.cervix import find_colpophotograph
 from models.colposcopy.classifier import clinical_code
-from models.colposcopy.stain import COLOUR, DESCRIPTION, ORDER, stain_of
 from models.findings import Clinical, Finding, Picture, Region
-from models.pipeline import load
 from models.uc.smoothing import smooth
 from models.view import SEARCH_SHAPE, cut, resize
+from tests.support.models import reference
 from tests.support.programs import SHARED, needs_real_images
 from tests.support.studies import picture
 from training.colposcopy.generate import photograph
 from training.data.pictures import read_picture
-
-
-@cache
-def reference(name):
-    return load(Bundle.open(reference_folder(name)))
+from training.synthetic.counter_examples import PAINTERS
 
 
 def assess(name, *pictures):
@@ -96,7 +90,32 @@ def test_an_unclear_probability_is_indeterminate_and_outlines_nothing():
         (None, False),
         (True, True),
     ]
-    assert summary.statement.endswith("1 of 3 assessed images. Indeterminate: 1.")
+    assert summary.details[0] == "Images that look inflamed: 1 of 3 assessed."
+
+
+def test_an_examination_is_graded_only_as_far_as_the_card_supports(monkeypatch):
+    pipeline = reference("uc")
+    outcomes = assess("uc", *(picture("uc", True, seed).pixels for seed in range(3)))
+    [measured] = (each for each in pipeline.figures if each.name.startswith("balanced accuracy by exam"))
+    assert pipeline.summarise(outcomes, Clinical()).inflammation.is_active
+
+    monkeypatch.setattr(pipeline, "figures", [])
+    assert "how often this call is right is unknown" in pipeline.summarise(outcomes, Clinical()).statement
+    monkeypatch.setattr(pipeline, "figures", [measured.model_copy(update={"low": 0.45})])
+    summary = pipeline.summarise(outcomes, Clinical())
+    assert (summary.inflammation, summary.statement[:31]) == (None, "The examination is not assessed")
+
+
+def test_the_reference_cards_meet_their_targets():
+    uc, colposcopy = ({each.name: each.value for each in reference(name).figures} for name in PIPELINES)
+    assert uc["sensitivity by examination, put together from stills"] >= 0.9
+    assert uc["false alarms by examination, put together from stills"] <= 0.1
+    assert uc["healthy but indeterminate by examination, put together from stills"] <= 0.25
+    assert colposcopy["green filter passed as acetic in the colour table"] <= 0.1
+    assert colposcopy["iodine passed as acetic in the colour table"] <= 0.03
+    assert colposcopy["acetic kept in the colour table"] >= 0.9
+    assert colposcopy["images without a lesion left empty"] >= 0.55
+    assert min(uc["images assessed"], colposcopy["images assessed"]) >= 0.9
 
 
 @given(st.lists(st.floats(0.01, 0.99), min_size=1, max_size=6), st.floats(0.1, 0.9), st.floats(0, 0.95))
@@ -119,22 +138,12 @@ def test_the_clinical_code_is_the_papers():
     assert code() == "0" * 14
 
 
-@pytest.mark.parametrize(
-    ("shown", "caption", "told"),
-    [
-        ("acetic", "", ("acetic", COLOUR)),
-        ("iodine", "", ("iodine", COLOUR)),
-        ("green filter", "", ("green filter", COLOUR)),
-        ("acetic", "Lugol", ("iodine", DESCRIPTION)),
-        ("acetic", "373757009 SCT", ("saline", DESCRIPTION)),
-        ("acetic", "Before acetic acid", ("saline", DESCRIPTION)),
-        ("acetic", "Acetic acid, 60 s\nSaline", ("acetic", DESCRIPTION)),
-        ("iodine", "Acetic acid and iodine", ("iodine", COLOUR)),
-        ("green filter", "Acetic acid", ("green filter", COLOUR)),
-    ],
-)
-def test_stains(shown, caption, told):
-    assert stain_of(Picture(stained(shown), caption)) == told
+@pytest.mark.parametrize("name", PIPELINES)
+def test_grey_pictures_and_other_tissue_are_declined(name):
+    grey = np.dstack([cv2.cvtColor(picture(name, True).pixels, cv2.COLOR_RGB2GRAY)] * 3)
+    rng = np.random.default_rng(77)
+    outcomes = assess(name, grey, *(paint(rng) for paint in PAINTERS))
+    assert not any(isinstance(each, Finding) for each in outcomes)
 
 
 @pytest.mark.parametrize("stain", ["acetic", "iodine"])
@@ -148,7 +157,7 @@ def test_the_cervix_is_found(stain):
     assert np.mean(overlaps) > 0.75
 
 
-def test_the_reference_segmenter_reads_only_acetic_images_and_marks_three_sites_at_most():
+def test_the_reference_segmenter_reads_only_acetic_images_and_marks_no_sites():
     lesions = [picture("colposcopy", True, seed).pixels for seed in range(3)]
     glaring = lesions[0].copy()
     glaring[150:450, 250:650] = 255
@@ -159,14 +168,25 @@ def test_the_reference_segmenter_reads_only_acetic_images_and_marks_three_sites_
     assert iodine.reason == "no model installed for iodine images (told by colour)"
     assert "green filter" in green.reason
     assert "glare" in glare.reason
-    assert findings[0].traits == {"stain": "saline or acetic", "stain_basis": ORDER}
-    assert all(finding.region for finding in findings)
-    sites = [(finding, site) for finding in findings for site in finding.sites]
-    assert 1 <= len(sites) <= 3
-    for finding, site in sites:
-        assert site.kind == "acetowhite"
-        assert finding.region.mask(600, 900)[int(600 * site.y), int(900 * site.x)]
-    assert summary.not_assessed["LSIL+ probability"] == "no model installed"
+    assert [(bool(finding.region), finding.sites) for finding in findings] == [(True, ())] * 3
+    assert "nothing about grade or cancer" in summary.statement
+    assert (
+        summary.not_assessed["LSIL+ probability"]
+        == summary.not_assessed["Biopsy sites"]
+        == "no model installed"
+    )
+
+
+def test_no_hour_is_given_without_a_clear_os():
+    pixels = stained("acetic")
+    hidden, doubled = pixels.copy(), pixels.copy()
+    hidden[130:270, 200:400] = pixels[100, 300]
+    doubled[:] = hidden
+    for across in 250, 350:
+        cv2.circle(doubled, (across, 200), 14, (55, 10, 18), -1)
+    for unclear in hidden, doubled:
+        found = find_colpophotograph(Picture(unclear))
+        assert (found.os, found.clock(0.7, 0.5)) == (None, None)
 
 
 def test_hours_are_counted_around_the_os():
