@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from dicom_node import __version__
-from dicom_node.errors import UserError
 from dicom_node.logs import protect_patient_data
+from models.errors import ScopeNodeError
 
 COMMANDS = {
     "demo": ("training.demo.command:demo", "Send studies through a node and a small PACS."),
@@ -54,11 +54,14 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except ScopeNodeError as error:
+            raise click.ClickException(str(error)) from error
         except BrokenPipeError:
             raise  # click ends quietly, as `scopenode status | head` expects.
         except OSError as error:
             cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-            raise UserError(f"{cause}. Check the path, its permissions and the free space.") from error
+            remedy = "Check the path, its permissions and the free space."
+            raise click.ClickException(f"{cause}. {remedy}") from error
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

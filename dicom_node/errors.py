@@ -5,7 +5,7 @@ import logging
 import traceback
 from pathlib import Path
 
-import click
+from models.errors import ScopeNodeError
 
 PROJECT_ROOT = Path(__file__).parents[1]
 PACKAGES = ("dicom_node", "workers", "models", "training")
@@ -14,8 +14,8 @@ bug_log = logging.getLogger("dicom_node.bugs")
 """Each record of this log is a bug of ScopeNode's own. The health check listens to it."""
 
 
-class UserError(click.ClickException):
-    """Something that the user can put right. The message names the cause and the remedy."""
+class UserError(ScopeNodeError):
+    """A request, file or setting cannot be used. The message names the cause and the remedy."""
 
 
 def cause(error: Exception) -> str:

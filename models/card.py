@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
-import click
 import platformdirs
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+
+from models.errors import ScopeNodeError
 
 PipelineName = Literal["uc", "colposcopy"]
 PIPELINES: tuple[PipelineName, ...] = get_args(PipelineName)
@@ -28,7 +29,7 @@ Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,39}$")]
 TimmName = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 
 
-class BundleError(click.ClickException):
+class BundleError(ScopeNodeError):
     """A bundle cannot be used. The message names the cause and the remedy."""
 
 

@@ -16,7 +16,7 @@ Mask = NDArray[np.bool_]
 Measure = Literal["uc_probability", "uc_probability_in_context", "lesion_share", "lsil_probability"]
 Trait = Literal["location", "mayo", "stain", "stain_basis"]
 RegionKind = Literal["uc_evidence", "acetowhite", "iodine_negative"]
-SiteKind = Literal["acetowhite", "hsil"]
+BiopsySiteKind = Literal["acetowhite", "hsil"]
 """No pipeline suggests an acetowhite site, but stored reports hold some."""
 Activity = Literal["active", "none", "indeterminate"]
 Extent = Literal["E1", "E2", "E3"]
@@ -104,12 +104,12 @@ class Region(BaseModel):
         return mask
 
 
-class Site(BaseModel):
+class BiopsySite(BaseModel):
     """A place to consider for biopsy."""
 
     model_config = ConfigDict(frozen=True)
 
-    kind: SiteKind
+    kind: BiopsySiteKind
     box: Box
     x: float
     y: float
@@ -142,7 +142,7 @@ class Finding(BaseModel):
     """The last one is what the statement rests on."""
     traits: dict[Trait, str] = {}
     region: Region | None = None
-    sites: tuple[Site, ...] = ()
+    sites: tuple[BiopsySite, ...] = ()
     notes: dict[str, list[float]] = {}
     """What the pipeline's study-level step needs of this picture."""
 
@@ -150,7 +150,7 @@ class Finding(BaseModel):
     def value(self) -> float:
         return next(reversed(self.measurements.values()), 0.0)
 
-    def but(self, **changes: object) -> Self:
+    def with_changes(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 
 
@@ -162,7 +162,7 @@ class NotAssessed(BaseModel):
     notes: dict[str, list[float]] = {}
     """A picture that no network reads may still help the study-level step, by its stain and colours."""
 
-    def but(self, **changes: object) -> Self:
+    def with_changes(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 
 
@@ -210,7 +210,7 @@ class Summary:
     """Each question that was left open, and why."""
     inflammation: Inflammation | None = None
 
-    def but(self, **changes: Any) -> Self:
+    def with_changes(self, **changes: Any) -> Self:
         return replace(self, **changes)
 
 

@@ -75,7 +75,7 @@ class Analyst:
             bundle = Bundle.open(bundle_folder, pipeline)
             self.bundle, self.model = bundle, load(bundle)
         except BundleError as error:
-            self.fault = error.message
+            self.fault = str(error)
 
     @property
     def checksum(self) -> str:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import click
 from celery import Celery, signals
 from kombu.exceptions import KombuError
 from sqlalchemy.exc import SQLAlchemyError
@@ -21,6 +20,7 @@ from dicom_node.logs import protect_patient_data
 from dicom_node.periodic import PeriodicTask
 from dicom_node.settings import Settings
 from models.card import PIPELINES, PipelineName
+from models.errors import ScopeNodeError
 from workers.watchdog import LOADING_SECONDS
 from workers.worker import Worker
 
@@ -30,8 +30,8 @@ try:
     protect_patient_data()
     settings = Settings.load()
     worker = Worker(settings)
-except click.ClickException as error:
-    sys.exit(f"Error: {error.message}")
+except ScopeNodeError as error:
+    sys.exit(f"Error: {error}")
 
 bugs = BugRecorder()
 stopping = threading.Event()

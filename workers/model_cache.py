@@ -18,16 +18,16 @@ NOT_LOADED = "it has yet to load the active bundle"
 log = logging.getLogger(__name__)
 
 
-class Standing(NamedTuple):
+class ActiveBundle(NamedTuple):
     """What a report depends on, of the ledger's say about a pipeline."""
 
     checksum: str | None
     validated: bool
 
 
-def standing(session: Session, pipeline: PipelineName) -> Standing:
+def active_bundle(session: Session, pipeline: PipelineName) -> ActiveBundle:
     active = bundles.active(session, pipeline)
-    return Standing(active.checksum, bool(active.validation)) if active else Standing(None, False)
+    return ActiveBundle(active.checksum, bool(active.validation)) if active else ActiveBundle(None, False)
 
 
 def another_can_serve(session: Session, pipeline: PipelineName) -> bool:
@@ -42,7 +42,7 @@ def load(settings: Settings, pipeline: PipelineName, checksum: str) -> Analyst:
     try:
         bundle_store.ready(spool, checksum)
     except BundleError as error:
-        fault = error.message
+        fault = str(error)
     except OSError as error:
         fault = f"Cannot copy a backbone to {backbone_cache()}: {error.strerror}. Make that folder writable."
     analyst = Analyst(pipeline, bundle_store.folder(spool, checksum), settings.video_sample_rate)
@@ -58,13 +58,13 @@ class ModelCache:
         self.settings, self.ledger = settings, ledger
         self.analysts: dict[PipelineName, dict[str, Analyst]] = {}
 
-    def active(self, pipeline: PipelineName) -> tuple[Analyst, Standing]:
+    def active(self, pipeline: PipelineName) -> tuple[Analyst, ActiveBundle]:
         with self.ledger.read() as session:
-            current = standing(session, pipeline)
+            current = active_bundle(session, pipeline)
         if current.checksum is None:
             with suppress(BundleError), self.ledger.write() as session:
                 bundle_store.active(session, self.settings, pipeline, "worker")
-                current = standing(session, pipeline)
+                current = active_bundle(session, pipeline)
         if current.checksum is None:  # The settings name no bundle, and the analyst will say why.
             return Analyst(pipeline, self.settings.bundle_folder(pipeline)), current
         return self.analyst(pipeline, current.checksum), current

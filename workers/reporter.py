@@ -21,7 +21,7 @@ from dicom_node.results.writer import write_results
 from models.findings import Clinical
 from workers import image_files, model_cache
 from workers.analyst import Analyst, AssessedImage, ReviewedStains
-from workers.model_cache import Standing
+from workers.model_cache import ActiveBundle
 from workers.watchdog import Watchdog
 
 ACTOR = "worker"
@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
     patient_study: bytes
     exported: Clinical
     reviewed: ReviewedStains
-    standing: Standing
+    active: ActiveBundle
     last_version: int
     current_results: dict[str, bool]
     """Whether each result of the current report still has its file, by SOP Instance UID."""
@@ -110,7 +110,7 @@ class Reporter:
         assessment = analyst.conclude(
             images, inputs.exported, inputs.patient_study, inputs.reviewed, self.watchdog.progress
         )
-        return _validated(assessment) if inputs.standing.validated and analyst.bundle else assessment
+        return _validated(assessment) if inputs.active.validated and analyst.bundle else assessment
 
     def _draft(self, lease: Lease, analyst: Analyst, inputs: Inputs) -> Draft:
         assessment = self._conclude(analyst, inputs, inputs.images)
@@ -210,7 +210,7 @@ def inputs_of(session: Session, study: Study, analyst: Analyst) -> Inputs:
         study.identity.patient_study,
         clinical.on_file(session, study),
         findings.reviewed_stains(session, study),
-        model_cache.standing(session, analyst.pipeline),
+        model_cache.active_bundle(session, analyst.pipeline),
         study.last_version,
         {each.sop_instance_uid: not (each.purged or each.damaged) for each in results if not each.is_notice},
     )

@@ -78,7 +78,7 @@ class Worker:
             self.watchdog.allow(0)
             self.spool.check_available()  # Or its bundles would seem to be gone.
             self.watchdog.allow(LOADING_SECONDS)
-            analyst, standing = self.models.active(pipeline)
+            analyst, active = self.models.active(pipeline)
             self.watchdog.allow(0)
             with lease.write() as (session, job, study):
                 waiting = session.scalars(_unassessed(study, analyst).limit(BATCH_SIZE)).all()
@@ -95,7 +95,7 @@ class Worker:
             elif inputs is None:
                 image_files.check(self.spool, self.watchdog, waiting)
                 _record(lease, analyst, waiting, self._assess(analyst, waiting))
-            elif inputs.standing == standing:
+            elif inputs.active == active:
                 if has_failed and not self._write_each_alone(lease, analyst, inputs):
                     continue
                 if self.reporter.report(lease, analyst, inputs):

@@ -33,17 +33,18 @@ from dicom_node.network.scp.server import addresses
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination, Sender
 from models.card import PIPELINES, Bundle, PipelineName, check_installed
+from models.errors import ScopeNodeError
 
 LOW_SPACE = 10 * 10**9
 EXPIRY_NOTICE = timedelta(days=30)
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     level: Literal["ok", "note", "FAIL"]
     words: str
 
 
-Check = Callable[[], Verdict]
+Check = Callable[[], CheckResult]
 
 
 @click.command()
@@ -85,50 +86,58 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Check]]:
         yield "Audit repository", partial(_syslog, settings, settings.syslog.host, settings.syslog.port)
 
 
-def _run(check: Check) -> Verdict:
+def _run(check: Check) -> CheckResult:
     try:
         return check()
-    except click.ClickException as error:
-        return Verdict("FAIL", error.message)
+    except ScopeNodeError as error:
+        return CheckResult("FAIL", str(error))
     except (OSError, DBAPIError) as error:
         place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
-        return Verdict("FAIL", f"{place}{cause(error)}. Check that it is there, and open to this user.")
+        return CheckResult("FAIL", f"{place}{cause(error)}. Check that it is there, and open to this user.")
 
 
-def _settings(settings: Settings) -> Verdict:
+def _settings(settings: Settings) -> CheckResult:
     peers: list[Destination | Sender] = [*settings.destinations, *settings.senders]
     if not peers:
-        return Verdict("FAIL", "No peer is named, so every caller is refused. `scopenode init` shows how.")
+        return CheckResult(
+            "FAIL", "No peer is named, so every caller is refused. `scopenode init` shows how."
+        )
     remote = [peer for peer in peers if (found := addresses(peer.host)) and not any(map(_is_loopback, found))]
     if remote and any(map(_is_loopback, addresses(settings.host))):
-        return Verdict("FAIL", f'{remote[0].ae_title} cannot reach {settings.host}. Set host = "0.0.0.0".')
-    return Verdict("ok", f"{settings.ae_title} at {settings.host}:{settings.port}")
+        return CheckResult(
+            "FAIL", f'{remote[0].ae_title} cannot reach {settings.host}. Set host = "0.0.0.0".'
+        )
+    return CheckResult("ok", f"{settings.ae_title} at {settings.host}:{settings.port}")
 
 
-def _node(settings: Settings) -> Verdict:
+def _node(settings: Settings) -> CheckResult:
     if _is_running(settings):
-        return Verdict("ok", f"Port {settings.port} is open")
-    return Verdict("note", f"Nothing listens at port {settings.port}. Start `scopenode serve`.")
+        return CheckResult("ok", f"Port {settings.port} is open")
+    return CheckResult("note", f"Nothing listens at port {settings.port}. Start `scopenode serve`.")
 
 
-def _folder(folder: Path) -> Verdict:
+def _folder(folder: Path) -> CheckResult:
     existing = next(each for each in (folder, *folder.parents) if each.exists())
     if not os.access(existing, os.W_OK | os.X_OK) or not existing.is_dir():
-        return Verdict("FAIL", f"This user cannot write to {existing}. Choose another folder, or its owner.")
+        return CheckResult(
+            "FAIL", f"This user cannot write to {existing}. Choose another folder, or its owner."
+        )
     tempfile.TemporaryFile(dir=existing).close()
     disk = shutil.disk_usage(existing)
     free = f"{folder} has {disk.free / 10**9:.1f} GB free"
     if disk.free < reserve(disk.total):
-        return Verdict("FAIL", f"{free}, so images are refused. Make room, or discard old studies.")
+        return CheckResult("FAIL", f"{free}, so images are refused. Make room, or discard old studies.")
     if folder.exists() and any(each.stat().st_mode & 0o004 for each in folder.glob("scopenode.db*")):
-        return Verdict("FAIL", f"Other users can read the database. Run `chmod -R go= {folder}`.")
-    return Verdict("note", f"{free}. Make room soon.") if disk.free < LOW_SPACE else Verdict("ok", free)
+        return CheckResult("FAIL", f"Other users can read the database. Run `chmod -R go= {folder}`.")
+    return (
+        CheckResult("note", f"{free}. Make room soon.") if disk.free < LOW_SPACE else CheckResult("ok", free)
+    )
 
 
-def _database(settings: Settings) -> Verdict:
+def _database(settings: Settings) -> CheckResult:
     if not _has_ledger(settings):
         check_that_node_is_new(settings)
-        return Verdict("ok", "SQLite, which `scopenode serve` will create")
+        return CheckResult("ok", "SQLite, which `scopenode serve` will create")
     ledger = Ledger(settings)
     stuck = (
         select(Study.state, func.count())
@@ -142,27 +151,31 @@ def _database(settings: Settings) -> Verdict:
     if status.spool_id:
         ledger.open_spool()
     if bug:
-        return Verdict("FAIL", f"{bug}. Please report it.")
+        return CheckResult("FAIL", f"{bug}. Please report it.")
     if status.restore == "waiting":
-        return Verdict("FAIL", "It was restored, and nothing is sent yet. Run `scopenode backup reconcile`.")
+        return CheckResult(
+            "FAIL", "It was restored, and nothing is sent yet. Run `scopenode backup reconcile`."
+        )
     if counts:
-        return Verdict("note", f"Studies need a person: {counts}. `scopenode status` says why.")
-    return Verdict("ok", str(ledger.engine.url))
+        return CheckResult("note", f"Studies need a person: {counts}. `scopenode status` says why.")
+    return CheckResult("ok", str(ledger.engine.url))
 
 
-def _broker(settings: Settings) -> Verdict:
+def _broker(settings: Settings) -> CheckResult:
     if not settings.broker_url:
-        return Verdict("ok", "A folder, with one worker that `scopenode serve` runs")
+        return CheckResult("ok", "A folder, with one worker that `scopenode serve` runs")
     options = broker.configuration(settings)["broker_transport_options"]
     with Connection(settings.broker_url, transport_options=options) as connection:
         try:
             connection.ensure_connection(max_retries=0)
         except KombuError as error:
-            return Verdict("FAIL", f"{str(error).rstrip('.')}. Check broker_url, and that Redis is running.")
-        return Verdict("ok", connection.as_uri())
+            return CheckResult(
+                "FAIL", f"{str(error).rstrip('.')}. Check broker_url, and that Redis is running."
+            )
+        return CheckResult("ok", connection.as_uri())
 
 
-def _bundle(settings: Settings, pipeline: PipelineName) -> Verdict:
+def _bundle(settings: Settings, pipeline: PipelineName) -> CheckResult:
     folder, status = settings.bundle_folder(pipeline), "for research use"
     if _has_ledger(settings):
         with Ledger(settings).read() as session:
@@ -172,60 +185,60 @@ def _bundle(settings: Settings, pipeline: PipelineName) -> Verdict:
     if not settings.broker_url:
         shared = bundle_store.backbones(settings.spool)
         check_installed(each for each in card.backbones if not (shared / each.path.name).exists())
-    return Verdict("ok", f"{card.title}, {status}")
+    return CheckResult("ok", f"{card.title}, {status}")
 
 
-def _workers(settings: Settings, pipeline: PipelineName) -> Verdict:
+def _workers(settings: Settings, pipeline: PipelineName) -> CheckResult:
     if not settings.broker_url and not (_has_ledger(settings) and _is_running(settings)):
-        return Verdict("ok", "`scopenode serve` will start one")
+        return CheckResult("ok", "`scopenode serve` will start one")
     with Ledger(settings).read() as session:
         alive, active = heartbeats.alive(session, pipeline), bundles.active(session, pipeline)
     if not alive:
         remedy = "Start `celery -A workers worker`." if settings.broker_url else "Read the node's log."
-        return Verdict("FAIL", f"None has been heard from. {remedy}")
+        return CheckResult("FAIL", f"None has been heard from. {remedy}")
     if odd := [each for each in alive if active and each.bundle != active.title]:
-        return Verdict("note", f"{odd[0].worker}: {odd[0].bundle}")
-    return Verdict("ok", ", ".join(each.worker for each in alive))
+        return CheckResult("note", f"{odd[0].worker}: {odd[0].bundle}")
+    return CheckResult("ok", ", ".join(each.worker for each in alive))
 
 
-def _certificate(settings: Settings, path: Path) -> Verdict:
+def _certificate(settings: Settings, path: Path) -> CheckResult:
     tls.context(settings.tls, server=True)
     expiry = x509.load_pem_x509_certificates(path.read_bytes())[0].not_valid_after_utc
     if (left := expiry - datetime.now(UTC)) > EXPIRY_NOTICE:
-        return Verdict("ok", f"The certificate is valid until {expiry:%Y-%m-%d}")
-    return Verdict(
+        return CheckResult("ok", f"The certificate is valid until {expiry:%Y-%m-%d}")
+    return CheckResult(
         "note" if left > timedelta() else "FAIL", f"The certificate ends on {expiry:%Y-%m-%d}. Renew it."
     )
 
 
-def _destination(settings: Settings, destination: Destination) -> Verdict:
+def _destination(settings: Settings, destination: Destination) -> CheckResult:
     if fault := probe(settings, destination):
-        return Verdict("FAIL", f"{destination}: {fault.rstrip('.')}.")
+        return CheckResult("FAIL", f"{destination}: {fault.rstrip('.')}.")
     if destination.results and not destination.allow_research:
-        return Verdict(
+        return CheckResult(
             "note", f"{destination} answers. It gets no research results until allow_research = true."
         )
-    return Verdict("ok", f"{destination} answers")
+    return CheckResult("ok", f"{destination} answers")
 
 
-def _sender(settings: Settings, sender: Sender) -> Verdict:
+def _sender(settings: Settings, sender: Sender) -> CheckResult:
     if settings.destinations and not origins.destinations_for(sender.ae_title, settings.destinations):
-        return Verdict(
+        return CheckResult(
             "note", f'No destination gets its results. Add origins = ["{sender.ae_title}"] to one.'
         )
     if found := addresses(sender.host):
-        return Verdict("ok", f"May call from {min(found, key=len)}")
-    return Verdict("FAIL", f"{sender.host} cannot be looked up. Check the name, or give its address.")
+        return CheckResult("ok", f"May call from {min(found, key=len)}")
+    return CheckResult("FAIL", f"{sender.host} cannot be looked up. Check the name, or give its address.")
 
 
-def _syslog(settings: Settings, host: str, port: int) -> Verdict:
+def _syslog(settings: Settings, host: str, port: int) -> CheckResult:
     try:
         with socket.create_connection((host, port), 5) as plain:
             tls.context(settings.tls).wrap_socket(plain, server_hostname=host).close()
     except OSError as error:
         remedy = "tls.authority" if isinstance(error, ssl.SSLError) else "its host and port"
-        return Verdict("FAIL", f"{host}:{port}: {cause(error)}. Check {remedy}.")
-    return Verdict("ok", f"{host}:{port} answers")
+        return CheckResult("FAIL", f"{host}:{port}: {cause(error)}. Check {remedy}.")
+    return CheckResult("ok", f"{host}:{port} answers")
 
 
 def _has_ledger(settings: Settings) -> bool:

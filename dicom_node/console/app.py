@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
 
-import click
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, RedirectResponse
@@ -35,6 +34,7 @@ from dicom_node.console.metrics import Metrics
 from dicom_node.console.rendering import render
 from dicom_node.errors import cause, is_outage, log_bug
 from dicom_node.network.ingest import Ingest
+from models.errors import ScopeNodeError
 
 DESCRIPTION = (
     "All that the console does, as JSON. Send a token from `scopenode users token` in the header "
@@ -66,7 +66,7 @@ def create_app(ingest: Ingest, problems: Callable[[], list[str]]) -> FastAPI:
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     app.add_middleware(ExplainFailures)
     app.add_middleware(Guard)
-    for kind in HTTPException, RequestValidationError, click.ClickException:
+    for kind in HTTPException, RequestValidationError, ScopeNodeError:
         app.add_exception_handler(kind, _explain)
     return app
 
@@ -113,8 +113,8 @@ def _explain(request: Request, error: Exception) -> Response:
             for fault in error.errors()[:20]
         ]
         status, detail = 422, "\n".join(faults).encode(errors="replace").decode()
-    elif isinstance(error, click.ClickException):
-        status, detail = 400, error.message
+    elif isinstance(error, ScopeNodeError):
+        status, detail = 400, str(error)
     elif is_outage(error):
         log.warning("The console cannot use the database or the spool: %s", cause(error))
         status, detail = 503, "The database or the spool is unavailable. The node's log says why."

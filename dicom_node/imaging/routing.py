@@ -11,22 +11,22 @@ from dicom_node.imaging.indication import mentions
 from dicom_node.settings import Rule
 from models.card import PipelineName
 
-Verdict = Literal[PipelineName, "hold", "unknown"]
+RouteTarget = Literal[PipelineName, "hold", "unknown"]
 
 
 class Route(NamedTuple):
-    verdict: Verdict
+    target: RouteTarget
     reason: str
 
     @property
     def pipeline(self) -> PipelineName | None:
-        return None if self.verdict == "hold" or self.verdict == "unknown" else self.verdict
+        return None if self.target == "hold" or self.target == "unknown" else self.target
 
     def joined_by(self, other: "Route") -> "Route":
         """A study's route, once another of its images has been routed."""
-        if other.verdict in ("unknown", self.verdict) or self.verdict == "hold":
+        if other.target in ("unknown", self.target) or self.target == "hold":
             return self
-        if self.verdict == "unknown" or other.verdict == "hold":
+        if self.target == "unknown" or other.target == "hold":
             return other
         return Route("hold", "its images belong to different pipelines")
 

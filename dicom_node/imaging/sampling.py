@@ -20,7 +20,7 @@ CANDIDATES = 4
 USUAL_FRAME_RATE = 25
 
 
-class Frame(NamedTuple):
+class SampledFrame(NamedTuple):
     number: int
     """From 1."""
     pixels: Pixels | DecodeError
@@ -32,7 +32,7 @@ class Candidate(NamedTuple):
     pixels: Callable[[], Pixels]
 
 
-def sample(frames: Frames, shorter_side: int, per_second: float) -> Iterator[Frame]:
+def sample(frames: Frames, shorter_side: int, per_second: float) -> Iterator[SampledFrame]:
     """There is always at least one, and a gap in a clip gives one too."""
     count, last = frame_count(frames.header), 0
     timed = any(text(frames.header, keyword) for keyword in ("FrameTime", "FrameTimeVector", "CineRate"))
@@ -45,17 +45,17 @@ def sample(frames: Frames, shorter_side: int, per_second: float) -> Iterator[Fra
                 last = frame.number
                 yield frame
     except DecodeError as error:
-        yield Frame(last + 1, error)
+        yield SampledFrame(last + 1, error)
 
 
-def _attempt(frames: Frames, frame: int, shorter_side: int) -> Frame:
+def _attempt(frames: Frames, frame: int, shorter_side: int) -> SampledFrame:
     try:
-        return Frame(frame, frames.decode(frame, shorter_side))
+        return SampledFrame(frame, frames.decode(frame, shorter_side))
     except DecodeError as error:
-        return Frame(frame, error)
+        return SampledFrame(frame, error)
 
 
-def _sharpest(frames: Frames, shorter_side: int, per_second: float) -> Iterator[Frame]:
+def _sharpest(frames: Frames, shorter_side: int, per_second: float) -> Iterator[SampledFrame]:
     claimed = frame_count(frames.header)
     count = frames.clip.count if frames.is_video else claimed
     step = max(round(_frame_rate(frames) / per_second), -(-count // MAX_SAMPLES), 1)
@@ -63,12 +63,12 @@ def _sharpest(frames: Frames, shorter_side: int, per_second: float) -> Iterator[
     expected, gap = 0, DecodeError("this part of the clip is missing or damaged")
     for interval, group in groupby(candidates, lambda each: (each.number - 1) // step):
         if interval > expected:
-            yield Frame(expected * step + 1, gap)
+            yield SampledFrame(expected * step + 1, gap)
         best = max(group, key=lambda each: each.sharpness)
-        yield Frame(best.number, best.pixels())
+        yield SampledFrame(best.number, best.pixels())
         expected = interval + 1
     if not expected or (expected + 1) * step <= max(count, claimed):
-        yield Frame(expected * step + 1, gap)
+        yield SampledFrame(expected * step + 1, gap)
 
 
 def _from_video(frames: Frames, step: int, shorter_side: int) -> Iterator[Candidate]:

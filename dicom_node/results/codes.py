@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pydicom.sr.coding import Code
 
 from models.card import PipelineName
-from models.findings import Activity, Extent, Location, Measure, RegionKind, SiteKind, Trait
+from models.findings import Activity, BiopsySiteKind, Extent, Location, Measure, RegionKind, Trait
 
 SCHEME = "99SCOPENODE"
 """For what neither DICOM nor SNOMED CT has a code for."""
@@ -70,7 +70,7 @@ LOCATIONS: dict[Location, Code] = {
     "rectum": Code("34402009", "SCT", "Rectum"),
 }
 
-SITES: dict[SiteKind, Code] = {
+SITES: dict[BiopsySiteKind, Code] = {
     "acetowhite": Code("AW-SITE", SCHEME, "Acetowhite site"),
     "hsil": Code("HSIL-SITE", SCHEME, "Suspected HSIL site"),
 }

@@ -154,7 +154,7 @@ def _announce(settings: Settings, bundles: list[tuple[Card, str]]) -> None:
                 copy_backbones(card.backbones, source=bundle_store.backbones(settings.spool))
                 check_installed(card.backbones)
         except BundleError as error:
-            log.warning("%s Until then, its images are reported as not assessed.", error.message)
+            log.warning("%s Until then, its images are reported as not assessed.", str(error))
     if not settings.senders and not settings.destinations:
         log.warning("No peer is configured, so every caller is refused. Name one with --destination.")
     for sender in settings.senders:

@@ -8,7 +8,7 @@ from models.colposcopy import wording
 from models.colposcopy.classifier import STAINS, CaseClassifier, clinical_code
 from models.colposcopy.detector import MAX_SITES
 from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
-from models.findings import NO_MODEL, Clinical, Finding, Outcome, Site, Stain, Summary, percent
+from models.findings import NO_MODEL, BiopsySite, Clinical, Finding, Outcome, Stain, Summary, percent
 from models.runtime import DEVICE
 
 Findings = dict[int, Finding]
@@ -38,11 +38,11 @@ def conclude_case(
     summary = Summary(statement, [findings.get(index, each) for index, each in enumerate(outcomes)])
     if classifier and (objection := classifier.objection(list(best), clinical)):
         not_assessed[LSIL] = objection
-        summary = summary.but(
+        summary = summary.with_changes(
             statement=f"Probability of LSIL or worse: not assessed, as {objection}. {statement}"
         )
     if not classifier or LSIL in not_assessed:
-        return summary.but(
+        return summary.with_changes(
             details=[f"Clinical data, which no model used: {known}."],
             not_assessed=dict(sorted(not_assessed.items())),
         )
@@ -57,7 +57,7 @@ def conclude_case(
     pictures = ", ".join(
         f"{stain} image {best[stain] + 1}" if stain in best else f"no {stain} image" for stain in STAINS
     )
-    return summary.but(
+    return summary.with_changes(
         statement=f"Probability of LSIL or worse: {percent(probability)}. {summary.statement}",
         measurements={"lsil_probability": probability},
         details=[f"Inputs used: {pictures}, {known}."],
@@ -76,13 +76,13 @@ def _with_ranked_sites(findings: Findings) -> Findings:
     """Three a case at most, from one picture of each stain, and no hour of the clock from both."""
     candidates = [(index, site) for index, finding in findings.items() for site in finding.sites]
     pictures: dict[bool, int] = {}
-    chosen: list[tuple[int, Site]] = []
+    chosen: list[tuple[int, BiopsySite]] = []
     for index, site in sorted(candidates, key=lambda pair: pair[1].confidence, reverse=True):
         is_first_of_stain = pictures.setdefault(findings[index].traits["stain"] == "iodine", index) == index
         repeats = site.clock and any(other.clock == site.clock and place != index for place, other in chosen)
         if is_first_of_stain and not repeats and len(chosen) < MAX_SITES:
             chosen.append((index, site.model_copy(update={"rank": len(chosen) + 1})))
     return {
-        index: finding.but(sites=tuple(site for place, site in chosen if place == index))
+        index: finding.with_changes(sites=tuple(site for place, site in chosen if place == index))
         for index, finding in findings.items()
     }

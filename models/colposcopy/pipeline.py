@@ -27,13 +27,13 @@ from models.findings import (
     BY_REVIEW,
     NO_MODEL,
     SALINE_OR_ACETIC,
+    BiopsySite,
     Clinical,
     Finding,
     NotAssessed,
     Outcome,
     Picture,
     Region,
-    Site,
     Stain,
     Summary,
 )
@@ -173,11 +173,11 @@ class ColposcopyPipeline(Pipeline):
             share = float(outlined.sum() / (outlined | (view.place(photograph.cervix) > 127)).sum())
             if share < MIN_SHARE or float(each.numpy()[view.tissue].max()) < float(segmenter.min_peak):
                 statement = f"No {AREAS[stain].lower()} outlined"
-                findings[row] = findings[row].but(
+                findings[row] = findings[row].with_changes(
                     statement=statement, positive=False, measurements={"lesion_share": 0.0}
                 )
                 continue
-            findings[row] = findings[row].but(
+            findings[row] = findings[row].with_changes(
                 statement=f"{AREAS[stain]} outlined",
                 positive=True,
                 measurements={"lesion_share": share},
@@ -192,7 +192,7 @@ class ColposcopyPipeline(Pipeline):
             [detections] = detector.network(list(pictures_of([view])))
             found = detected_sites(cast(Colpophotograph, batch.subjects[row]), view, detections)
             sites = [site for site in found if site.confidence >= float(detector.threshold)]
-            findings[row] = findings[row].but(sites=self._with_ppv(sites, HSIL_SITES[stain]))
+            findings[row] = findings[row].with_changes(sites=self._with_ppv(sites, HSIL_SITES[stain]))
 
     def _embed(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
         if self.classifier is None:
@@ -200,9 +200,9 @@ class ColposcopyPipeline(Pipeline):
         close_ups = Batch([cast(Colpophotograph, batch.subjects[row]).close_up for row in rows])
         _, grids, cervix = close_ups.encode(self.classifier.encoders[stain], range(len(rows)))
         for row, embedding in zip(rows, self.classifier.embed(stain, grids, cervix).tolist(), strict=True):
-            findings[row] = findings[row].but(notes=findings[row].notes | {"embedding": embedding})
+            findings[row] = findings[row].with_changes(notes=findings[row].notes | {"embedding": embedding})
 
-    def _with_ppv(self, sites: Sequence[Site], output: str) -> tuple[Site, ...]:
+    def _with_ppv(self, sites: Sequence[BiopsySite], output: str) -> tuple[BiopsySite, ...]:
         ppv = next((each.value for each in self.figures if (each.output, each.name) == (output, PPV)), None)
         return tuple(site.model_copy(update={"ppv": ppv}) for site in sites)
 
@@ -218,7 +218,7 @@ def _as_read(outcome: Outcome, reading: Reading | None) -> Outcome:
             traits=reading.traits,
             notes=outcome.notes,
         )
-    return outcome.but(traits=reading.traits)
+    return outcome.with_changes(traits=reading.traits)
 
 
 def _is_faint(logits: NDArray[np.float32], precision: torch.dtype) -> bool:

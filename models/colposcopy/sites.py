@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from models.colposcopy.cervix import Colpophotograph
-from models.findings import Box, Mask, Site
+from models.findings import BiopsySite, Box, Mask
 from models.view import View
 
 RADIUS = 0.04
@@ -17,7 +17,7 @@ RADIUS = 0.04
 
 def detected_sites(
     photograph: Colpophotograph, view: View, detections: Mapping[str, Tensor]
-) -> Iterator[Site]:
+) -> Iterator[BiopsySite]:
     """Each circle lies at its lesion's deepest point, since the middle of a crescent's box is healthy."""
     boxes, masks = detections["boxes"].tolist(), (detections["masks"][:, 0] > 0.5).cpu().numpy()
     for (left, top, right, bottom), mask, confidence in zip(
@@ -27,7 +27,7 @@ def detected_sites(
         box = Box(*view.locate(left, top), *view.locate(right, bottom))
         x, y = view.locate(x, y)
         radius = RADIUS * (view.box.bottom - view.box.top)
-        yield Site(
+        yield BiopsySite(
             kind="hsil",
             box=box,
             x=x,

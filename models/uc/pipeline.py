@@ -95,7 +95,9 @@ class UcPipeline(Pipeline):
         if persistence := float(self.network.persistence):
             smoothed = smooth([each.value for each in findings], float(self.network.prevalence), persistence)
             findings = [
-                each.but(measurements=each.measurements | {"uc_probability_in_context": float(value)})
+                each.with_changes(
+                    measurements=each.measurements | {"uc_probability_in_context": float(value)}
+                )
                 for each, value in zip(findings, smoothed, strict=True)
             ]
         inflammation = self.network.grader().grade(outcomes)
@@ -113,10 +115,10 @@ class UcPipeline(Pipeline):
         )
         measured = [each for each in self.figures if each.name.startswith(EXAMINATION_ACCURACY)]
         if not measured:
-            return summary.but(statement=f"{summary.statement} {wording.NOT_MEASURED}")
+            return summary.with_changes(statement=f"{summary.statement} {wording.NOT_MEASURED}")
         if measured[-1].clears_baseline:
             return summary
-        return summary.but(statement=wording.NOT_GRADED, details=[], inflammation=None)
+        return summary.with_changes(statement=wording.NOT_GRADED, details=[], inflammation=None)
 
     def _decided(self, finding: Finding, inflammation: Inflammation) -> Finding:
         positive = None
@@ -130,7 +132,7 @@ class UcPipeline(Pipeline):
             traits.pop("mayo", None)  # It would contradict the examination's.
             statement = wording.ISOLATED if positive else statement
         region = finding.region if positive else None
-        return finding.but(statement=statement, positive=positive, traits=traits, region=region)
+        return finding.with_changes(statement=statement, positive=positive, traits=traits, region=region)
 
 
 def _evidence(view: View, logits: Tensor, tissue: Tensor) -> Region:

@@ -7,7 +7,7 @@ from pydicom import dcmread
 
 from dicom_node.results.assessment import Still, StudyAssessment
 from dicom_node.results.writer import write_results
-from models.findings import Box, Finding, Region, Site, Summary
+from models.findings import BiopsySite, Box, Finding, Region, Summary
 from tests.support.programs import validation_errors
 from tests.support.studies import save
 
@@ -21,7 +21,7 @@ OUTLINED = Finding(
     measurements={"lesion_share": 0.09},
     region=Region.from_scores("acetowhite", LESION, np.ones((8, 8), np.float32)),
     sites=(
-        Site(
+        BiopsySite(
             kind="hsil", box=LESION, x=0.35, y=0.6, radius=0.1, confidence=0.8, os=(0.5, 0.5), clock=8, rank=1
         ),
     ),

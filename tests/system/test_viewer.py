@@ -32,7 +32,7 @@ def results(viewer, tmp_path_factory):
         uncompressed(image, np.full((*size, 3), grey, np.uint8))
     uncompressed(frames, [np.full((333, 501, 3), grey, np.uint8) for grey in GREYS])
     frames.SeriesInstanceUID, frames.SeriesNumber = f"{frames.SeriesInstanceUID}.2", 2
-    outcomes = [NotAssessed(reason="it is blank"), OUTLINED, CLEAR, {4: OUTLINED.but(sites=())}]
+    outcomes = [NotAssessed(reason="it is blank"), OUTLINED, CLEAR, {4: OUTLINED.with_changes(sites=())}]
     results = results_of(assessment([*stills, frames], outcomes, tmp_path_factory.mktemp("in")))
     viewer.orthanc.upload([*stills, frames, *results])
     return results

@@ -76,4 +76,4 @@ def test_site_rules_understand_denials_and_codes(reason, verdict):
         Rule(when={"RequestAttributesSequence": ["colitis", "IBD"]}, pipeline="uc"),
         Rule(when={"BodyPartExamined": "COLON"}, pipeline="hold"),
     ]
-    assert route(requested(reason), rules).verdict == verdict
+    assert route(requested(reason), rules).target == verdict

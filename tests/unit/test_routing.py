@@ -37,7 +37,7 @@ def anatomy(value, scheme="SCT"):
     ],
 )
 def test_routes(header, called, verdict):
-    assert route(dataset(**header), [], called).verdict == verdict
+    assert route(dataset(**header), [], called).target == verdict
 
 
 def test_site_rules_can_limit_the_uc_model_to_an_indication():
@@ -48,7 +48,7 @@ def test_site_rules_can_limit_the_uc_model_to_an_indication():
 
     def verdict(reason, body_part):
         request = [dataset(ReasonForTheRequestedProcedure=reason)]
-        return route(dataset(RequestAttributesSequence=request, BodyPartExamined=body_part), rules).verdict
+        return route(dataset(RequestAttributesSequence=request, BodyPartExamined=body_part), rules).target
 
     assert verdict("Known ulcerative Colitis", "COLON") == "uc"
     assert verdict("Screening", "COLON") == "hold"
@@ -58,7 +58,7 @@ def test_site_rules_can_limit_the_uc_model_to_an_indication():
 def test_a_rule_can_vouch_for_a_description_that_names_gastroscopy():
     rule = Rule(when={"StudyDescription": "EGD + colonoscopy", "BodyPartExamined": "COLON"}, pipeline="uc")
     assert (
-        route(dataset(StudyDescription="EGD + colonoscopy", BodyPartExamined="COLON"), [rule]).verdict == "uc"
+        route(dataset(StudyDescription="EGD + colonoscopy", BodyPartExamined="COLON"), [rule]).target == "uc"
     )
 
 
@@ -66,4 +66,4 @@ def test_a_rule_can_vouch_for_a_description_that_names_gastroscopy():
 def test_a_study_is_analysed_only_if_its_images_agree_in_whatever_order_they_come(verdicts):
     joined = reduce(Route.joined_by, [Route(verdict, "") for verdict in verdicts], UNKNOWN)
     said = set(verdicts) - {"unknown"}
-    assert joined.verdict == ("hold" if len(said) > 1 else next(iter(said), "unknown"))
+    assert joined.target == ("hold" if len(said) > 1 else next(iter(said), "unknown"))

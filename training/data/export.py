@@ -26,7 +26,7 @@ from dicom_node.ledger.review.pseudonyms import patient_of
 from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import findings
 from dicom_node.ledger.studies.clinical import record_of
-from dicom_node.ledger.studies.findings import Frame
+from dicom_node.ledger.studies.findings import ListedFrame
 from dicom_node.ledger.tables import Image, Pseudonym, Review, State, Study
 from models.card import PipelineName
 from models.colposcopy.stain_words import described_stain
@@ -172,7 +172,7 @@ class Export:
             samples = [replace(sample, **known) for sample in samples]
         return [*samples, *faults]
 
-    def _pictures(self, frames: Sequence[Frame]) -> Iterator[tuple[Frame, Dataset, Pixels | str]]:
+    def _pictures(self, frames: Sequence[ListedFrame]) -> Iterator[tuple[ListedFrame, Dataset, Pixels | str]]:
         for image, of_image in groupby(frames, lambda frame: frame.image):
             waiting = list(of_image)
             try:
@@ -188,7 +188,7 @@ class Export:
             except FileNotFoundError:
                 yield from ((frame, Dataset(), "missing from the spool, or damaged") for frame in waiting)
 
-    def _outlined(self, sample: Sample, frame: Frame, picture: Picture) -> Sample:
+    def _outlined(self, sample: Sample, frame: ListedFrame, picture: Picture) -> Sample:
         """With the stain that serving would assume, where no reviewer named it, and a labelme file."""
         found = frame.finding
         traits = frame.outcome.traits if frame.outcome else {}

@@ -148,6 +148,6 @@ def _picture(mistake: Mistake) -> str:
             picture, np.asarray(Image.fromarray(lesions.mask).resize(picture.size)), (255, 255, 255)
         )
     if mistake.finding:
-        picture = annotated(picture, mistake.finding.but(sites=()))
+        picture = annotated(picture, mistake.finding.with_changes(sites=()))
     picture.save(jpeg := BytesIO(), "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"

@@ -97,7 +97,7 @@ def _import_file(settings: Settings, content: bytes, name: str, actor: str) -> t
                 raise UserError(f"{path} is too large once unpacked. Import it with `scopenode clinical`.")
             records = read_export(path)
         except UserError as error:
-            raise UserError(error.message.replace(str(path), name)) from error
+            raise UserError(str(error).replace(str(path), name)) from error
     with Ledger(settings).write() as session:
         return len(records), *clinical.enter(session, records, hashlib.sha256(content).hexdigest(), actor)
 

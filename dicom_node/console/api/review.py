@@ -12,7 +12,7 @@ from dicom_node.console.auth.access import Reviewer
 from dicom_node.ledger.review import reviews
 from dicom_node.ledger.review.reviews import Labels
 from dicom_node.ledger.studies import findings
-from dicom_node.ledger.studies.findings import OUTCOME, Frame
+from dicom_node.ledger.studies.findings import OUTCOME, ListedFrame
 from dicom_node.ledger.tables import Image, ReportedFrame, Study
 from models.card import PipelineName
 
@@ -29,7 +29,7 @@ class Place(Body):
     frame: int = 1
 
 
-class Verdict(Body):
+class ReviewRequest(Body):
     frames: list[Place] = Field(min_length=1, max_length=10_000)
     labels: Labels
 
@@ -45,7 +45,7 @@ def list_images_to_review(
     skip: Annotated[int, Query(ge=0, le=100_000)] = 0,
     limit: Annotated[int, Query(ge=1, le=200)] = 24,
 ) -> list[Offer]:
-    """Those without a verdict, the model's most uncertain first. For reviewers."""
+    """Those without a review_request, the model's most uncertain first. For reviewers."""
     waiting = (
         select(ReportedFrame, Image, Study.study_uid)
         .join(Image, Image.id == ReportedFrame.image_id)
@@ -59,7 +59,7 @@ def list_images_to_review(
             Offer(
                 study_id=row.study_id,
                 frame=frame_row(
-                    Frame(row.position, image, row.frame, OUTCOME.validate_json(row.outcome)), None
+                    ListedFrame(row.position, image, row.frame, OUTCOME.validate_json(row.outcome)), None
                 ),
             )
             for row, image, _ in found
@@ -69,15 +69,15 @@ def list_images_to_review(
 
 
 @router.post("/studies/{study_id}/reviews")
-def label_images(study_id: Id, verdict: Verdict, visitor: Reviewer) -> list[FrameRow]:
+def label_images(study_id: Id, review_request: ReviewRequest, visitor: Reviewer) -> list[FrameRow]:
     """Give some of a study's frames the same labels. A corrected stain gives a new report. For reviewers."""
-    places = {(place.image_id, place.frame) for place in verdict.frames}
+    places = {(place.image_id, place.frame) for place in review_request.frames}
     with visitor.ledger.write() as session:
         study = find(session, study_id)
         frames = [each for each in findings.frames(session, study) if (each.image.id, each.frame) in places]
         if len(frames) < len(places):
             raise HTTPException(404, f"Study {study_id} has no such image or frame.")
-        reviews.enter(session, study, frames, verdict.labels, visitor.actor)
+        reviews.enter(session, study, frames, review_request.labels, visitor.actor)
         reviewed = findings.labels(session, study)
         return [frame_row(each, reviewed[each.image.id, each.frame]) for each in frames]
 

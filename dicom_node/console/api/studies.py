@@ -17,11 +17,11 @@ from dicom_node.console.auth.access import Viewer
 from dicom_node.ledger import audit
 from dicom_node.ledger.audit import reasons
 from dicom_node.ledger.studies import clinical, findings, identity, lifecycle, origins, retention, selection
-from dicom_node.ledger.studies.findings import Frame, Particulars
+from dicom_node.ledger.studies.findings import ListedFrame, Particulars
 from dicom_node.ledger.tables import Conclusion, Delivery, Image, Report, Result, Review, State, Study
 from dicom_node.typed_dates import typed_days
 from models.card import PipelineName
-from models.findings import Location, Measure, NotAssessed, RegionKind, Site, Stain, Trait
+from models.findings import BiopsySite, Location, Measure, NotAssessed, RegionKind, Stain, Trait
 
 Group = Literal["attention", "in progress", "done"]
 GROUPS: dict[Group, set[State]] = {
@@ -104,7 +104,7 @@ class FrameRow(Answer):
     """The last one is what the statement rests on."""
     traits: dict[Trait, str] = Field({})
     outline: RegionKind | None = None
-    sites: Sequence[Site] = ()
+    sites: Sequence[BiopsySite] = ()
 
 
 class ReportRow(Answer):
@@ -243,7 +243,7 @@ def states_of(name: State | Group) -> set[State]:
     return {name} if isinstance(name, State) else GROUPS[name]
 
 
-def frame_row(frame: Frame, review: Review | None) -> FrameRow:
+def frame_row(frame: ListedFrame, review: Review | None) -> FrameRow:
     said: dict[str, Any] = {"statement": "No current report covers this image"}
     if finding := frame.finding:
         said = dict(finding) | {"assessed": True, "outline": finding.region and finding.region.kind}

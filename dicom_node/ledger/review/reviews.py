@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit
 from dicom_node.ledger.studies import findings, lifecycle
-from dicom_node.ledger.studies.findings import Frame, labels
+from dicom_node.ledger.studies.findings import ListedFrame, labels
 from dicom_node.ledger.tables import Conclusion, ReportedFrame, Review, Study, now
 from models.findings import BY_REVIEW, Finding, Location, Outcome, Stain
 
@@ -42,7 +42,9 @@ class Labels(BaseModel):
         return self
 
 
-def enter(session: Session, study: Study, frames: Sequence[Frame], given: Labels, reviewer: str) -> None:
+def enter(
+    session: Session, study: Study, frames: Sequence[ListedFrame], given: Labels, reviewer: str
+) -> None:
     """Label some of a study's frames alike, and keep the study for training."""
     values = given.model_dump(exclude_unset=True)
     if foreign := values.keys() - QUESTIONS.get(study.route, set()):
@@ -85,11 +87,11 @@ def keep_for_training(session: Session, study: Study, keep: bool, actor: str) ->
         audit.record(session, "study.marked", study.study_uid, actor, for_training=keep)
 
 
-def _rests_on_review(frame: Frame) -> bool:
+def _rests_on_review(frame: ListedFrame) -> bool:
     return bool(frame.outcome and frame.outcome.traits.get("stain_basis") == BY_REVIEW)
 
 
-def _corrects_stain(review: Review, frame: Frame) -> bool:
+def _corrects_stain(review: Review, frame: ListedFrame) -> bool:
     if not (frame.outcome and (review.stain or _rests_on_review(frame))):
         return False
     return review.stain != frame.outcome.traits.get("stain")

@@ -29,7 +29,7 @@ class Particulars(BaseModel):
     limits: list[str] = []
 
 
-class Frame(NamedTuple):
+class ListedFrame(NamedTuple):
     position: int
     image: Image
     frame: int
@@ -59,7 +59,7 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
                 frame=still.frame,
                 pipeline=assessment.pipeline,
                 doubt=doubt(still.outcome) if still.decoded and not (review and review.is_verdict) else None,
-                outcome=still.outcome.but(notes={}).model_dump_json(),
+                outcome=still.outcome.with_changes(notes={}).model_dump_json(),
             )
         )
     summary, examined = assessment.summary, written_date(assessment.stills[0].header, "StudyDate")
@@ -99,17 +99,17 @@ def doubt(outcome: Outcome) -> float:
     return {SALINE_OR_ACETIC: 1.0, "acetic": 0.5}.get(outcome.traits.get("stain", ""), 0.3)
 
 
-def frames(session: Session, study: Study) -> list[Frame]:
+def frames(session: Session, study: Study) -> list[ListedFrame]:
     """In capture order. Images that no report covers follow, in the order of their arrival."""
     images = {image.id: image for image in _images(session, study)}
     reported = select(ReportedFrame).where(ReportedFrame.study_id == study.id).order_by("position")
     listed = [
-        Frame(row.position, images[row.image_id], row.frame, OUTCOME.validate_json(row.outcome))
+        ListedFrame(row.position, images[row.image_id], row.frame, OUTCOME.validate_json(row.outcome))
         for row in session.scalars(reported)
         if row.image_id in images  # It may have turned out to be another patient's.
     ]
     for image_id in sorted(images.keys() - {each.image.id for each in listed}):
-        listed.append(Frame(len(listed) + 1, images[image_id], 1, None))
+        listed.append(ListedFrame(len(listed) + 1, images[image_id], 1, None))
     return listed
 
 

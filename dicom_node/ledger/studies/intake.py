@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from dicom_node.imaging.headers import Header
 from dicom_node.imaging.identity import Conflict, Identity
-from dicom_node.imaging.routing import Route, Verdict
+from dicom_node.imaging.routing import Route, RouteTarget
 from dicom_node.ledger import audit, node_status
 from dicom_node.ledger.spool import Spool, Stored
 from dicom_node.ledger.studies import erasure, identity, lifecycle, origins, quiet_period
@@ -24,7 +24,7 @@ _STUDY = select(Study).where(Study.study_uid == bindparam("uid"))
 _TWINS = select(Image).where(Image.sop_instance_uid == bindparam("uid")).order_by(Image.id)
 _ADD_IMAGE = insert(Image)
 _ADD_ARRIVAL = insert(Arrival)
-_VERDICT = bindparam("verdict", type_=String)
+_TARGET = bindparam("target", type_=String)
 _IS_PULLED_FOR_TRAINING = exists().where(TrainingPull.study_uid == bindparam("uid"))
 _UNAFFECTED_STUDY = (
     select(
@@ -42,7 +42,7 @@ _UNAFFECTED_STUDY = (
         StudyIdentity.status == "current",
         *(getattr(StudyIdentity, each.name) == bindparam(each.name) for each in fields(Identity)),
         Study.bulk <= bindparam("in_bulk"),
-        (Study.route == _VERDICT) | (_VERDICT == "unknown"),
+        (Study.route == _TARGET) | (_TARGET == "unknown"),
         (Study.state == State.RECEIVING) | ((Study.state == State.HELD) & (Study.route == "unknown")),
         ~exists().where(Image.sop_instance_uid == bindparam("image_uid")),
     )
@@ -105,7 +105,7 @@ def _join_open_study(session: Session, settings: Settings, incoming: IncomingIma
     joining = vars(header.identity) | {
         "uid": header.study_uid,
         "image_uid": header.sop_instance_uid,
-        "verdict": incoming.route.verdict,
+        "target": incoming.route.target,
         "in_bulk": incoming.origin.bulk,
     }
     connection = session.connection()
@@ -249,7 +249,7 @@ class _Intake:
 
     def _join_route(self) -> None:
         study = self.study
-        before = Route(cast(Verdict, study.route), study.route_reason)
+        before = Route(cast(RouteTarget, study.route), study.route_reason)
         after = before.joined_by(self.incoming.route)
         if after != before:
             lifecycle.set_route(self.session, study, *after)

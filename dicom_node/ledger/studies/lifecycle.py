@@ -221,10 +221,10 @@ def end_job(session: Session, study: Study) -> None:
     session.execute(delete(Job).where(Job.study_id == study.id))
 
 
-def set_route(session: Session, study: Study, verdict: str, reason: str, actor: str = "node") -> None:
-    study.route = verdict
+def set_route(session: Session, study: Study, target: str, reason: str, actor: str = "node") -> None:
+    study.route = target
     study.route_reason = reason
     end_job(session, study)
-    if verdict in PIPELINES:
-        audit.record(session, "study.routed", study.study_uid, actor, pipeline=verdict, reason=reason)
-        log.info("Study %d goes to the %s pipeline (%s)", study.id, verdict, reason)
+    if target in PIPELINES:
+        audit.record(session, "study.routed", study.study_uid, actor, pipeline=target, reason=reason)
+        log.info("Study %d goes to the %s pipeline (%s)", study.id, target, reason)

@@ -71,7 +71,7 @@ def apply(ledger: Ledger, selection: Selection, ids: Collection[int], action: Ac
                 said = action(session, study)
             outcome.done[study_id] = said
         except UserError as refusal:
-            outcome.refused[study_id] = refusal.message
+            outcome.refused[study_id] = str(refusal)
         pause = min((time.monotonic() - started) / 2, 0.1)
     return outcome
 

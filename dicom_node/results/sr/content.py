@@ -12,7 +12,7 @@ from dicom_node.imaging import headers
 from dicom_node.results import codes
 from dicom_node.results.assessment import Still
 from dicom_node.results.encoding import encode
-from models.findings import Box, Site
+from models.findings import BiopsySite, Box
 
 CONTAINS = "CONTAINS"
 MODIFIER = "HAS CONCEPT MOD"
@@ -81,7 +81,7 @@ def corner(box: Box, still: Still) -> bytes:
     )
 
 
-def circle(site: Site, still: Still) -> bytes:
+def circle(site: BiopsySite, still: Still) -> bytes:
     """Its centre, and a point on its rim that lies within the image."""
     x, y, radius = site.x * still.header.Columns, site.y * still.header.Rows, site.radius * still.header.Rows
     return _region("CIRCLE", [(x, y), (x + radius if site.x < 0.5 else x - radius, y)], still)

@@ -11,7 +11,7 @@ from dicom_node.results.encoding import encode
 from dicom_node.results.filing import Filing, ResultFile, derived_uid
 from dicom_node.results.sr import content
 from dicom_node.results.sr.content import CONTAINS, CONTEXT, MODIFIER
-from models.findings import Finding, Inflammation, Measure, Site
+from models.findings import BiopsySite, Finding, Inflammation, Measure
 
 SERIES_NUMBER = 9000
 
@@ -106,7 +106,7 @@ def _answers(finding: Finding, of_study: dict[Measure, float]) -> Iterator[bytes
         yield content.text(codes.TRAITS[trait], words)
 
 
-def _site_numbers(site: Site) -> Iterator[bytes]:
+def _site_numbers(site: BiopsySite) -> Iterator[bytes]:
     yield content.number(codes.SITES[site.kind], str(site.rank), codes.RANK)
     yield content.percentage(codes.CERTAINTY, site.confidence)
     if site.clock:

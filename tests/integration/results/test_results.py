@@ -46,7 +46,7 @@ def test_photographs_of_two_sizes_each_get_their_own_mask(tmp_path):
 def test_a_clip_gets_few_results_that_name_its_frames(tmp_path):
     clip = uncompressed(study("colposcopy")[0], np.full((100, 48, 64, 3), 128, np.uint8))
     outlined = list(range(4, 4 + 2 * (MAX_FRAMES + 2), 2))
-    outcomes = {2: CLEAR} | dict.fromkeys(outlined, OUTLINED.but(sites=())) | {99: OUTLINED}
+    outcomes = {2: CLEAR} | dict.fromkeys(outlined, OUTLINED.with_changes(sites=())) | {99: OUTLINED}
 
     results = results_of(assessment([clip], [outcomes], tmp_path))
 

@@ -60,8 +60,10 @@ def test_a_longer_healthy_examination_is_no_likelier_to_be_called_active():
 
 
 def test_a_frozen_picture_counts_once():
-    clear = [each.but(notes={"thumbnail": [9.0 * n] * 4}) for n, each in enumerate(stills(*[CLEAR] * 12))]
-    frozen = [each.but(notes={"thumbnail": [200.0] * 4}) for each in stills(*[SEVERE] * 8)]
+    clear = [
+        each.with_changes(notes={"thumbnail": [9.0 * n] * 4}) for n, each in enumerate(stills(*[CLEAR] * 12))
+    ]
+    frozen = [each.with_changes(notes={"thumbnail": [200.0] * 4}) for each in stills(*[SEVERE] * 8)]
     assert GRADER.grade(clear[:6] + frozen + clear[6:]).grade.activity == "none"
 
 

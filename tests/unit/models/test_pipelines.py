@@ -83,7 +83,7 @@ def test_borders_text_and_insets_do_not_decide_the_uc_probability():
 
 def test_an_unclear_probability_is_indeterminate_and_outlines_nothing():
     [finding] = assess("uc", picture("uc", True).pixels)
-    findings = [finding.but(measurements={"uc_probability": value}) for value in (0.1, 0.5, 0.9)]
+    findings = [finding.with_changes(measurements={"uc_probability": value}) for value in (0.1, 0.5, 0.9)]
     summary = reference("uc").summarise(findings, Clinical())
     assert [(each.positive, bool(each.region)) for each in summary.outcomes] == [
         (False, False),

@@ -97,5 +97,5 @@ def test_a_review_overrules_colour_description_and_order():
 def test_a_stored_finding_without_colours_is_assessed_again():
     pipeline, picture = reference("colposcopy"), shown("green filter")
     [stored] = pipeline.assess([shown("acetic")])
-    [outcome] = pipeline.reconsider([stored.but(notes={})], lambda _: picture, {})
+    [outcome] = pipeline.reconsider([stored.with_changes(notes={})], lambda _: picture, {})
     assert "green filter" in outcome.reason
