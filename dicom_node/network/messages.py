@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 from io import BytesIO
 
 from pydicom import Dataset
+from pydicom.filebase import DicomBytesIO
 from pydicom.filereader import data_element_generator, read_dataset
+from pydicom.filewriter import write_file_meta_info
 from pydicom.uid import UID
+from pynetdicom.dsutils import create_file_meta
 
+from dicom_node import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
 from dicom_node.imaging.image_file import MAX_HEADER_BYTES
 from dicom_node.ledger.studies.intake import Origin
 from dicom_node.network.ingest import CANNOT_UNDERSTAND, IncomingObject, Ingest, Receipt
-from dicom_node.results.encoding import file_start
 
 IS_COMMAND, IS_LAST = 1, 2
 MAX_COMMAND_BYTES = 1 << 16
@@ -123,16 +126,29 @@ class Assembler:
         if command.get(DATA_SET_TYPE, NO_DATA_SET) == NO_DATA_SET:
             return message
         if message.operation == C_STORE:
-            uids = {
-                "SOPClassUID": command.get(SOP_CLASS, b""),
-                "SOPInstanceUID": command.get(SOP_INSTANCE, b""),
-            }
+            sop_class = command.get(SOP_CLASS, b"")
+            sop_instance = command.get(SOP_INSTANCE, b"")
             message.arrival = IncomingObject(self.ingest)
-            if max(map(len, uids.values())) > MAX_UID_BYTES:
+            if max(len(sop_class), len(sop_instance)) > MAX_UID_BYTES:
                 raise ProtocolError("a command is malformed: a UID is too long")
-            message.arrival.write(file_start(uids, syntax))
+            message.arrival.write(_file_start(sop_class, sop_instance, syntax))
         self.unfinished = message
         return None
+
+
+def _file_start(sop_class: bytes, sop_instance: bytes, syntax: UID) -> bytes:
+    """Return the preamble and the file meta information (PS3.10 7.1) for a data set that is on its way."""
+    meta = create_file_meta(
+        sop_class_uid=UID(sop_class.decode("latin-1").rstrip("\0")),
+        sop_instance_uid=UID(sop_instance.decode("latin-1").rstrip("\0")),
+        transfer_syntax=syntax,
+        implementation_uid=UID(IMPLEMENTATION_UID),
+        implementation_version=IMPLEMENTATION_VERSION,
+    )
+    encoded = DicomBytesIO()
+    # A command may lack its UIDs. The data set's own decide whether the image is taken.
+    write_file_meta_info(encoded, meta, enforce_standard=False)
+    return bytes(128) + b"DICM" + encoded.getvalue()
 
 
 @contextmanager

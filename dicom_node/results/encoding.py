@@ -10,10 +10,8 @@ from pydicom.datadict import dictionary_VR
 from pydicom.tag import Tag
 from pydicom.uid import ExplicitVRLittleEndian
 
-from dicom_node import __version__
+from dicom_node import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
 
-IMPLEMENTATION_UID = "2.25.147695917632519236212066484385366067635"
-IMPLEMENTATION_VERSION = f"ScopeNode {__version__}"[:16]
 ITEM, SEQUENCE_END = struct.pack("<HH", 0xFFFE, 0xE000), struct.pack("<HHI", 0xFFFE, 0xE0DD, 0)
 UNDEFINED_LENGTH = 0xFFFFFFFF
 EIGHT_BITS = {"BitsAllocated": 8, "BitsStored": 8, "HighBit": 7, "PixelRepresentation": 0}

@@ -12,10 +12,10 @@ from pynetdicom.association import Association
 from pynetdicom.events import Event
 from pynetdicom.presentation import PresentationContext
 
+from dicom_node import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
 from dicom_node.errors import cause
 from dicom_node.network import tls
 from dicom_node.network.clients.base import UnavailableError
-from dicom_node.results.encoding import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination
 

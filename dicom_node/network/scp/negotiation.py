@@ -10,10 +10,10 @@ from pynetdicom import pdu_primitives as primitives
 from pynetdicom.pdu import A_ASSOCIATE_AC, A_ASSOCIATE_RQ
 from pynetdicom.presentation import PresentationContext, negotiate_as_acceptor
 
+from dicom_node import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
 from dicom_node.network.clients.association import MAX_PDU_BYTES
 from dicom_node.network.clients.dimse import UNCOMPRESSED, VERIFICATION
 from dicom_node.network.commitment import PUSH_MODEL
-from dicom_node.results.encoding import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
 
 DICOM_CONTEXT = UID("1.2.840.10008.3.1.1.1")
 

@@ -11,14 +11,16 @@ from typing import Any
 
 import sqlalchemy as sa
 from alembic import context, op
+from pydicom import DataElement, Dataset, config
+from pydicom.datadict import dictionary_VR
+from pydicom.filebase import DicomBytesIO
+from pydicom.filewriter import write_dataset
 
 from dicom_node.errors import UserError
-from dicom_node.imaging.headers import identity_of
+from dicom_node.imaging.headers import dataset, identity_of, items, text
 from dicom_node.imaging.identity import Identity
 from dicom_node.imaging.image_file import open_image
 from dicom_node.ledger.spool import Spool
-from dicom_node.results import patient_study
-from dicom_node.results.encoding import encode
 
 revision = "0006"
 down_revision = "0005"
@@ -29,6 +31,19 @@ CONFLICTS = {
     "two different images share a SOP Instance UID": "pixels",
     "it was corrected": "corrected",
 }
+# A migration keeps its own copy of what it stores, so that a later release cannot change that.
+COPIED_TEXT = [
+    "PatientName",
+    "PatientID",
+    "IssuerOfPatientID",
+    "AccessionNumber",
+    "StudyID",
+    "StudyDescription",
+    "ReferringPhysicianName",
+]
+COPIED_CODES = ["StudyInstanceUID", "StudyDate", "StudyTime", "PatientBirthDate", "PatientSex"]
+COPIED_ISSUERS = ["IssuerOfPatientIDQualifiersSequence", "IssuerOfAccessionNumberSequence"]
+ISSUER = ["LocalNamespaceEntityID", "UniversalEntityID", "UniversalEntityIDType"]
 WITHDRAWN = "its results were withdrawn"
 
 
@@ -208,7 +223,7 @@ def convert_identities(
                 study_id=study.id,
                 status="current" if not ids else "former" if is_same_patient else "other",
                 salt=secrets.token_hex(16),
-                encoded=patient_study.read(path) if path else attributes_of(study, values),
+                encoded=encode(attributes_in(path) if path else attributes_of(study, values)),
                 **asdict(values),
             )
             [(ids[values],)] = rows("SELECT max(id) FROM study_identity")
@@ -243,13 +258,46 @@ def from_row(study: Any) -> tuple[Identity, None]:
     return Identity(study.patient_id, name=study.patient_name, accession_number=study.accession_number), None
 
 
-def attributes_of(study: Any, values: Identity) -> bytes:
-    return encode(
+def attributes_in(path: Path) -> Dataset:
+    """Copy a file's patient and study attributes as they are. They are repaired when a result is written."""
+    with open_image(path) as image:
+        source = image.header
+    attributes = copied(source, [*COPIED_TEXT, *COPIED_CODES])
+    if text(source, "SpecificCharacterSet"):
+        attributes.SpecificCharacterSet = source.SpecificCharacterSet
+    for keyword in COPIED_ISSUERS:
+        setattr(attributes, keyword, [copied(item, ISSUER) for item in items(source, keyword)[:1]])
+    return attributes
+
+
+def copied(source: Dataset, keywords: list[str]) -> Dataset:
+    """Copy values without decoding text, since its character set may be wrong."""
+    result = Dataset()
+    for keyword in keywords:
+        written = getattr(source.get_item(keyword, keep_deferred=True), "value", None)
+        if isinstance(written, bytes):
+            written = written.rstrip(b"\0 ")[:1024]
+            vr = dictionary_VR(keyword)
+            value = written if vr in ("LO", "PN", "SH", "UT") else written.decode("latin-1")
+            result.add(DataElement(keyword, vr, value, validation_mode=config.IGNORE))
+    return result
+
+
+def encode(attributes: Dataset) -> bytes:
+    encoded = DicomBytesIO()
+    encoded.is_implicit_VR = False
+    encoded.is_little_endian = True
+    write_dataset(encoded, attributes)
+    return encoded.getvalue()
+
+
+def attributes_of(study: Any, values: Identity) -> Dataset:
+    return dataset(
         SpecificCharacterSet="ISO_IR 192",
         StudyInstanceUID=study.study_uid,
-        PatientID=values.patient_id.encode(),
-        PatientName=values.name.encode(),
-        AccessionNumber=values.accession_number.encode(),
+        PatientID=values.patient_id,
+        PatientName=values.name,
+        AccessionNumber=values.accession_number,
     )
 
 
