@@ -1,4 +1,7 @@
-"""The `scopenode` command. It imports a subcommand only to run it, so that start-up stays quick."""
+"""This module defines the `scopenode` command.
+
+It imports a subcommand only to run it, so that start-up stays quick.
+"""
 
 import atexit
 import gc
@@ -40,7 +43,9 @@ COMMANDS = {
 }
 
 
-class Commands(click.Group):
+class LazyGroup(click.Group):
+    """A lazy group imports each subcommand on demand, and prints expected errors without a traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -64,11 +69,11 @@ class Commands(click.Group):
             raise click.ClickException(f"{cause}. {remedy}") from error
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="scopenode")
 def main() -> None:
     """An AI node for hospital PACS: colonoscopy and colposcopy studies in, DICOM SR and SEG out."""
     protect_patient_data()
-    # Looking for garbage among the libraries' own objects would add a second to a command that loads torch.
+    # Collecting garbage among the libraries' own objects would add a second to a command that loads torch.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)

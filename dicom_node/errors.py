@@ -1,4 +1,4 @@
-"""The errors that users see, and how any other error is logged without patient data."""
+"""This module defines the errors that users see, and logs any other error without patient data."""
 
 import errno
 import logging

@@ -1,4 +1,4 @@
-"""Runs risky work in a process of its own, so that no picture or workbook can stop intake."""
+"""This module runs risky work in a subprocess, so that no picture or workbook can stop intake."""
 
 import multiprocessing
 import os
@@ -18,7 +18,7 @@ TIMEOUT_SECONDS = 120
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 
-_turn = threading.Lock()
+_lock = threading.Lock()
 
 
 class SubprocessError(UserError):
@@ -28,8 +28,11 @@ class SubprocessError(UserError):
 def in_subprocess(
     job: Callable[Arguments, Value], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Value:
-    """Run one job at a time. The process starts with the first, and again after it has died."""
-    with _turn:
+    """Run a job in the subprocess, and return its result.
+
+    Jobs run one at a time. The process starts with the first job, and again after it has died.
+    """
+    with _lock:
         for _ in range(2):  # It may have died while idle.
             try:
                 pool, process_id = _process()
@@ -46,17 +49,18 @@ def in_subprocess(
 
 @cache
 def _process() -> tuple[ProcessPoolExecutor, int]:
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare)
+    """Start the subprocess, and return its pool and its process ID."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _initialise_subprocess)
     return pool, pool.submit(os.getpid).result()
 
 
-def _prepare() -> None:
+def _initialise_subprocess() -> None:
     protect_patient_data()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C reaches it too, but the node ends it.
-    threading.Thread(target=_end_with_the_node, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _end_with_the_node() -> None:
+def _exit_with_parent() -> None:
     if node := multiprocessing.parent_process():
         node.join()
         os._exit(0)

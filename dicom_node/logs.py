@@ -1,4 +1,4 @@
-"""Sets up a process so that neither its log nor its files expose a patient."""
+"""This module sets up a process so that neither its log nor its files expose a patient."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Runs a task over and over, in a thread that outlives any error."""
+"""This module runs a task over and over, in a thread that outlives any error."""
 
 import logging
 import threading
@@ -31,26 +31,26 @@ def report_progress() -> None:
 
 @dataclass
 class PeriodicTask:
-    """A function that is called `every` so many seconds, and less often while it fails."""
+    """A periodic task calls a function `every` so many seconds, and less often while it fails."""
 
     name: str
     perform: Callable[[], None]
     every: float = 1
-    patience: float = 60
-    """The seconds without progress after which a run counts as stuck."""
+    stuck_after: float = 60
+    """A run counts as stuck after this many seconds without progress."""
     wake_up: threading.Event = field(default_factory=threading.Event)
     """Set it to have the task run sooner, unless it is paused."""
     active_at: float | None = None
-    """When the present run last made progress. None between runs."""
+    """The current run last made progress at this monotonic time. It is None between runs."""
     failure: Exception | None = None
-    """What ended the last run."""
+    """The last run ended with this error. It is None if that run succeeded."""
 
     @property
     def problem(self) -> str | None:
-        """Why this task makes the node unhealthy, if it does."""
+        """Say why this task makes the node unhealthy, or return None if it does not."""
         active_at = self.active_at
         failure = self.failure
-        if active_at is not None and time.monotonic() - active_at > self.patience:
+        if active_at is not None and time.monotonic() - active_at > self.stuck_after:
             return f"{self.name} is stuck. Check the disks and the database, then restart the node."
         if failure and not isinstance(failure, PeerError):
             return f"{self.name} is paused. {_describe(failure)}"
@@ -58,6 +58,7 @@ class PeriodicTask:
 
     @contextmanager
     def running(self, stopping: threading.Event) -> Iterator[None]:
+        """Run the task for as long as the block lasts, and then set `stopping`."""
         thread = self.start(stopping)
         try:
             yield
@@ -67,6 +68,7 @@ class PeriodicTask:
             thread.join(5)
 
     def start(self, stopping: threading.Event) -> threading.Thread:
+        """Start the thread that repeats the task until `stopping` is set."""
         thread = threading.Thread(target=self._repeat, args=[stopping], name=self.name, daemon=True)
         thread.start()
         return thread
@@ -75,7 +77,8 @@ class PeriodicTask:
         _this_thread.task = self
         pause = 0.0
         while True:
-            (stopping if self.failure else self.wake_up).wait(pause)
+            interruption = stopping if self.failure else self.wake_up
+            interruption.wait(pause)
             self.wake_up.clear()
             if stopping.is_set():
                 return

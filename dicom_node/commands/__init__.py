@@ -1,1 +1,1 @@
-"""The subcommands of `scopenode` that run and administer a node."""
+"""This package holds the subcommands of `scopenode` that run and administer a node."""

@@ -1,4 +1,4 @@
-"""`scopenode audit`."""
+"""`scopenode audit` searches, exports and verifies the audit log."""
 
 import csv
 import json
@@ -30,7 +30,8 @@ def audit() -> None:
     """Search, export and verify the audit log."""
 
 
-def searching(command: Callable[..., None]) -> Callable[..., None]:
+def search_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the arguments that select rows of the audit log."""
     for option in (
         data_dir_option,
         config_option,
@@ -47,32 +48,34 @@ def searching(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @audit.command()
-@searching
+@search_options
 @limit_option
 def show(limit: int, config: Path | None, data_dir: Path | None, **search: str | None) -> None:
     """Show the newest rows that match, or follow one STUDY from its arrival on."""
     with opened(Settings.load(config, data_dir=data_dir)) as session:
         newest = select(AuditEvent).where(*_conditions(session, **search)).order_by(AuditEvent.id.desc())
         events = session.scalars(newest if search["study"] else newest.limit(limit + 1)).all()
-        more = len(events) > limit and not search["study"]
-        shown = (events[:-1] if more else events)[::-1]
+        has_more = len(events) > limit and not search["study"]
+        if has_more:
+            events = events[:limit]
+        shown = events[::-1]
         rows = [
             [
                 event.id,
                 local_time(datetime.fromisoformat(event.at)),
                 event.action,
                 event.actor,
-                _described(detail),
+                _format_detail(detail),
             ]
             for event, detail in zip(shown, reasons.details(session, shown), strict=True)
         ]
     print_table(["ROW", "TIME", "ACTION", "BY", "DETAIL"], rows)
-    if more:
+    if has_more:
         click.echo(f"These are the newest {limit} rows. --limit shows more.", err=True)
 
 
 @audit.command()
-@searching
+@search_options
 @click.option("--format", "kind", type=click.Choice(["csv", "jsonl"]), help="By --out's suffix, or jsonl.")
 @click.option(
     "--out", type=click.File("w", "utf-8", atomic=True), default="-", help="A file [standard output]."
@@ -126,6 +129,7 @@ def _conditions(
     since: str | None,
     until: str | None,
 ) -> list[ColumnElement[bool]]:
+    """Translate the search options into conditions on the audit log's rows."""
     conditions: list[ColumnElement[bool]] = []
     if study:
         trail = audit_log.trail(session, study) or audit_log.trail(session, find(session, study).study_uid)
@@ -141,7 +145,7 @@ def _conditions(
             )
         )
     if peer:
-        # Whole names only: PACS@10.0.0.5:104 is found by PACS and by 10.0.0.5, but not by 10.0.0.
+        # Only whole names match: PACS@10.0.0.5:104 is found by PACS and by 10.0.0.5, but not by 10.0.0.
         name = rf"(.*[@/ ])?{re.escape(peer.strip().lower())}([@:/ ].*)?"
         conditions.append(
             func.lower(AuditEvent.actor).regexp_match(f"^{name}$")
@@ -153,7 +157,8 @@ def _conditions(
         conditions.append(AuditEvent.at >= _in_utc(typed_moment(since)[0]))
     if until:
         moment, whole_day = typed_moment(until)
-        conditions.append(AuditEvent.at < _in_utc(moment + timedelta(days=whole_day, seconds=not whole_day)))
+        end = moment + (timedelta(days=1) if whole_day else timedelta(seconds=1))
+        conditions.append(AuditEvent.at < _in_utc(end))
     return conditions
 
 
@@ -162,14 +167,17 @@ def _in_utc(moment: datetime) -> str:
 
 
 def _as_cells(rows: Iterator[Row[Any]]) -> Iterator[list[object]]:
-    """A caller chooses its own AE title, and a spreadsheet would run one that looks like a formula."""
+    """Yield the rows of a CSV file, with a quote before any cell that looks like a formula.
+
+    A caller chooses its own AE title, and a spreadsheet would run it.
+    """
     yield [column.name for column in COLUMNS]
     for row in rows:
         yield [f"'{cell}" if str(cell).lstrip().startswith(("=", "+", "-", "@")) else cell for cell in row]
 
 
-def _described(detail: dict[str, Any]) -> str:
-    """Letters of any script stay as they are. What could steer a terminal is escaped."""
+def _format_detail(detail: dict[str, Any]) -> str:
+    """Format a row's detail on one line. Letters of any script stay, and control characters are escaped."""
     return " ".join(
         f"{name}={json.dumps(value, ensure_ascii=not str(value).isprintable())}"
         for name, value in detail.items()

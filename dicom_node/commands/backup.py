@@ -31,13 +31,13 @@ def backup() -> None:
 @data_dir_option
 def write(folder: Path, config: Path | None, data_dir: Path | None) -> None:
     """Bring the backup in FOLDER up to date. The node may keep running."""
-    written = write_backup(Settings.load(config, data_dir=data_dir), folder, user())
-    if written.damaged:
+    summary = write_backup(Settings.load(config, data_dir=data_dir), folder, user())
+    if summary.damaged:
         click.echo(
-            f"Warning: files that are damaged or missing in the spool were left out: {written.damaged}.",
+            f"Warning: files that are damaged or missing in the spool were left out: {summary.damaged}.",
             err=True,
         )
-    click.echo(f"{folder} holds the ledger and {written.files} files of the spool.")
+    click.echo(f"{folder} holds the ledger and {summary.files} files of the spool.")
 
 
 @backup.command()
@@ -75,7 +75,8 @@ def reconcile(destination: str | None, config: Path | None, data_dir: Path | Non
 
     A study of which a destination knows more is held. The node goes on checking each new study.
     """
-    from dicom_node.network.clients.connect import client_for  # Imports pynetdicom, which is slow.
+    # These import pynetdicom, which is slow to load.
+    from dicom_node.network.clients.connect import client_for
     from dicom_node.network.reconciliation import reconcile as reconcile_study
 
     settings = Settings.load(config, data_dir=data_dir, destinations=destinations_from(destination))
@@ -91,11 +92,11 @@ def reconcile(destination: str | None, config: Path | None, data_dir: Path | Non
         held = 0
         for study_id in ids:
             try:
-                why = reconcile_study(ledger, clients, study_id)
+                hold = reconcile_study(ledger, clients, study_id)
             except PeerError as error:
                 raise UserError(str(error)) from error
-            if why:
-                click.echo(f"Study {study_id} is held: {lifecycle.HOLDS[why]}.")
+            if hold:
+                click.echo(f"Study {study_id} is held: {lifecycle.HOLDS[hold]}.")
                 held += 1
         with ledger.write() as session:
             reconciliation.go_on_reconciling(session, user())

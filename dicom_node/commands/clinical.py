@@ -19,9 +19,8 @@ def clinical(export: Path, config: Path | None, data_dir: Path | None) -> None:
 
     Rows are matched on accession number and Patient ID. Reported studies get a new report.
     """
-    from dicom_node.clinical.records import (
-        read_export,  # Imports pydicom, which the other commands do without.
-    )
+    # These import pydicom, which the other commands do without.
+    from dicom_node.clinical.records import read_export
     from dicom_node.ledger.studies.clinical import enter
 
     records = read_export(export)

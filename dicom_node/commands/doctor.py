@@ -1,4 +1,4 @@
-"""`scopenode doctor`."""
+"""`scopenode doctor` checks a node's set-up, and says how to mend each fault."""
 
 import os
 import shutil
@@ -20,9 +20,10 @@ from sqlalchemy import func, select
 from sqlalchemy.exc import DBAPIError
 
 from dicom_node.commands.options import config_option, data_dir_option, destination_option, destinations_from
+from dicom_node.console.address import is_loopback
 from dicom_node.errors import cause
 from dicom_node.ledger import broker, heartbeats, node_status
-from dicom_node.ledger.database import Ledger, check_that_node_is_new
+from dicom_node.ledger.database import SQLITE_FILE, Ledger, check_that_node_is_new
 from dicom_node.ledger.registry import bundle_store, bundles
 from dicom_node.ledger.spool import reserve
 from dicom_node.ledger.studies import lifecycle, origins
@@ -35,13 +36,13 @@ from dicom_node.settings.peers import Destination, Sender
 from models.card import PIPELINES, Bundle, PipelineName, check_installed
 from models.errors import ScopeNodeError
 
-LOW_SPACE = 10 * 10**9
+LOW_SPACE_BYTES = 10 * 10**9
 EXPIRY_NOTICE = timedelta(days=30)
 
 
 class CheckResult(NamedTuple):
     level: Literal["ok", "note", "FAIL"]
-    words: str
+    message: str
 
 
 Check = Callable[[], CheckResult]
@@ -54,18 +55,21 @@ Check = Callable[[], CheckResult]
 def doctor(destination: str | None, config: Path | None, data_dir: Path | None) -> None:
     """Check settings, disk, database, broker, workers, bundles and peers. Exits 1 if any fails."""
     settings = Settings.load(config, data_dir=data_dir, destinations=destinations_from(destination))
-    checks, failures = dict(_checks(settings)), 0
+    checks = dict(_checks(settings))
+    failures = 0
     width = max(map(len, checks))
     with ThreadPoolExecutor(16) as pool:  # Each dead peer takes seconds.
-        for name, (level, words) in zip(checks, pool.map(_run, checks.values()), strict=True):
+        for name, (level, message) in zip(checks, pool.map(_run, checks.values()), strict=True):
             colour = {"ok": "green", "note": "yellow", "FAIL": "red"}[level]
-            click.echo(f"{click.style(level.ljust(4), colour)}  {name:{width}}  {words}")
-            failures += level == "FAIL"
+            click.echo(f"{click.style(level.ljust(4), colour)}  {name:{width}}  {message}")
+            if level == "FAIL":
+                failures += 1
     if failures:
         raise click.ClickException(f"{failures} of {len(checks)} checks failed.")
 
 
 def _checks(settings: Settings) -> Iterator[tuple[str, Check]]:
+    """Yield the name and the function of each check that applies to these settings."""
     yield "Settings", partial(_settings, settings)
     yield "Node", partial(_node, settings)
     yield "Data folder", partial(_folder, settings.data_dir)
@@ -102,8 +106,8 @@ def _settings(settings: Settings) -> CheckResult:
         return CheckResult(
             "FAIL", "No peer is named, so every caller is refused. `scopenode init` shows how."
         )
-    remote = [peer for peer in peers if (found := addresses(peer.host)) and not any(map(_is_loopback, found))]
-    if remote and any(map(_is_loopback, addresses(settings.host))):
+    remote = [peer for peer in peers if _is_remote(peer.host)]
+    if remote and any(map(is_loopback, addresses(settings.host))):
         return CheckResult(
             "FAIL", f'{remote[0].ae_title} cannot reach {settings.host}. Set host = "0.0.0.0".'
         )
@@ -127,11 +131,11 @@ def _folder(folder: Path) -> CheckResult:
     free = f"{folder} has {disk.free / 10**9:.1f} GB free"
     if disk.free < reserve(disk.total):
         return CheckResult("FAIL", f"{free}, so images are refused. Make room, or discard old studies.")
-    if folder.exists() and any(each.stat().st_mode & 0o004 for each in folder.glob("scopenode.db*")):
+    if folder.exists() and any(each.stat().st_mode & 0o004 for each in folder.glob(f"{SQLITE_FILE}*")):
         return CheckResult("FAIL", f"Other users can read the database. Run `chmod -R go= {folder}`.")
-    return (
-        CheckResult("note", f"{free}. Make room soon.") if disk.free < LOW_SPACE else CheckResult("ok", free)
-    )
+    if disk.free < LOW_SPACE_BYTES:
+        return CheckResult("note", f"{free}. Make room soon.")
+    return CheckResult("ok", free)
 
 
 def _database(settings: Settings) -> CheckResult:
@@ -176,11 +180,13 @@ def _broker(settings: Settings) -> CheckResult:
 
 
 def _bundle(settings: Settings, pipeline: PipelineName) -> CheckResult:
-    folder, status = settings.bundle_folder(pipeline), "for research use"
+    folder = settings.bundle_folder(pipeline)
+    status = "for research use"
     if _has_ledger(settings):
         with Ledger(settings).read() as session:
             if active := bundles.active(session, pipeline):
-                folder, status = bundle_store.folder(settings.spool, active.checksum), active.status
+                folder = bundle_store.folder(settings.spool, active.checksum)
+                status = active.status
     card = Bundle.open(folder, pipeline).card
     if not settings.broker_url:
         shared = bundle_store.backbones(settings.spool)
@@ -192,12 +198,13 @@ def _workers(settings: Settings, pipeline: PipelineName) -> CheckResult:
     if not settings.broker_url and not (_has_ledger(settings) and _is_running(settings)):
         return CheckResult("ok", "`scopenode serve` will start one")
     with Ledger(settings).read() as session:
-        alive, active = heartbeats.alive(session, pipeline), bundles.active(session, pipeline)
+        alive = heartbeats.alive(session, pipeline)
+        active = bundles.active(session, pipeline)
     if not alive:
         remedy = "Start `celery -A workers worker`." if settings.broker_url else "Read the node's log."
         return CheckResult("FAIL", f"None has been heard from. {remedy}")
-    if odd := [each for each in alive if active and each.bundle != active.title]:
-        return CheckResult("note", f"{odd[0].worker}: {odd[0].bundle}")
+    if outdated := [each for each in alive if active and each.bundle != active.title]:
+        return CheckResult("note", f"{outdated[0].worker}: {outdated[0].bundle}")
     return CheckResult("ok", ", ".join(each.worker for each in alive))
 
 
@@ -242,18 +249,19 @@ def _syslog(settings: Settings, host: str, port: int) -> CheckResult:
 
 
 def _has_ledger(settings: Settings) -> bool:
-    return bool(settings.database_url) or (settings.data_dir / "scopenode.db").exists()
+    return bool(settings.database_url) or (settings.data_dir / SQLITE_FILE).exists()
 
 
 def _is_running(settings: Settings) -> bool:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     try:
-        socket.create_connection(
-            ({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host), settings.port), 2
-        ).close()
+        socket.create_connection((host, settings.port), timeout=2).close()
     except OSError:
         return False
     return True
 
 
-def _is_loopback(address: str) -> bool:
-    return address.removeprefix("::ffff:").startswith("127.") or address == "::1"
+def _is_remote(host: str | None) -> bool:
+    """Tell whether a host can be looked up, and is another machine."""
+    found = addresses(host)
+    return bool(found) and not any(map(is_loopback, found))

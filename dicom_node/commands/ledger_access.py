@@ -1,4 +1,4 @@
-"""Opens the ledger for a command, finds the study that it names, and says who runs it."""
+"""This module opens the ledger for a command, finds the study that it names, and says who runs it."""
 
 import getpass
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from dicom_node.settings import Settings
 
 @contextmanager
 def open_ledger(settings: Settings) -> Iterator[Ledger]:
+    """Open the ledger for a command, and turn a database failure into a message for the user."""
     ledger = Ledger(settings, idle_seconds=COMMAND_IDLE_SECONDS)
     try:
         yield ledger
@@ -33,6 +34,7 @@ def opened(settings: Settings, write: bool = False) -> Iterator[Session]:
 
 
 def find(session: Session, name: str) -> Study:
+    """Return the one study that has this number, accession number or Study Instance UID."""
     matches = (Study.study_uid == name) | (Study.accession_number == name)
     if name.isdecimal() and len(name) < 10:
         matches |= Study.id == int(name)
@@ -47,4 +49,5 @@ def find(session: Session, name: str) -> Study:
 
 
 def user() -> str:
+    """Return the name under which the audit log records whoever runs the command."""
     return f"user {getpass.getuser()}"

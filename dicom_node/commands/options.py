@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""This module defines the options that several commands share."""
 
 import re
 from pathlib import Path
@@ -24,6 +24,7 @@ destination_option = click.option(
 
 
 def destinations_from(flag: str | None, allow_research: bool = False) -> list[dict[str, Any]] | None:
+    """Parse `--destination` into a value for the `destinations` setting, or None if it was not given."""
     if not flag:
         return None
     if not (parts := re.fullmatch(r"(?P<ae_title>.+)@\[?(?P<host>[^@\]]+)\]?:(?P<port>\d+)", flag)):

@@ -1,4 +1,4 @@
-"""Prints tables and times at the terminal."""
+"""This module prints tables and times at the terminal."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -7,7 +7,7 @@ import click
 
 
 def print_table(headings: list[str], rows: Sequence[Sequence[object]]) -> None:
-    cells = [headings, *([str(cell) for cell in row] for row in rows)]
+    cells = [list(map(str, row)) for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 

@@ -1,4 +1,4 @@
-"""`scopenode pull`."""
+"""`scopenode pull` fetches studies from a PACS, by accession number or by date."""
 
 from collections.abc import Iterator, Sequence
 from datetime import date, timedelta
@@ -22,7 +22,8 @@ from dicom_node.settings.peers import Destination
 from dicom_node.typed_dates import typed_days
 
 MODALITIES = ("ES", "XC")
-FEWEST_CUT_OFF = 50
+LOWEST_QUERY_LIMIT = 50
+"""A PACS may have cut short an answer that lists this many studies."""
 
 
 @click.command()
@@ -55,13 +56,14 @@ def pull(
     """Fetch studies from the PACS. They are analysed whenever no live study waits."""
     if bool(accessions) == bool(dates):
         raise click.UsageError("Name the studies with either --accession or --date.")
-    if odd := [each for each in accessions if not each.strip() or set(each) & set("*?\\,")]:
+    if invalid := [each for each in accessions if not each.strip() or set(each) & set("*?\\,")]:
         raise UserError(
-            f'"{odd[0]}" is no accession number. Give each in full, with an --accession of its own.'
+            f'"{invalid[0]}" is no accession number. Give each in full, with an --accession of its own.'
         )
     days = typed_days(dates) if dates else None
     settings = Settings.load(config, data_dir=data_dir, destinations=destinations_from(destination))
-    client, failures = client_for(settings, _source(settings, source)), []
+    client = client_for(settings, _source(settings, source))
+    failures = []
     try:
         if days:
             found = dict(_by_date(client, *days, [each.upper() for each in modalities]))
@@ -73,9 +75,8 @@ def pull(
         for study_uid, accession_number in found.items():
             name = accession_number or study_uid
             try:
-                click.echo(
-                    f"{name}: {_fetch(client, ingest, study_uid, for_training) if ingest else 'found'}"
-                )
+                status = _fetch(client, ingest, study_uid, for_training) if ingest else "found"
+                click.echo(f"{name}: {status}")
             except RetrievalError as error:
                 failures.append(f"{name}: {error}")
     except UnavailableError as error:
@@ -90,6 +91,7 @@ def pull(
 
 
 def _source(settings: Settings, title: str | None) -> Destination:
+    """Return the destination to pull from: the one with this AE title, or the only one."""
     match [each for each in settings.destinations if title in (None, each.ae_title)]:
         case [source]:
             return source
@@ -103,6 +105,7 @@ def _source(settings: Settings, title: str | None) -> Destination:
 
 
 def _by_accession(client: Client, accessions: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield the Study Instance UID and the accession number of each study that matches exactly."""
     for accession_number in accessions:
         for study in client.find(accession_number):
             # A PACS may match loosely, and another patient's study must not come with it.
@@ -111,11 +114,14 @@ def _by_accession(client: Client, accessions: Sequence[str]) -> Iterator[tuple[s
 
 
 def _by_date(client: Client, first: date, last: date, modalities: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Many a PACS cuts a long answer short without a word, so a range that finds much is halved."""
+    """Yield the Study Instance UID and the accession number of each study in a range of days.
+
+    Many a PACS cuts a long answer short without a word, so a range that finds many studies is halved.
+    """
     found: list[Dataset] = []
     for modality in modalities:
         found += client.find(dates=f"{first:%Y%m%d}-{last:%Y%m%d}", modality=modality)
-    if len(found) >= FEWEST_CUT_OFF and first < last:
+    if len(found) >= LOWEST_QUERY_LIMIT and first < last:
         middle = first + (last - first) // 2
         yield from _by_date(client, first, middle, modalities)
         yield from _by_date(client, middle + timedelta(days=1), last, modalities)
@@ -124,7 +130,7 @@ def _by_date(client: Client, first: date, last: date, modalities: Sequence[str])
 
 
 def _fetch(client: Client, ingest: Ingest, study_uid: str, for_training: bool) -> str:
-    """Retrieve a study unless it is here whole. Returns what to say of it."""
+    """Retrieve a study unless the node has all of it, and return what to tell the user."""
     peer = client.peer
     with ingest.ledger.write() as session:
         is_here = pulls.begin(session, study_uid, peer.ae_title, for_training)
@@ -134,7 +140,7 @@ def _fetch(client: Client, ingest: Ingest, study_uid: str, for_training: bool) -
         study = pulls.finish(session, study_uid, for_training)
         if study is None:
             return "it holds no image of a kind that is analysed"
-        if not is_here or for_training > study.for_training:
+        if not is_here or (for_training and not study.for_training):
             study.for_training |= for_training
             audit.record(
                 session, "study.pulled", study_uid, user(), destination=str(peer), for_training=for_training

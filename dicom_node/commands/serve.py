@@ -1,4 +1,4 @@
-"""`scopenode serve`."""
+"""`scopenode serve` runs a node."""
 
 import signal
 import threading
@@ -35,7 +35,8 @@ def serve(config: Path | None, destination: str | None, allow_research: bool, **
     for interruption in signal.SIGINT, signal.SIGTERM:
         signal.signal(interruption, lambda *_: stopping.set())
 
-    from dicom_node.server.node import running  # Only now, so that a mistake above is reported at once.
+    # This slow import comes late, so that a mistake in the settings is reported at once.
+    from dicom_node.server.node import running
 
     with running(settings, stopping):
         stopping.wait()

@@ -95,7 +95,9 @@ def _print_results(session: Session, study: Study, spool: Path) -> None:
         rows = []
         for result in report.results:
             deliveries = session.scalars(select(Delivery).where(Delivery.result_id == result.id))
-            fate = ", ".join(f"{delivery.destination} {delivery.state}" for delivery in deliveries)
-            rows.append([result.kind, fate or "not sent", "purged" if result.purged else spool / result.path])
+            states = ", ".join(f"{delivery.destination} {delivery.state}" for delivery in deliveries)
+            rows.append(
+                [result.kind, states or "not sent", "purged" if result.purged else spool / result.path]
+            )
         if rows:
             print_table(["RESULT", "DELIVERY", "FILE"], rows)

@@ -22,8 +22,8 @@ from models.card import PIPELINES
 
 
 @dataclass(frozen=True)
-class Chosen:
-    """The studies that a command line names."""
+class StudyArguments:
+    """These arguments of a command line name the studies to act on."""
 
     ledger: Ledger
     names: tuple[str, ...]
@@ -32,30 +32,33 @@ class Chosen:
     yes: bool
 
     def apply(self, verb: str, action: Action, is_final: bool = False) -> None:
-        """Ask first if the studies were not named one by one, or if the action `is_final`."""
+        """Apply an action to the studies, and print what became of each.
+
+        It asks first if the studies were not named one by one, or if the action cannot be undone
+        (`is_final`).
+        """
         with self.ledger.read() as session:
-            chosen = Selection(
+            selected = Selection(
                 ids=[find(session, name).id for name in self.names],
                 states=list(map(State, self.states)),
                 days=typed_days(self.days) if self.days else None,
                 spare_training=is_final and not self.names,
             )
-            ids = chosen.find(session)
+            ids = selected.find(session)
         if not ids:
             click.echo("No study fits.")
             return
         if not self.yes and (is_final or not self.names):
-            click.confirm(
-                f"{verb} {f'study {ids[0]}' if len(ids) == 1 else f'{len(ids)} studies'}?", abort=True
-            )
-        outcome = selection.apply(self.ledger, chosen, ids, action)
+            subject = f"study {ids[0]}" if len(ids) == 1 else f"{len(ids)} studies"
+            click.confirm(f"{verb} {subject}?", abort=True)
+        outcome = selection.apply(self.ledger, selected, ids, action)
         for sentence in outcome.done.values():
             click.echo(sentence)
         if outcome.refused:
-            heading = [f"{len(outcome.refused)} of {len(ids)} studies were left as they are:"] * (
-                len(ids) > 1
-            )
-            raise UserError("\n  ".join([*heading, *outcome.refused.values()]))
+            lines = list(outcome.refused.values())
+            if len(ids) > 1:
+                lines.insert(0, f"{len(outcome.refused)} of {len(ids)} studies were left as they are:")
+            raise UserError("\n  ".join(lines))
 
 
 def acts_on_studies(command: Callable[..., None]) -> Callable[..., None]:
@@ -74,7 +77,7 @@ def acts_on_studies(command: Callable[..., None]) -> Callable[..., None]:
     @config_option
     @data_dir_option
     @wraps(command)
-    def choosing(
+    def with_studies(
         names: tuple[str, ...],
         states: tuple[str, ...],
         days: str | None,
@@ -84,9 +87,9 @@ def acts_on_studies(command: Callable[..., None]) -> Callable[..., None]:
         **options: Any,
     ) -> None:
         with open_ledger(Settings.load(config, data_dir=data_dir)) as ledger:
-            command(Chosen(ledger, names, states, days, yes), **options)
+            command(StudyArguments(ledger, names, states, days, yes), **options)
 
-    return choosing
+    return with_studies
 
 
 @click.command()
@@ -94,24 +97,28 @@ def acts_on_studies(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--without-conflicts", is_flag=True, help="Leave out images that contradict earlier ones.")
 @click.option("--corrected", is_flag=True, help="Use the patient and the images that arrived last.")
 @acts_on_studies
-def route(chosen: Chosen, pipeline: str, without_conflicts: bool, corrected: bool) -> None:
+def route(studies: StudyArguments, pipeline: str, without_conflicts: bool, corrected: bool) -> None:
     """Release each held or retracted STUDY to a pipeline."""
-    keep: actions.Keep | None = "corrected" if corrected else "first" if without_conflicts else None
-    chosen.apply("Route", partial(actions.route, pipeline=pipeline, actor=user(), keep=keep))
+    keep: actions.Keep | None = None
+    if corrected:
+        keep = "corrected"
+    elif without_conflicts:
+        keep = "first"
+    studies.apply("Route", partial(actions.route, pipeline=pipeline, actor=user(), keep=keep))
 
 
 @click.command()
 @acts_on_studies
-def retry(chosen: Chosen) -> None:
+def retry(studies: StudyArguments) -> None:
     """Analyse each STUDY again if it failed or its bundle changed, and send what is still undelivered."""
-    chosen.apply("Retry", partial(actions.retry, actor=user()))
+    studies.apply("Retry", partial(actions.retry, actor=user()))
 
 
 @click.command()
 @acts_on_studies
-def resend(chosen: Chosen) -> None:
+def resend(studies: StudyArguments) -> None:
     """Send the newest report of each STUDY again, with the same UIDs."""
-    chosen.apply("Resend", partial(actions.resend, actor=user()))
+    studies.apply("Resend", partial(actions.resend, actor=user()))
 
 
 @click.command()
@@ -121,27 +128,28 @@ def resend(chosen: Chosen) -> None:
     "--send-nothing", is_flag=True, help="Tell no destination, as for a study that the PACS has deleted."
 )
 @acts_on_studies
-def retract(chosen: Chosen, reason: str, superseded: bool, send_nothing: bool) -> None:
+def retract(studies: StudyArguments, reason: str, superseded: bool, send_nothing: bool) -> None:
     """Withdraw the results of each STUDY from every destination that has them."""
-    from dicom_node.ledger.studies import retraction  # Imports pydicom, which the other commands do without.
+    # This imports pydicom, which the other commands do without.
+    from dicom_node.ledger.studies import retraction
 
     action = partial(
         retraction.retract,
-        spool=chosen.ledger.open_spool(),
-        reason=reasons.tidied(reason),
+        spool=studies.ledger.open_spool(),
+        reason=reasons.normalise(reason),
         actor=user(),
         superseded=superseded,
         send_nothing=send_nothing,
     )
-    chosen.apply("Retract", action)
+    studies.apply("Retract", action)
 
 
 @click.command()
 @acts_on_studies
-def discard(chosen: Chosen) -> None:
+def discard(studies: StudyArguments) -> None:
     """Stop all work on each STUDY, and delete its images and results from the node.
 
     What a PACS already has stays there. By --state or --date, studies kept for training are spared.
     """
-    action = partial(actions.discard, spool=chosen.ledger.open_spool(), actor=user())
-    chosen.apply("Delete the images and results of", action, is_final=True)
+    action = partial(actions.discard, spool=studies.ledger.open_spool(), actor=user())
+    studies.apply("Delete the images and results of", action, is_final=True)

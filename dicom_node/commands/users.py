@@ -1,4 +1,4 @@
-"""`scopenode users`."""
+"""`scopenode users` manages the console's accounts and API tokens."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,7 +40,7 @@ def users() -> None:
 @data_dir_option
 def add(name: str, role: Role, config: Path | None, data_dir: Path | None) -> None:
     """Add a person, and print a link with which they log in once and choose a password."""
-    with _opened(config, data_dir) as (session, settings, actor):
+    with _transaction(config, data_dir) as (session, settings, actor):
         invitation = _invitation(session, settings, accounts.add(session, name, role, actor), actor)
     click.echo(invitation)
 
@@ -53,7 +53,7 @@ def add(name: str, role: Role, config: Path | None, data_dir: Path | None) -> No
 @data_dir_option
 def token(name: str, role: Role, days: int, config: Path | None, data_dir: Path | None) -> None:
     """Print an API token for the program NAME. Its earlier token stops working."""
-    with _opened(config, data_dir) as (session, _, actor):
+    with _transaction(config, data_dir) as (session, _, actor):
         secret = accounts.new_token(session, name, role, timedelta(days=days), actor)
     click.echo(f"The token of {name} ({role}), for {days} days. It is shown only now:", err=True)
     click.echo(secret)
@@ -64,7 +64,7 @@ def token(name: str, role: Role, days: int, config: Path | None, data_dir: Path 
 @data_dir_option
 def list_accounts(config: Path | None, data_dir: Path | None) -> None:
     """Show each account, its role, and how it can log in."""
-    with _opened(config, data_dir) as (session, _, __):
+    with _transaction(config, data_dir) as (session, _, __):
         rows = [(account.name, account.role, account.access) for account in accounts.everyone(session)]
     if rows:
         print_table(["NAME", "ROLE", "LOGS IN BY"], rows)
@@ -79,7 +79,7 @@ def list_accounts(config: Path | None, data_dir: Path | None) -> None:
 @data_dir_option
 def role(name: str, role: Role, config: Path | None, data_dir: Path | None) -> None:
     """Give an account another role."""
-    with _opened(config, data_dir) as (session, _, actor):
+    with _transaction(config, data_dir) as (session, _, actor):
         accounts.set_role(session, accounts.named(session, name), role, actor)
     click.echo(f"{name} now has the role {role}.")
 
@@ -90,7 +90,7 @@ def role(name: str, role: Role, config: Path | None, data_dir: Path | None) -> N
 @data_dir_option
 def reset(name: str, config: Path | None, data_dir: Path | None) -> None:
     """End a person's password and sessions, and print a new link."""
-    with _opened(config, data_dir) as (session, settings, actor):
+    with _transaction(config, data_dir) as (session, settings, actor):
         account = accounts.named(session, name)
         accounts.reset(session, account, actor)
         invitation = _invitation(session, settings, account, actor)
@@ -103,13 +103,14 @@ def reset(name: str, config: Path | None, data_dir: Path | None) -> None:
 @data_dir_option
 def remove(name: str, config: Path | None, data_dir: Path | None) -> None:
     """Remove an account, with its sessions and token. Its reviews and audit rows stay."""
-    with _opened(config, data_dir) as (session, _, actor):
+    with _transaction(config, data_dir) as (session, _, actor):
         accounts.remove(session, accounts.named(session, name), actor)
     click.echo(f"{name} is removed.")
 
 
 @contextmanager
-def _opened(config: Path | None, data_dir: Path | None) -> Iterator[tuple[Session, Settings, str]]:
+def _transaction(config: Path | None, data_dir: Path | None) -> Iterator[tuple[Session, Settings, str]]:
+    """Open a writing transaction, and yield it with the settings and the name of the user."""
     settings = Settings.load(config, data_dir=data_dir)
     with opened(settings, write=True) as session:
         yield session, settings, user()

@@ -1,38 +1,49 @@
-"""Where people find the console."""
+"""This module works out the console's URL, and whether it uses HTTPS."""
 
 import ipaddress
 import socket
 
 from dicom_node.settings import Settings
 
-NOTE = "console-url.txt"
+URL_FILE = "console-url.txt"
+
+
+def is_loopback(host: str) -> bool:
+    """Tell whether a host is "localhost" or a loopback address. No name is looked up."""
+    try:
+        # Before Python 3.13, ipaddress does not see through an IPv4 address that is mapped to IPv6.
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def is_encrypted(settings: Settings) -> bool:
-    """Always, beyond loopback."""
-    try:
-        is_local = ipaddress.ip_address(settings.http_host).is_loopback
-    except ValueError:
-        is_local = settings.http_host == "localhost"
-    return not is_local or settings.http_certificate is not None
+    """Tell whether the console uses HTTPS, as it always does beyond loopback."""
+    return not is_loopback(settings.http_host) or settings.http_certificate is not None
 
 
 def console_url(settings: Settings) -> str:
     host = socket.gethostname() if settings.http_host in ("0.0.0.0", "::") else settings.http_host
-    scheme, host = "https" if is_encrypted(settings) else "http", f"[{host}]" if ":" in host else host
+    if ":" in host:
+        host = f"[{host}]"
+    scheme = "https" if is_encrypted(settings) else "http"
     return settings.console_url or f"{scheme}://{host}:{settings.http_port}"
 
 
 def note_url(settings: Settings) -> None:
-    """For `scopenode users`, which does not know the flags that `serve` was given."""
-    (settings.data_dir / NOTE).write_text(console_url(settings))
+    """Save the console's URL for `scopenode users`, which does not know the flags that `serve` was given."""
+    (settings.data_dir / URL_FILE).write_text(console_url(settings))
 
 
 def noted_url(settings: Settings) -> str:
-    note = settings.data_dir / NOTE
-    return note.read_text().strip() if note.exists() and not settings.console_url else console_url(settings)
+    """Return the URL that the settings name, or else the one that the node last saved."""
+    file = settings.data_dir / URL_FILE
+    return file.read_text().strip() if file.exists() and not settings.console_url else console_url(settings)
 
 
 def login_link(base: str, code: str) -> str:
-    """A browser sends no fragment, so the code reaches no proxy's log, and a link preview cannot spend it."""
+    """Return the link that logs in with a one-time code.
+
+    A browser sends no fragment, so the code reaches no proxy's log, and a link preview cannot spend it.
+    """
     return f"{base.rstrip('/')}/welcome#{code}"

@@ -1,1 +1,1 @@
-"""The SQL record of studies, jobs, deliveries and the audit log, and the spool of files beside it."""
+"""The ledger is the SQL record of studies, jobs, deliveries and the audit log, with a spool of files."""

@@ -1,4 +1,4 @@
-"""Who may use the console and its API. Of passwords and other secrets, only hashes are kept."""
+"""This module manages the accounts of the console and its API. Secrets are stored only as hashes."""
 
 import hashlib
 import re
@@ -16,52 +16,60 @@ from sqlalchemy.orm import Session
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit
 from dicom_node.ledger.tables import Account, Credential, now
-from dicom_node.ledger.tables.accounts import Kind, Role
+from dicom_node.ledger.tables.accounts import CredentialKind, Role
 
 LINK_LIFETIME = timedelta(hours=24)
 TOKEN_DAYS = 365
 PASSWORD_LENGTHS = range(12, 201)
 
-# One of OWASP's settings for Argon2id. Always on one thread, as the allocator keeps that memory for each.
+# These parameters are among those that OWASP recommends for Argon2id.
 _HASHER = PasswordHasher(time_cost=3, memory_cost=12 * 1024, parallelism=1)
+# One thread does all hashing, since the allocator would keep a hash's memory for each thread.
 _hashing = ThreadPoolExecutor(1)
 
 
 def plain_name(typed: str) -> str:
-    """The form in which names are kept, or empty for what cannot be a name."""
+    """Return an account name in the form in which it is stored, or "" if it cannot be a name."""
     name = unicodedata.normalize("NFKC", typed).strip().casefold()
     return name if re.fullmatch(r"\w[\w.@-]{0,63}", name) else ""
 
 
 def add(session: Session, name: str, role: Role, actor: str) -> Account:
+    """Add an account, which has no password or token yet."""
     if not plain_name(name):
         raise UserError("A name has 1 to 64 letters, digits and the signs . _ - @, and no spaces.")
     if session.get(Account, plain_name(name)):
         raise UserError(f"The account {name} exists. For a new login link, run `scopenode users reset`.")
-    session.add(account := Account(name=plain_name(name), role=role))
+    account = Account(name=plain_name(name), role=role)
+    session.add(account)
     audit.record(session, "account.added", actor=actor, account=account.name, role=role)
     return account
 
 
 def named(session: Session, name: str) -> Account:
+    """Return the account with this name, or raise an error that says that there is none."""
     if account := session.get(Account, plain_name(name)):
         return account
     raise UserError(f"There is no account {name}. `scopenode users list` shows them.")
 
 
 def everyone(session: Session) -> list[Account]:
+    """List all accounts by name."""
     return list(session.scalars(select(Account).order_by(Account.name)))
 
 
 def invite(session: Session, account: Account, actor: str) -> str:
-    """The code of a link that logs in once."""
+    """Issue the code of a link that logs in once."""
     if not account.may("view"):
         raise UserError("A sender is a program, and has no use for a password. Issue it a token instead.")
     return issue(session, account, "link", LINK_LIFETIME, actor)
 
 
 def new_token(session: Session, name: str, role: Role, lifetime: timedelta, actor: str) -> str:
-    """A program has an account of its own, so that the audit log tells it from a person."""
+    """Issue a program's API token in place of its earlier one, and add its account if need be.
+
+    A program has an account of its own, so that the audit log tells it from a person.
+    """
     account = session.get(Account, plain_name(name)) or add(session, name, role, actor)
     if account.password_hash or any(each.kind != "token" for each in account.credentials):
         raise UserError(f"{name} is a person's account. Give the program a name of its own.")
@@ -82,54 +90,63 @@ def remove(session: Session, account: Account, actor: str) -> None:
 
 
 def reset(session: Session, account: Account, actor: str) -> None:
-    """Its password, sessions, links and token all stop working."""
+    """Revoke an account's password, sessions, links and token."""
     account.password_hash = None
     revoke(session, account, "session", "link", "token")
     audit.record(session, "account.reset", actor=actor, account=account.name)
 
 
 def hashed(password: str) -> str:
+    """Check that a new password is acceptable, and return its Argon2 hash."""
     if len(password) not in PASSWORD_LENGTHS or len(set(password)) < 5:
         raise UserError("A password has 12 to 200 characters, at least 5 of them different. Try a few words.")
-    return _hashing.submit(_HASHER.hash, _typed(password)).result()
+    return _hashing.submit(_HASHER.hash, _normalised(password)).result()
 
 
 def set_password(session: Session, account: Account, password_hash: str, actor: str) -> None:
+    """Store a password's hash, and end the account's sessions and login links."""
     account.password_hash = password_hash
     revoke(session, account, "session", "link")
     audit.record(session, "password.changed", actor=actor, account=account.name)
 
 
 def has_password(account: Account | None, password: str) -> bool:
-    """Takes as long for an account that does not exist, so that the time gives no name away."""
-    stored = (account and account.password_hash) or _decoy()
+    """Tell whether this is the account's password.
+
+    The check takes as long for an account that does not exist, so that its time gives no name away.
+    """
+    stored = (account and account.password_hash) or _dummy_hash()
     try:
-        return _hashing.submit(_HASHER.verify, stored, _typed(password)).result()
+        return _hashing.submit(_HASHER.verify, stored, _normalised(password)).result()
     except VerificationError:
         return False
 
 
-def issue(session: Session, account: Account, kind: Kind, lifetime: timedelta, actor: str) -> str:
+def issue(session: Session, account: Account, kind: CredentialKind, lifetime: timedelta, actor: str) -> str:
+    """Create a session, token or login link, and return its secret."""
     session.execute(delete(Credential).where(Credential.kind == "session", Credential.expires_at < now()))
-    secret, expires_at = secrets.token_hex(24), now() + lifetime
+    secret = secrets.token_hex(24)
+    expires_at = now() + lifetime
     session.add(Credential(sha256=_digest(secret), account=account, kind=kind, expires_at=expires_at))
     if kind != "session":  # The login's own row says more.
         audit.record(session, f"{kind}.issued", actor=actor, account=account.name, until=f"{expires_at:%F}")
     return secret
 
 
-def valid(session: Session, secret: str, kind: Kind) -> Credential | None:
+def valid(session: Session, secret: str, kind: CredentialKind) -> Credential | None:
+    """Return the credential that has this secret, unless it has expired."""
     current = select(Credential).where(Credential.expires_at > now())
     return session.scalar(current.filter_by(sha256=_digest(secret), kind=kind))
 
 
-def revoke(session: Session, account: Account, *kinds: Kind) -> None:
+def revoke(session: Session, account: Account, *kinds: CredentialKind) -> None:
+    """Delete an account's credentials of these kinds."""
     owned = delete(Credential).where(Credential.account_name == account.name)
     session.execute(owned.where(Credential.kind.in_(kinds)))
 
 
-def _typed(password: str) -> bytes:
-    """The same from any keyboard."""
+def _normalised(password: str) -> bytes:
+    """Encode a password so that it is the same from any keyboard."""
     return unicodedata.normalize("NFKC", password).encode(errors="replace")
 
 
@@ -138,5 +155,5 @@ def _digest(secret: str) -> str:
 
 
 @cache
-def _decoy() -> str:
+def _dummy_hash() -> str:
     return hashed(secrets.token_hex())

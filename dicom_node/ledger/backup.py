@@ -1,4 +1,4 @@
-"""Writes backups of a running node.
+"""This module writes backups of a running node.
 
 Checkpoints are copied before the ledger, and the ledger before its files. So a backup's audit log reaches
 its last checkpoint, and its spool has whatever its ledger names.
@@ -24,31 +24,33 @@ from models.card import file_sha256
 
 SQLITE = "ledger.sqlite"
 POSTGRESQL = "ledger.pgdump"
-DRAFT = "draft"
+STAGING_FOLDER = "draft"
 
 
-class Written(NamedTuple):
+class BackupSummary(NamedTuple):
+    """A summary counts the spool's files that a backup holds, and those that it lacks."""
+
     files: int
     damaged: int
-    """Files that the ledger names, and of which neither the spool nor the backup has a good copy."""
+    """The ledger names this many files of which neither the spool nor the backup has a good copy."""
 
 
-def write_backup(settings: Settings, folder: Path, actor: str) -> Written:
+def write_backup(settings: Settings, folder: Path, actor: str) -> BackupSummary:
     """Bring a backup up to date. An earlier backup there stays whole until the new one is."""
     ledger = Ledger(settings)
-    draft = folder / DRAFT
+    staging = folder / STAGING_FOLDER
     if folder.resolve().is_relative_to(settings.spool.resolve()) or _holds_other_things(settings, folder):
         raise UserError(f"{folder} holds other things than a backup of this node. Name a folder of its own.")
     spool = ledger.open_spool()
     with ledger.exclusive("backup") as alone:
         if not alone:
             raise UserError("Another backup of this node is being written. Wait until it ends.")
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(0o700, parents=True)
-        for name, file in loose_files(settings).items():
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(0o700, parents=True)
+        for name, file in state_files(settings).items():
             if file.exists():
-                shutil.copyfile(file, draft / name)
-        dump = draft / (POSTGRESQL if settings.database_url else SQLITE)
+                shutil.copyfile(file, staging / name)
+        dump = staging / (POSTGRESQL if settings.database_url else SQLITE)
         if settings.database_url:
             run_postgresql_client(settings.database_url, "pg_dump", "--format=custom", f"--file={dump}")
         else:
@@ -63,25 +65,26 @@ def write_backup(settings: Settings, folder: Path, actor: str) -> Written:
         for path in bundles:
             copy_if_changed(spool.root / path, folder / "spool" / path)
         os.sync()
-        for file in sorted(draft.iterdir(), key=lambda file: file != dump):
+        # The dump moves first, so that the backup's checkpoints are never ahead of its audit log.
+        for file in sorted(staging.iterdir(), key=lambda file: file != dump):
             file.replace(folder / file.name)
-        draft.rmdir()
+        staging.rmdir()
         # What the node has purged or erased must not linger here. What it has lost must.
         for path in files_in(folder / "spool", "images", "results") - named.keys():
             (folder / "spool" / path).unlink()
-        if settings.database_url:  # From before the node moved to PostgreSQL.
+        if settings.database_url:  # This may be left from before the node moved to PostgreSQL.
             (folder / SQLITE).unlink(missing_ok=True)
     with ledger.write() as session:
-        written = Written(
+        summary = BackupSummary(
             len(named) - len(lacking) + len(bundles),
             len(lacking & named_files(session).keys()) if lacking else 0,
         )
-        audit.record(session, "backup.written", actor=actor, files=written.files, damaged=written.damaged)
+        audit.record(session, "backup.written", actor=actor, files=summary.files, damaged=summary.damaged)
     ledger.engine.dispose()
-    return written
+    return summary
 
 
-def loose_files(settings: Settings) -> dict[str, Path]:
+def state_files(settings: Settings) -> dict[str, Path]:
     """Return the node's files outside the ledger and the spool, by their names in a backup."""
     checkpoints = Checkpoints(settings)
     files = {name: settings.data_dir / name for name in ("audit-forwarded.txt", "console.crt", "console.key")}
@@ -96,6 +99,7 @@ def named_files(session: Session) -> dict[str, str]:
 
 
 def files_in(spool: Path, *parts: str) -> set[str]:
+    """Return the paths of all files in some folders of a spool, relative to the spool."""
     return {
         str(Path(parent, name).relative_to(spool))
         for part in parts
@@ -126,16 +130,16 @@ def run_postgresql_client(database_url: str, program: str, *arguments: str) -> N
 def _holds_other_things(settings: Settings, folder: Path) -> bool:
     """Tell whether a folder has, say, a node in it, or another node's backup, which has another key."""
     names = {path.name for path in folder.glob("*")} - {"lost+found"}
-    if names - {*loose_files(settings), SQLITE, POSTGRESQL, "spool", DRAFT}:
+    if names - {*state_files(settings), SQLITE, POSTGRESQL, "spool", STAGING_FOLDER}:
         return True
-    if names and names.isdisjoint({SQLITE, POSTGRESQL, DRAFT}):
+    if names and names.isdisjoint({SQLITE, POSTGRESQL, STAGING_FOLDER}):
         return True
     key = folder / "audit-key.pem"
     return key.exists() and key.read_bytes() != Checkpoints(settings).key_path.read_bytes()
 
 
 def _copy_checked(spool: Spool, path: str, sha256: str, target: Path) -> bool:
-    """Copy a file unless the backup has it, and never a damaged one. Returns whether the backup has it."""
+    """Copy a file unless it is damaged or already there, and tell whether the backup now has it."""
     original = spool.root / path
     copy = target / path
     try:

@@ -1,4 +1,4 @@
-"""Celery's part: a message only wakes a worker, which then asks the ledger what is due."""
+"""This module configures Celery. A message only wakes a worker, which then asks the ledger what is due."""
 
 from queue import Empty
 from typing import Any
@@ -13,6 +13,8 @@ TASK = "scopenode.work"
 
 
 class FolderChannel(filesystem.Channel):
+    """This channel keeps messages as files, and survives one that is half written."""
+
     supports_fanout = False  # Fan-out keeps a routing file, which two starting processes can corrupt.
 
     def _get(self, queue: str, timeout: float | None = None) -> Any:
@@ -23,13 +25,14 @@ class FolderChannel(filesystem.Channel):
 
 
 class FolderTransport(filesystem.Transport):
-    """The broker that needs no server."""
+    """This transport uses a folder as the broker, so that a node needs no server."""
 
     Channel = FolderChannel
     polling_interval = 0.02
 
 
 def configuration(settings: Settings) -> dict[str, Any]:
+    """Return Celery's settings, for Redis or for a folder in the data folder."""
     common: dict[str, Any] = {
         "task_queues": {pipeline: {} for pipeline in PIPELINES},
         "task_default_queue": PIPELINES[0],
@@ -54,4 +57,5 @@ def configuration(settings: Settings) -> dict[str, Any]:
 
 
 def wake(app: Celery, pipeline: str) -> None:
+    """Send a message that has one worker of the pipeline look for work."""
     app.send_task(TASK, [pipeline], queue=pipeline, ignore_result=True)

@@ -1,4 +1,4 @@
-"""Opens the ledger: SQLite in the data folder, or PostgreSQL."""
+"""This module opens the ledger's database: SQLite in the data folder, or PostgreSQL."""
 
 import fcntl
 import threading
@@ -21,7 +21,7 @@ from dicom_node.settings import Settings
 
 SQLITE_FILE = "scopenode.db"
 LOCK_SECONDS = 30
-"""The longest wait for the turn to write."""
+"""A writer waits this long at most for the write lock."""
 IDLE_SECONDS = 20
 """PostgreSQL ends a transaction that does nothing for so long, so that a frozen writer blocks nobody."""
 COMMAND_IDLE_SECONDS = 600
@@ -33,7 +33,7 @@ _POSTGRESQL_LOCK = text(
     "set_config('idle_in_transaction_session_timeout', :idle, true), pg_advisory_xact_lock(11112)"
 )
 # A machine that vanishes must neither hang this process, nor keep its locks for long.
-POSTGRESQL = {
+POSTGRESQL_OPTIONS = {
     "connect_timeout": 5,
     "tcp_user_timeout": 30_000,
     "keepalives_idle": 10,
@@ -42,7 +42,10 @@ POSTGRESQL = {
 
 
 class Ledger:
-    """The node's database. It has one writer at a time, which the audit chain needs and rules out races."""
+    """The ledger is the node's database.
+
+    It has one writer at a time, which the audit chain needs and which rules out races.
+    """
 
     def __init__(self, settings: Settings, *, create: bool = False, idle_seconds: int = IDLE_SECONDS) -> None:
         self.settings = settings
@@ -66,23 +69,27 @@ class Ledger:
             ) from error
 
     def read(self) -> Session:
+        """Open a session for reading, which takes no write lock."""
         return Session(self.engine)
 
     @contextmanager
     def write(self) -> Iterator[Session]:
         """Open a transaction that commits when the block ends."""
         after_commit: list[Callable[[], None]] = []
-        with self._turn(), Session(self.engine, expire_on_commit=False) as session, session.begin():
+        with self._thread_lock(), Session(self.engine, expire_on_commit=False) as session, session.begin():
             session.info[AFTER_COMMIT] = after_commit
             lock(session.connection(), self.idle_seconds)
             yield session
         for step in after_commit:
-            with suppress(OSError):  # The file keeps its marker, by which it is tidied later.
+            with suppress(OSError):  # The file keeps its marker, by which it is cleaned up later.
                 step()
 
     @contextmanager
     def exclusive(self, task: str) -> Iterator[bool]:
-        """Yield whether this process alone has the task meanwhile. It loses it when it dies."""
+        """Try to lock a task for this process during the block, and yield whether that succeeded.
+
+        The lock ends when the process dies.
+        """
         key = zlib.crc32(task.encode())
         if self.engine.dialect.name == "postgresql":
             with self.engine.connect() as connection:
@@ -123,14 +130,14 @@ class Ledger:
                     connection.exec_driver_sql(f'VACUUM (FULL, ANALYZE) "{table}"')
                 connection.exec_driver_sql("VACUUM FULL pg_catalog.pg_statistic")
                 return
-            with self._turn():
+            with self._thread_lock():
                 connection.exec_driver_sql("VACUUM")
                 is_blocked = connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
             if is_blocked:
                 raise OperationalError(None, None, TimeoutError("a long query still reads the old pages"))
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _thread_lock(self) -> Iterator[None]:
         if not self._writing.acquire(timeout=LOCK_SECONDS):
             raise OperationalError(None, None, TimeoutError("database is locked"))
         try:
@@ -151,6 +158,7 @@ class Ledger:
 
 
 def connect(settings: Settings) -> Engine:
+    """Return an engine for the database that the settings name."""
     # Statement parameters are patient data, and must not reach an error message.
     if not settings.database_url:
         url = URL.create("sqlite", database=str(settings.data_dir / SQLITE_FILE))
@@ -161,7 +169,7 @@ def connect(settings: Settings) -> Engine:
         url = make_url(settings.database_url).set(drivername="postgresql+psycopg")
     except ValueError as error:
         raise UserError("Bad database_url. Write postgresql://USER:PASSWORD@HOST:PORT/NAME.") from error
-    return create_engine(url, hide_parameters=True, pool_pre_ping=True, connect_args=POSTGRESQL)
+    return create_engine(url, hide_parameters=True, pool_pre_ping=True, connect_args=POSTGRESQL_OPTIONS)
 
 
 def lock(connection: Connection, idle_seconds: int) -> None:
@@ -200,6 +208,7 @@ def sole_node(data_dir: Path) -> Iterator[None]:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[bool]:
+    """Try to lock a file during the block, and yield whether that succeeded."""
     with path.open("a") as file:
         alone = False
         with suppress(BlockingIOError):

@@ -1,4 +1,4 @@
-"""Lets writes that come at the same time share one transaction, and so one sync."""
+"""This module lets writes that come at the same time share one transaction, and so one sync."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,8 +10,8 @@ from sqlalchemy.orm import Session
 
 from dicom_node.ledger.database import Ledger
 
-Answer = TypeVar("Answer")
-Entry = tuple[Callable[[Session], Any], Future[Any]]
+Value = TypeVar("Value")
+PendingWrite = tuple[Callable[[Session], Any], Future[Any]]
 
 
 class DoubtfulCommitError(Exception):
@@ -22,37 +22,45 @@ class DoubtfulCommitError(Exception):
 
 
 class GroupCommit:
+    """A group commit runs all waiting writes in one transaction, on a thread of its own."""
+
     def __init__(self, ledger: Ledger) -> None:
-        self.ledger, self.waiting, self.desk = ledger, deque[Entry](), ThreadPoolExecutor(1, "group_commit")
+        self.ledger = ledger
+        self.waiting = deque[PendingWrite]()
+        self.executor = ThreadPoolExecutor(1, "group_commit")
 
-    def write(self, work: Callable[[Session], Answer]) -> Answer:
-        """Returns once it is committed. If other work fails beside it, `work` is undone and runs again."""
-        answer = Future[Answer]()
-        self.waiting.append((work, answer))
-        self.desk.submit(self._attend)
-        return answer.result()
+    def write(self, work: Callable[[Session], Value]) -> Value:
+        """Run `work` in a transaction, and return its result once that is committed.
 
-    def _attend(self) -> None:
-        if entries := [self.waiting.popleft() for _ in range(len(self.waiting))]:
-            self._commit(entries)
+        If other work fails in the same transaction, `work` is undone and runs again.
+        """
+        future = Future[Value]()
+        self.waiting.append((work, future))
+        self.executor.submit(self._commit_waiting)
+        return future.result()
 
-    def _commit(self, entries: Sequence[Entry]) -> None:
-        results, committing = [], False
+    def _commit_waiting(self) -> None:
+        if writes := [self.waiting.popleft() for _ in range(len(self.waiting))]:
+            self._commit(writes)
+
+    def _commit(self, writes: Sequence[PendingWrite]) -> None:
+        results = []
+        committing = False
         try:
             with self.ledger.write() as session:
-                for work, _ in entries:
+                for work, _ in writes:
                     results.append(work(session))
                     session.flush()
-                    session.expire_all()  # The next may change the same rows, and not through the ORM.
+                    session.expire_all()  # The next write may change the same rows without the ORM.
                 committing = True
         except Exception as error:
-            for work, answer in entries:
+            for work, future in writes:
                 if committing:
-                    answer.set_exception(DoubtfulCommitError(error))
-                elif len(entries) == 1 or isinstance(error, OperationalError):
-                    answer.set_exception(error)
-                else:  # Only the one at fault shall fail.
-                    self._commit([(work, answer)])
+                    future.set_exception(DoubtfulCommitError(error))
+                elif len(writes) == 1 or isinstance(error, OperationalError):
+                    future.set_exception(error)
+                else:  # Each write is tried alone, so that only the faulty one fails.
+                    self._commit([(work, future)])
         else:
-            for (_, answer), result in zip(entries, results, strict=True):
-                answer.set_result(result)
+            for (_, future), result in zip(writes, results, strict=True):
+                future.set_result(result)

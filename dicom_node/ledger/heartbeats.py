@@ -1,4 +1,4 @@
-"""Which workers are alive, and with which bundles."""
+"""This module records which workers are alive, and which bundles they have loaded."""
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -13,7 +13,10 @@ SILENCE = timedelta(seconds=4 * INTERVAL_SECONDS)
 
 
 def beat(session: Session, worker: str, bundles: Mapping[str, str]) -> None:
-    """`bundles` names one for each pipeline that the worker serves, and none once it has stopped."""
+    """Record that a worker is alive.
+
+    `bundles` names a bundle for each pipeline that the worker serves, and is empty once it has stopped.
+    """
     session.execute(delete(Heartbeat).where(Heartbeat.worker == worker))
     session.add_all(
         Heartbeat(worker=worker, pipeline=pipeline, bundle=bundle, seen_at=now())
@@ -22,6 +25,7 @@ def beat(session: Session, worker: str, bundles: Mapping[str, str]) -> None:
 
 
 def alive(session: Session, pipeline: str) -> Sequence[Heartbeat]:
+    """List the heartbeats of the pipeline's workers that were heard from lately."""
     return session.scalars(
         select(Heartbeat).filter_by(pipeline=pipeline).where(Heartbeat.seen_at > now() - SILENCE)
     ).all()

@@ -1,4 +1,4 @@
-"""The node's running time, and the last bug that any of its processes met."""
+"""This module keeps the node's running time, and the last bug that any of its processes met."""
 
 import logging
 from collections import deque
@@ -12,14 +12,16 @@ from dicom_node.ledger.tables import NodeStatus, now
 
 LONGEST_TICK_SECONDS = 60
 BUG_SECONDS = 15 * 60
-"""For so long after a bug, the node counts as unhealthy."""
+"""The node counts as unhealthy for this long after a bug."""
 
 
 def read(session: Session) -> NodeStatus:
+    """Return the one row that holds the node's status."""
     return session.get_one(NodeStatus, 1)
 
 
 def running_seconds(session: Session) -> float:
+    """Return for how many seconds in all a node has run on this ledger."""
     return float(session.connection().scalar(select(NodeStatus.running_seconds)) or 0)
 
 
@@ -35,6 +37,7 @@ def tick(session: Session) -> None:
 
 
 def recent_bug(session: Session) -> str | None:
+    """Return the last bug, if it still makes the node unhealthy."""
     status = read(session)
     is_recent = status.bug_seen is not None and status.running_seconds - status.bug_seen < BUG_SECONDS
     return status.bug if is_recent else None
@@ -42,11 +45,12 @@ def recent_bug(session: Session) -> str | None:
 
 def forget_bug(session: Session) -> None:
     status = read(session)
-    status.bug = status.bug_seen = None
+    status.bug = None
+    status.bug_seen = None
 
 
 class BugRecorder(logging.Handler):
-    """Collects the bugs that this process logs, until they can be written to the ledger."""
+    """A recorder collects the bugs that this process logs, until they can be written to the ledger."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Fills an empty node from a backup. A backup of SQLite can also fill PostgreSQL."""
+"""This module fills an empty node from a backup. A backup of SQLite can also fill PostgreSQL."""
 
 import os
 import shutil
@@ -22,30 +22,32 @@ from models.card import file_sha256
 ROWS_AT_ONCE = 2000
 
 
-class Restored(NamedTuple):
+class RestoreSummary(NamedTuple):
+    """A summary gives the time of the restored backup, and counts the files that do not match it."""
+
     as_of: str
     missing: int
-    """Files that the ledger names, and that neither the backup nor the spool has."""
+    """The ledger names this many files that neither the backup nor the spool has."""
     unknown: int
-    """Files that were in the spool already, and that the ledger does not name."""
+    """The spool already held this many files that the ledger does not name."""
 
 
-def restore_backup(settings: Settings, folder: Path, actor: str) -> Restored:
+def restore_backup(settings: Settings, folder: Path, actor: str) -> RestoreSummary:
     """Restore a node so that it sends nothing until it is reconciled. No ledger or key is overwritten."""
     dump = _dump_in(settings, folder)
-    loose = {
-        folder / name: file for name, file in backup.loose_files(settings).items() if (folder / name).exists()
+    targets = {
+        folder / name: file for name, file in backup.state_files(settings).items() if (folder / name).exists()
     }
     with database.sole_node(settings.data_dir):
-        _check_empty(settings, loose)
-        were_there = backup.files_in(settings.spool, "images", "results")
+        _check_empty(settings, targets)
+        existing = backup.files_in(settings.spool, "images", "results")
         # The files come first, since upgrading an older ledger reads them.
         (settings.spool / "images").mkdir(0o700, parents=True, exist_ok=True)
         copied = backup.files_in(folder / "spool", "images", "results")
-        for path in (copied - were_there) | backup.files_in(folder / "spool", "bundles"):
+        for path in (copied - existing) | backup.files_in(folder / "spool", "bundles"):
             backup.copy_if_changed(folder / "spool" / path, settings.spool / path)
-        for kept, file in loose.items():
-            shutil.copyfile(kept, file)
+        for source, file in targets.items():
+            shutil.copyfile(source, file)
 
         if dump.name == backup.POSTGRESQL:
             options = "--single-transaction", "--no-owner", "--no-acl"
@@ -55,16 +57,17 @@ def restore_backup(settings: Settings, folder: Path, actor: str) -> Restored:
             as_of, named = _restore_sqlite(settings, dump, actor)
 
         # Files that came after the ledger was copied go again, since no purge would ever find them.
-        for path in copied - were_there - named.keys():
+        for path in copied - existing - named.keys():
             (settings.spool / path).unlink()
-        for path in copied & were_there & named.keys():
+        for path in copied & existing & named.keys():
             if file_sha256(settings.spool / path) != named[path]:
                 shutil.copyfile(folder / "spool" / path, settings.spool / path)
         os.sync()
-    return Restored(as_of, len(named.keys() - copied - were_there), len(were_there - named.keys()))
+    return RestoreSummary(as_of, len(named.keys() - copied - existing), len(existing - named.keys()))
 
 
 def _dump_in(settings: Settings, folder: Path) -> Path:
+    """Return the file in a backup that holds the ledger."""
     if settings.database_url and (folder / backup.POSTGRESQL).is_file():
         return folder / backup.POSTGRESQL
     if (folder / backup.SQLITE).is_file():
@@ -74,10 +77,14 @@ def _dump_in(settings: Settings, folder: Path) -> Path:
     raise UserError(f"{folder} has no {backup.SQLITE} or {backup.POSTGRESQL}. Name a backup's folder.")
 
 
-def _check_empty(settings: Settings, loose: dict[Path, Path]) -> None:
-    taken = [file for kept, file in loose.items() if file.exists() and file.read_bytes() != kept.read_bytes()]
-    if taken := [*settings.data_dir.glob(f"{SQLITE_FILE}*"), *taken]:
-        raise UserError(f"{taken[0]} exists. Move it aside, or restore into a new folder.")
+def _check_empty(settings: Settings, targets: dict[Path, Path]) -> None:
+    """Refuse a restore that would overwrite a ledger, or a file that differs from the backup's."""
+    differing = [
+        file for source, file in targets.items() if file.exists() and file.read_bytes() != source.read_bytes()
+    ]
+    in_the_way = [*settings.data_dir.glob(f"{SQLITE_FILE}*"), *differing]
+    if in_the_way:
+        raise UserError(f"{in_the_way[0]} exists. Move it aside, or restore into a new folder.")
     if settings.database_url:
         engine = database.connect(settings)
         try:
@@ -104,7 +111,10 @@ def _restore_sqlite(settings: Settings, dump: Path, actor: str) -> tuple[str, di
 
 
 def _prepare(opened_as: Settings, settings: Settings, actor: str) -> tuple[str, dict[str, str]]:
-    """Upgrade, stop and verify a ledger. Returns the time of its last row, and the files that it names."""
+    """Upgrade a restored ledger, stop its deliveries, and verify its audit log.
+
+    Return the time of its last audit row, and the files that it names.
+    """
     ledger = Ledger(opened_as, idle_seconds=COMMAND_IDLE_SECONDS)
     try:
         with ledger.write() as session:
@@ -131,8 +141,8 @@ def _copy_rows(source: Engine, target: Engine, spool: Path) -> None:
             writing.execute(delete(NodeStatus))
             for table in Base.metadata.sorted_tables:
                 rows = reading.execute(select(table).execution_options(yield_per=ROWS_AT_ONCE)).mappings()
-                for some in rows.partitions():
-                    writing.execute(insert(table), [dict(row) for row in some])
+                for batch in rows.partitions():
+                    writing.execute(insert(table), [dict(row) for row in batch])
             # Numbers go on where SQLite's had got to, which after an erasure is beyond the last row.
             used: dict[str, int] = dict(reading.execute(text("SELECT name, seq FROM sqlite_sequence")).all())
             for table in Base.metadata.sorted_tables:

@@ -1,4 +1,4 @@
-"""Creates the ledger's tables, or brings them up to date."""
+"""This module creates the ledger's tables, or brings them up to date."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +12,10 @@ MIGRATIONS = Path(__file__).parent / "migrations"
 
 
 def is_current(engine: Engine) -> bool:
-    """Check the revision without Alembic, which is slow to load. Revisions are numbered in a row."""
+    """Tell whether the database has the newest revision.
+
+    Alembic is slow to load, so this counts the revisions, which are numbered in a row.
+    """
     newest = len(list(MIGRATIONS.glob("versions/*.py")))
     with suppress(DBAPIError), engine.connect() as connection:
         return bool(connection.scalar(text("SELECT version_num FROM alembic_version")) == f"{newest:04}")

@@ -1,4 +1,4 @@
-"""Files on disk. The ledger names a file only once it is whole and synced."""
+"""The spool keeps images and results on disk. The ledger names a file only once it is whole and synced."""
 
 import errno
 import hashlib
@@ -17,12 +17,14 @@ from models.card import file_sha256
 FOLDERS = ("incoming", "images", "results")
 PROBE = "images/probe"
 AFTER_COMMIT = "after commit"
-"""The key of a writing session's `info` that lists what to do once it has committed."""
-GATHERED_BYTES = 1 << 19
-GATHERED_PIECES = 256
+"""Under this key, a writing session's `info` lists what to do once it has committed."""
+BUFFER_BYTES = 1 << 19
+BUFFER_CHUNKS = 256
 
 
 class Stored(NamedTuple):
+    """A stored file has a path within the spool, and a checksum."""
+
     path: str
     sha256: str
 
@@ -35,7 +37,7 @@ class SpoolUnavailableError(OSError):
 
 
 class Spool:
-    """A folder in which each file has a new random name, so nothing is overwritten and no UID becomes a path.
+    """A spool gives each file a new random name, so nothing is overwritten and no UID becomes a path.
 
     While the ledger may not name a file, it has a marker in `incoming`, by which it is found after a crash.
     """
@@ -47,6 +49,7 @@ class Spool:
 
     @classmethod
     def create(cls, root: Path, spool_id: str) -> Self:
+        """Create a spool's folders, and write the ID that ties it to its ledger."""
         spool = cls(root, spool_id)
         root.mkdir(0o700, parents=True, exist_ok=True)
         for folder in FOLDERS:
@@ -58,6 +61,7 @@ class Spool:
         return spool
 
     def check_available(self) -> None:
+        """Raise an error unless the spool is mounted and belongs to this ledger."""
         with suppress(FileNotFoundError, NotADirectoryError):
             is_ours = self.id_file.read_text(errors="replace").strip() == self.id
             if is_ours and all((self.root / folder).is_dir() for folder in FOLDERS):
@@ -70,7 +74,10 @@ class Spool:
         self.unmark(PROBE)
 
     def check_room(self) -> None:
-        """Keep room for results and the ledger. Without it, nothing could be delivered or purged."""
+        """Raise an error if the disk is nearly full.
+
+        Results and the ledger need room too. Without it, nothing could be delivered or purged.
+        """
         disk = shutil.disk_usage(self.root)
         if disk.free < reserve(disk.total):
             raise OSError(errno.ENOSPC, "the spool's disk is nearly full")
@@ -88,6 +95,7 @@ class Spool:
         return False
 
     def store(self, prefix: str, content: bytes) -> Stored:
+        """Write and sync a new file. It keeps its marker until the caller removes that."""
         file = NewFile(self, prefix)
         try:
             file.write(content)
@@ -97,6 +105,7 @@ class Spool:
             raise
 
     def mark(self, path: str) -> None:
+        """Give a file a marker, which says that the ledger may not name it."""
         self._marker(path).touch(0o600)
 
     def unmark(self, path: str) -> None:
@@ -104,14 +113,17 @@ class Spool:
         self._marker(path).unlink(missing_ok=True)
 
     def discard(self, path: str) -> None:
+        """Delete a file and its marker."""
         (self.root / path).unlink(missing_ok=True)
         self.unmark(path)
 
     def keep_on_commit(self, session: Session, path: str) -> None:
+        """Remove a file's marker once this transaction is committed."""
         session.info[AFTER_COMMIT].append(partial(self.unmark, path))
 
     def discard_on_commit(self, session: Session, path: str) -> None:
-        self.mark(path)  # So that a crash after the commit leaves no file unaccounted for.
+        """Delete a file once this transaction is committed."""
+        self.mark(path)  # A crash after the commit then leaves no file unaccounted for.
         session.info[AFTER_COMMIT].append(partial(self.discard, path))
 
     def marked(self) -> dict[str, int]:
@@ -129,14 +141,15 @@ class Spool:
 
 
 class NewFile:
-    """A file that is being written."""
+    """A new file is written to the spool in chunks, and hashed on the way."""
 
     def __init__(self, spool: Spool, prefix: str) -> None:
         self.spool = spool
         self.path = f"{prefix}{uuid.uuid4().hex}.dcm"
-        self.size = self.written = 0
+        self.size = 0
+        self.written = 0
         self.digest = hashlib.sha256()
-        self.pieces: list[bytes | memoryview] = []
+        self.chunks: list[bytes | memoryview] = []
         spool.mark(self.path)
         try:
             self.file = (spool.root / self.path).open("xb")
@@ -146,19 +159,22 @@ class NewFile:
 
     def write(self, content: bytes | memoryview) -> None:
         """Buffer small writes: each system call releases the GIL."""
-        self.pieces.append(content)
+        self.chunks.append(content)
         self.size += len(content)
-        if self.size - self.written >= GATHERED_BYTES or len(self.pieces) >= GATHERED_PIECES:
+        if self.size - self.written >= BUFFER_BYTES or len(self.chunks) >= BUFFER_CHUNKS:
             self.flush()
 
     def flush(self) -> None:
-        if self.pieces:
-            content, self.pieces, self.written = b"".join(self.pieces), [], self.size
+        if self.chunks:
+            content = b"".join(self.chunks)
+            self.chunks = []
+            self.written = self.size
             self.file.write(content)
             self.file.flush()
             self.digest.update(content)
 
     def finish(self) -> Stored:
+        """Close the file, and sync it and its folder to disk."""
         with self.file:
             self.flush()
             os.fsync(self.file.fileno())
@@ -166,13 +182,15 @@ class NewFile:
         return Stored(self.path, self.digest.hexdigest())
 
     def abandon(self) -> None:
+        """Close and delete the unfinished file."""
         with suppress(OSError):  # Closing writes what is buffered, for which there may be no room.
             self.file.close()
-        with suppress(OSError):  # Its marker stays, by which it is tidied later.
+        with suppress(OSError):  # Its marker stays, by which it is cleaned up later.
             self.spool.discard(self.path)
 
 
 def reserve(disk_size: int) -> int:
+    """Return how many bytes of a disk are kept free of images."""
     return min(10**9, disk_size // 20)
 
 

@@ -1,1 +1,1 @@
-"""The running node: its parts, and the periodic tasks that drive them."""
+"""This package runs a node: it starts the parts, and the periodic tasks that drive them."""

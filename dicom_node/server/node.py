@@ -1,4 +1,4 @@
-"""Puts the node's parts together."""
+"""This module puts the node's parts together, and starts and stops them in order."""
 
 import errno
 import logging
@@ -32,8 +32,8 @@ from dicom_node.server.health import Health
 from dicom_node.settings import Settings
 from models.card import BundleError, Card, check_installed, copy_backbones
 
-PEER_PATIENCE_SECONDS = 180
-"""Longer than the timeout of any request to a peer."""
+PEER_STUCK_SECONDS = 180
+"""A task that talks to a peer may take this long, which is more than the timeout of any request."""
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
     """Run a node for as long as the block lasts."""
     with ExitStack() as stack:
-        # Both ports first: if another node has them, its files must be left alone.
+        # Both ports are tried first: if another node has them, its files must be left alone.
         _listen(settings.host, settings.port, "--port").close()
         http_socket = stack.enter_context(_listen(settings.http_host, settings.http_port, "--http-port"))
         stack.enter_context(sole_node(settings.data_dir))
@@ -69,11 +69,11 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
             stack.enter_context(task.running(stopping))
         stack.callback(receiver.stop)
 
-        # Only now, so that DICOM does not wait for the web framework to load.
+        # This import comes late, so that DICOM does not wait for the web framework to load.
         from dicom_node.console.server import serving
 
         stack.enter_context(serving(ingest, http_socket, health.problems))
-        _announce(settings, bundles)
+        _log_start(settings, bundles)
         yield
     log.info("Stopped")
 
@@ -81,24 +81,27 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
 def _tasks(
     settings: Settings, ledger: Ledger, spool: Spool, checkpoints: Checkpoints, stopping: threading.Event
 ) -> list[PeriodicTask]:
-    look = threading.Event()
-    closer = PeriodicTask("Closing studies", partial(scheduler.advance_studies, ledger, settings, look.set))
-    waker = PeriodicTask("Waking workers", scheduler.Waker(ledger, settings))
+    """Return the node's periodic tasks, apart from its health checks and its own worker."""
+    check_ledger = threading.Event()
+    closing_task = PeriodicTask(
+        "Closing studies", partial(scheduler.advance_studies, ledger, settings, check_ledger.set)
+    )
+    waking_task = PeriodicTask("Waking workers", scheduler.WorkerNotifier(ledger, settings))
     clients = {destination: client_for(settings, destination) for destination in settings.destinations}
     deliveries = {
         destination.ae_title: PeriodicTask(
             f"Delivery to {destination.ae_title}",
             DeliveryTask(client, ledger, spool, checkpoints, stopping),
-            patience=PEER_PATIENCE_SECONDS,
+            stuck_after=PEER_STUCK_SECONDS,
         )
         for destination, client in clients.items()
     }
-    watcher = scheduler.LedgerWatcher(ledger, closer, waker, deliveries)
+    watcher = scheduler.LedgerWatcher(ledger, closing_task, waking_task, deliveries)
     tasks = [
-        closer,
-        waker,
+        closing_task,
+        waking_task,
         *deliveries.values(),
-        PeriodicTask("Watching the ledger", watcher, every=0.05, wake_up=look),
+        PeriodicTask("Watching the ledger", watcher, every=0.05, wake_up=check_ledger),
         PeriodicTask("Following the clock", partial(scheduler.correct_due_times, ledger, settings), every=3),
         PeriodicTask(
             "Following the destinations", partial(scheduler.follow_destinations, ledger, settings), every=10
@@ -106,7 +109,7 @@ def _tasks(
         PeriodicTask(
             "Sending after the restore",
             partial(reconcile_waiting, ledger, clients),
-            patience=PEER_PATIENCE_SECONDS,
+            stuck_after=PEER_STUCK_SECONDS,
         ),
         PeriodicTask("Signing the audit log", partial(checkpoints.write, ledger), every=10),
         PeriodicTask("The purge", partial(retention.purge, ledger, spool, settings), every=2),
@@ -118,7 +121,7 @@ def _tasks(
 
 
 def _record_start(ledger: Ledger, checkpoints: Checkpoints) -> list[tuple[Card, str]]:
-    """Enter this node's settings in the ledger. Returns the active bundles, each with its status."""
+    """Enter this node's settings in the ledger, and return each active bundle's card and status."""
     settings = ledger.settings
     with ledger.write() as session:
         audit.record(session, "node.started", version=__version__, audit_key=checkpoints.public_key)
@@ -144,7 +147,11 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         raise UserError(f"Cannot listen on {host}:{port}: {problem}.") from error
 
 
-def _announce(settings: Settings, bundles: list[tuple[Card, str]]) -> None:
+def _log_start(settings: Settings, bundles: list[tuple[Card, str]]) -> None:
+    """Log the bundles and peers in use, and warn of settings that keep results from arriving.
+
+    It also copies backbones between this machine's cache and the spool, to wherever the workers need them.
+    """
     for card, status in bundles:
         log.info("The %s pipeline uses %s, %s", card.pipeline, card.title, status)
         try:

@@ -1,4 +1,4 @@
-"""Does whatever the ledger says is due: closes quiet studies, queues deliveries, wakes workers."""
+"""This module does what the ledger says is due: it closes studies, queues deliveries and wakes workers."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ MAX_WAKE_UPS = 64
 
 
 class LedgerWatcher:
-    """Asks the ledger in one cheap query what has fallen due, and wakes the task in charge."""
+    """The watcher asks the ledger in one cheap query what has fallen due, and wakes the task in charge."""
 
     def __init__(
         self,
@@ -33,8 +33,9 @@ class LedgerWatcher:
         deliveries: Mapping[str, PeriodicTask],
     ) -> None:
         moment = bindparam("now", type_=DateTime)
-        # Each sign changes when more falls due. Whatever they miss, a task finds within its own period.
-        signs: list[tuple[PeriodicTask, Select[Any]]] = [
+        # Each query gives the latest due time, which changes when more falls due. Whatever they miss, a task
+        # finds within its own period.
+        queries: list[tuple[PeriodicTask, Select[Any]]] = [
             (
                 closing,
                 select(func.max(Study.closes_at)).where(
@@ -45,24 +46,25 @@ class LedgerWatcher:
         ]
         for pipeline in PIPELINES:
             live = select(func.max(Job.due_at)).filter_by(pipeline=pipeline, bulk=False)
-            signs.append((waking, live.where(Job.due_at <= moment)))
+            queries.append((waking, live.where(Job.due_at <= moment)))
         for ae_title, delivery in deliveries.items():
             owed = select(func.max(Delivery.due_at)).filter_by(destination=ae_title, state="pending")
-            signs.append((delivery, owed.where(Delivery.due_at <= moment)))
-        self.ledger, self.tasks = ledger, [task for task, _ in signs]
-        self.query = select(*(sign.scalar_subquery() for _, sign in signs))
-        self.seen: Sequence[object] = [None] * len(signs)
+            queries.append((delivery, owed.where(Delivery.due_at <= moment)))
+        self.ledger = ledger
+        self.tasks = [task for task, _ in queries]
+        self.query = select(*(query.scalar_subquery() for _, query in queries))
+        self.seen: Sequence[object] = [None] * len(queries)
 
     def __call__(self) -> None:
         with self.ledger.engine.connect() as connection:
-            signs = connection.execute(self.query, {"now": now()}).one()
-        for task, sign, before in zip(self.tasks, signs, self.seen, strict=True):
-            if sign and sign != before:
+            due_times = connection.execute(self.query, {"now": now()}).one()
+        for task, due_time, before in zip(self.tasks, due_times, self.seen, strict=True):
+            if due_time and due_time != before:
                 task.wake_up.set()
-        self.seen = signs
+        self.seen = due_times
 
 
-def advance_studies(ledger: Ledger, settings: Settings, advanced: Callable[[], None]) -> None:
+def advance_studies(ledger: Ledger, settings: Settings, on_change: Callable[[], None]) -> None:
     """Close the studies that have fallen quiet, and queue the results of those that are reported."""
     with ledger.read() as session:
         if not quiet_period.quiet_studies(session) and not dispatch.reported(session):
@@ -72,7 +74,7 @@ def advance_studies(ledger: Ledger, settings: Settings, advanced: Callable[[], N
             quiet_period.close(session, study, settings.quiet_period)
         for study in dispatch.reported(session):
             dispatch.dispatch(session, study, settings.destinations)
-    advanced()
+    on_change()
 
 
 def correct_due_times(ledger: Ledger, settings: Settings) -> None:
@@ -86,12 +88,16 @@ def correct_due_times(ledger: Ledger, settings: Settings) -> None:
 
 
 def follow_destinations(ledger: Ledger, settings: Settings) -> None:
+    """Suspend or resume deliveries, as their destinations have left the settings or come back."""
     with ledger.write() as session:
         dispatch.follow_settings(session, settings.destinations)
 
 
-class Waker:
-    """Sends a message for each job that falls due, and reminders while any waits, since messages get lost."""
+class WorkerNotifier:
+    """The notifier sends workers a Celery message for each job that falls due.
+
+    It also sends reminders while any job waits, since messages get lost.
+    """
 
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self.ledger = ledger
@@ -103,8 +109,10 @@ class Waker:
         for pipeline in PIPELINES:
             with self.ledger.read() as session:
                 due = set(jobs.due(session, pipeline, MAX_WAKE_UPS) or shadow.due(session, pipeline, limit=1))
-            remind = bool(due) and time.monotonic() - self.woken_at[pipeline] > REMINDER_SECONDS
-            for _ in range(len(due - self.announced[pipeline]) or remind):
+            messages = len(due - self.announced[pipeline])
+            if due and not messages and time.monotonic() - self.woken_at[pipeline] > REMINDER_SECONDS:
+                messages = 1
+            for _ in range(messages):
                 try:
                     broker.wake(self.app, pipeline)
                 except KombuError as error:

@@ -27,7 +27,7 @@ def together(ingest, function, inputs):
     """The committer is kept busy until all wait for it, in this order."""
     group_commit, futures = ingest.group_commit, []
     with ThreadPoolExecutor(len(inputs)) as threads:
-        group_commit.desk.submit(wait_for, lambda: len(group_commit.waiting) == len(inputs))
+        group_commit.executor.submit(wait_for, lambda: len(group_commit.waiting) == len(inputs))
         for each in inputs:
             futures.append(threads.submit(function, each))
             wait_for(lambda: len(futures) in (len(group_commit.waiting), len(inputs)))

@@ -33,11 +33,11 @@ def test_a_task_is_stuck_until_it_makes_progress():
 
     def perform():
         steps.acquire()
-        task.patience = 60
+        task.stuck_after = 60
         report_progress()
         steps.acquire()
 
-    task = PeriodicTask("The task", perform, patience=0)
+    task = PeriodicTask("The task", perform, stuck_after=0)
     with task.running(threading.Event()):
         assert "is stuck" in wait_for(lambda: task.problem)
         stuck_at = task.active_at

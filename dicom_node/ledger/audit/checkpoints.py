@@ -1,4 +1,7 @@
-"""Signed notes of the audit chain's end, kept apart: a chain cannot show that its tail was cut off."""
+"""This module keeps signed checkpoints of the audit log, outside the database.
+
+A hash chain alone cannot show that its end was cut off.
+"""
 
 import os
 import re
@@ -21,12 +24,16 @@ LINE = re.compile(r"(\d{1,18}) ([0-9a-f]{64}) ([0-9a-f]{128})")
 
 
 class Checkpoints:
+    """The checkpoints are lines in a file, each with a row's number, its hash and a signature."""
+
     def __init__(self, settings: Settings) -> None:
         self.path = settings.checkpoints_file
         self.key_path = settings.audit_key or settings.data_dir / "audit-key.pem"
-        self._lock, self._written = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._last_signed_row = 0
 
     def create_key(self) -> None:
+        """Create the signing key, unless it exists."""
         if not self.key_path.exists():
             pem = Ed25519PrivateKey.generate().private_bytes(
                 serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
@@ -41,27 +48,30 @@ class Checkpoints:
         return self._key.public_key().public_bytes_raw().hex()
 
     def write(self, ledger: Ledger) -> None:
+        """Sign the newest audit row, unless this process has done so already."""
         with self._lock, ledger.read() as session:
             row, row_hash = head(session)
-            if row > self._written:
+            if row > self._last_signed_row:
                 signature = self._key.sign(f"{row} {row_hash}".encode()).hex()
                 with self.path.open("a") as file:
-                    file.write(
-                        f"\n{row} {row_hash} {signature}"
-                    )  # The break comes first, to fence off a torn line.
+                    # The line break comes first, to fence off a line that a crash left unfinished.
+                    file.write(f"\n{row} {row_hash} {signature}")
                     file.flush()
                     os.fsync(file.fileno())
-                self._written = row
+                self._last_signed_row = row
 
     def read(self, public_key: str | None = None) -> dict[int, set[str]]:
-        """The hashes noted for each row. The last one's signature is checked, and the chain does the rest."""
+        """Return the hashes that the checkpoints give for each row.
+
+        Only the last checkpoint's signature is checked, since the chain vouches for the rows before it.
+        """
         lines = self.path.read_text(errors="replace").splitlines() if self.path.exists() else []
-        noted = [match.groups() for match in map(LINE.fullmatch, lines) if match]
+        checkpoints = [match.groups() for match in map(LINE.fullmatch, lines) if match]
         hashes: dict[int, set[str]] = {}
-        for row, row_hash, _ in noted:
+        for row, row_hash, _ in checkpoints:
             hashes.setdefault(int(row), set()).add(row_hash)
-        if noted:
-            row, row_hash, signature = max(noted, key=lambda line: int(line[0]))
+        if checkpoints:
+            row, row_hash, signature = max(checkpoints, key=lambda line: int(line[0]))
             key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(public_key or self.public_key))
             try:
                 key.verify(bytes.fromhex(signature), f"{row} {row_hash}".encode())

@@ -1,4 +1,4 @@
-"""Keeps the reasons that people type in rows that can be erased, tied to the audit log by their hashes."""
+"""This module keeps the reasons that people type in erasable rows, tied to the audit log by hashes."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ MAX_CHARACTERS = 500
 ERASED = "[erased]"
 
 
-def tidied(typed: str) -> str:
+def normalise(typed: str) -> str:
     """Return a reason as one line without a full stop, or say what is wrong with it."""
     printable = "".join(each if each.isprintable() else " " for each in typed)
     reason = " ".join(printable.split()).rstrip(".")
@@ -27,7 +27,7 @@ def tidied(typed: str) -> str:
 
 def keep(session: Session, typed: str) -> TypedReason:
     """Store a reason. Its audit row then names it as `reason_sha256`."""
-    text = tidied(typed)
+    text = normalise(typed)
     salt = secrets.token_hex(16)
     reason = TypedReason(text=text, salt=salt, sha256=_digest(salt, text))
     session.add(reason)

@@ -1,1 +1,1 @@
-"""The registry of the model bundles that a site has installed."""
+"""The registry lists the model bundles that a site has installed."""

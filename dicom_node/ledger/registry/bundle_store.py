@@ -1,4 +1,4 @@
-"""Keeps bundles' files in the spool, where workers on any machine find them."""
+"""This module keeps bundles' files in the spool, where workers on any machine find them."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,15 +13,17 @@ from models.card import PIPELINES, Backbone, Bundle, BundleError, PipelineName, 
 
 
 def folder(spool: Path, checksum: str) -> Path:
+    """Return the spool's folder for one bundle."""
     return spool / "bundles" / checksum
 
 
 def backbones(spool: Path) -> Path:
+    """Return the spool's folder for the backbones that bundles share."""
     return spool / "bundles" / "backbones"
 
 
 def keep(spool: Path, bundle: Bundle) -> None:
-    """Do this before the ledger names the bundle. It also mends a damaged copy."""
+    """Copy a bundle into the spool, or mend a damaged copy. Do this before the ledger names the bundle."""
     (spool / "bundles").mkdir(exist_ok=True)
     bundle.copy_to(folder(spool, bundle.checksum))
 
@@ -33,7 +35,7 @@ def share(spool: Path, public: Iterable[Backbone]) -> None:
 
 
 def ready(spool: Path, checksum: str) -> Bundle:
-    """An installed bundle, checked, with the backbones that this machine lacks fetched from the spool."""
+    """Open and check an installed bundle, and fetch from the spool any backbone that this machine lacks."""
     bundle = Bundle.open(folder(spool, checksum), checksum=checksum)
     missing = (backbone for backbone in bundle.card.backbones if not backbone.path.is_file())
     copy_backbones(missing, source=backbones(spool))
@@ -50,12 +52,18 @@ def adopt(session: Session, settings: Settings, pipeline: PipelineName, actor: s
 
 
 def active(session: Session, settings: Settings, pipeline: PipelineName, actor: str) -> InstalledBundle:
-    """In a writing transaction. Where no node has yet started, the first to ask names the default."""
+    """Return the pipeline's active bundle. The session must be a writing one.
+
+    Where no node has yet started, the settings of the first process to ask name the default.
+    """
     return bundles.active(session, pipeline) or adopt(session, settings, pipeline, actor)
 
 
 def start_node(session: Session, settings: Settings) -> list[InstalledBundle]:
-    """The node's settings name the defaults, whatever a worker's say. Returns the active bundles."""
+    """Make the bundles of the node's settings the defaults, and return the active bundles.
+
+    The node's settings decide, whatever a worker's say.
+    """
     in_use = []
     for pipeline in PIPELINES:
         default = adopt(session, settings, pipeline, "node")

@@ -1,4 +1,7 @@
-"""Which bundles the site has, and which is active, in shadow or validated. Every worker follows this."""
+"""This module records the site's bundles, and which is active, in shadow or validated.
+
+Every worker follows this record.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +21,8 @@ DIFFERENCES_LISTED = 20
 
 @dataclass(frozen=True)
 class ShadowSummary:
+    """A summary counts how often a candidate bundle has agreed with the active one."""
+
     studies: int
     studies_differing: int
     images: int
@@ -27,9 +32,9 @@ class ShadowSummary:
     only_candidate: int
     waiting: int
     faults: dict[str, int]
-    """How many studies could not be compared, by cause."""
+    """For each cause, this many studies could not be compared."""
     differences: Sequence[ShadowRun]
-    """The newest studies on which the two differ."""
+    """The two bundles differ on these studies, which are the newest such."""
 
 
 def installed(session: Session) -> Sequence[InstalledBundle]:
@@ -38,7 +43,10 @@ def installed(session: Session) -> Sequence[InstalledBundle]:
 
 
 def find(session: Session, name: str) -> InstalledBundle:
-    """By name, by name and version, or by the start of the checksum. A pipeline names its active bundle."""
+    """Find a bundle by name, by name and version, or by the start of its checksum.
+
+    A pipeline's name stands for its active bundle.
+    """
     if name in PIPELINES and (bundle := active(session, name)):
         return bundle
     wanted = " ".join(name.replace(":", " ").casefold().split())
@@ -50,7 +58,8 @@ def find(session: Session, name: str) -> InstalledBundle:
     ]
     if not matches:
         raise UserError(f"No bundle {name} is installed. See `scopenode models list` and `models install`.")
-    if wanted.endswith("-reference"):  # Earlier releases' stay installed, but the name means this release's.
+    # The reference bundles of earlier releases stay installed, but the name means this release's.
+    if wanted.endswith("-reference"):
         matches = [each for each in matches if each.default] or matches
     if len(matches) > 1:
         choices = ", ".join(f"{each.checksum[:12]} ({each.title})" for each in matches)
@@ -59,12 +68,12 @@ def find(session: Session, name: str) -> InstalledBundle:
 
 
 def active(session: Session, pipeline: PipelineName) -> InstalledBundle | None:
-    """None only until a node or a worker has first started."""
+    """Return the pipeline's active bundle. There is none only until a node or worker first starts."""
     return next(iter(succession(session, pipeline)), None)
 
 
 def succession(session: Session, pipeline: PipelineName) -> list[InstalledBundle]:
-    """The active bundle, then the one that each roll-back would return to."""
+    """List the active bundle, and then the one that each roll-back would return to."""
     own = select(InstalledBundle).where(InstalledBundle.pipeline == pipeline)
     activated = session.execute(
         own.add_columns(Activation.id).join(Activation).order_by(Activation.id.desc())
@@ -73,13 +82,14 @@ def succession(session: Session, pipeline: PipelineName) -> list[InstalledBundle
 
 
 def in_shadow(session: Session, pipeline: PipelineName) -> InstalledBundle | None:
+    """Return the pipeline's candidate that runs in shadow, if it has one."""
     return session.scalar(
         select(InstalledBundle).where(InstalledBundle.pipeline == pipeline, InstalledBundle.shadow)
     )
 
 
 def register(session: Session, bundle: Bundle, actor: str) -> InstalledBundle:
-    """Note a bundle whose files are in the spool."""
+    """Enter a bundle whose files are in the spool, unless it is known, and return its row."""
     if known := session.get(InstalledBundle, bundle.checksum):
         return known
     card = bundle.card
@@ -96,6 +106,7 @@ def register(session: Session, bundle: Bundle, actor: str) -> InstalledBundle:
 
 
 def make_default(session: Session, bundle: InstalledBundle, actor: str) -> None:
+    """Make a bundle the one that serves its pipeline while no other is activated."""
     if not bundle.default:
         others = InstalledBundle.pipeline == bundle.pipeline
         session.execute(update(InstalledBundle).where(others).values(default=False))
@@ -104,7 +115,7 @@ def make_default(session: Session, bundle: InstalledBundle, actor: str) -> None:
 
 
 def activate(session: Session, bundle: InstalledBundle, actor: str) -> None:
-    """Workers use it from their next batch of images. Reports that exist stay as they are."""
+    """Make a bundle active. Workers use it from their next batch, and existing reports stay as they are."""
     before = active(session, bundle.pipeline)
     if before is bundle:
         raise UserError(f"{bundle.title} is already active.")
@@ -115,10 +126,10 @@ def activate(session: Session, bundle: InstalledBundle, actor: str) -> None:
 
 
 def roll_back(session: Session, pipeline: PipelineName, actor: str) -> InstalledBundle:
-    """Undo the pipeline's last activation. Returns the bundle that is then active."""
-    if len(line := succession(session, pipeline)) < 2:
+    """Undo the pipeline's last activation, and return the bundle that is then active."""
+    if len(history := succession(session, pipeline)) < 2:
         raise UserError(f"The {pipeline} pipeline has no earlier bundle to return to.")
-    undone, restored = line[:2]
+    undone, restored = history[:2]
     newest = session.scalar(select(func.max(Activation.id)).where(Activation.checksum == undone.checksum))
     session.execute(delete(Activation).where(Activation.id == newest))
     if restored.shadow:
@@ -128,6 +139,7 @@ def roll_back(session: Session, pipeline: PipelineName, actor: str) -> Installed
 
 
 def withdraw_validation(session: Session, bundle: InstalledBundle, reason: str, actor: str) -> None:
+    """End a bundle's validation, so that its results are for research use again."""
     if not (validation := bundle.validation):
         raise UserError(f"{bundle.title} is not validated.")
     validation.state = "withdrawn"
@@ -138,7 +150,7 @@ def withdraw_validation(session: Session, bundle: InstalledBundle, reason: str, 
 
 
 def start_shadow(session: Session, bundle: InstalledBundle, actor: str) -> None:
-    """It takes the place of the pipeline's earlier candidate."""
+    """Run a bundle in shadow, in place of the pipeline's earlier candidate."""
     if active(session, bundle.pipeline) is bundle:
         raise UserError(f"{bundle.title} is active. Only another bundle can run in its shadow.")
     if not bundle.shadow:
@@ -149,7 +161,7 @@ def start_shadow(session: Session, bundle: InstalledBundle, actor: str) -> None:
 
 
 def stop_shadow(session: Session, pipeline: PipelineName, actor: str) -> InstalledBundle:
-    """What has been compared is kept."""
+    """Stop the pipeline's shadow runs, and return their candidate. Finished comparisons are kept."""
     if not (bundle := in_shadow(session, pipeline)):
         raise UserError(f"No {pipeline} bundle runs in shadow.")
     bundle.shadow = False
@@ -161,7 +173,7 @@ def stop_shadow(session: Session, pipeline: PipelineName, actor: str) -> Install
 
 
 def shadow_summary(session: Session, bundle: InstalledBundle) -> ShadowSummary | None:
-    """Against the bundle that it last shadowed. None if it has met no study."""
+    """Compare a candidate with the bundle that it last shadowed, or return None if it met no study."""
     own = ShadowRun.checksum == bundle.checksum
     against = session.scalar(
         select(ShadowRun.against).where(own).order_by(ShadowRun.study_id.desc()).limit(1)
@@ -186,6 +198,7 @@ def shadow_summary(session: Session, bundle: InstalledBundle) -> ShadowSummary |
 
 
 def record(session: Session, event: str, bundle: InstalledBundle, actor: str, **detail: Any) -> None:
+    """Append an audit row about a bundle."""
     audit.record(
         session, f"bundle.{event}", actor=actor, bundle=bundle.title, bundle_sha256=bundle.checksum, **detail
     )

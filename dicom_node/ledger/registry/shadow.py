@@ -1,4 +1,4 @@
-"""The studies that a candidate bundle has yet to see. Nothing here reaches a report or the outbox."""
+"""This module queues studies for a candidate bundle. Nothing here reaches a report or the outbox."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -15,21 +15,22 @@ LEASE = timedelta(minutes=5)
 
 
 def follow_report(session: Session, pipeline: PipelineName, study_id: int, reported_by: str) -> None:
+    """Queue a study that was just reported for the pipeline's candidate, if it has one."""
     if reported_by != NO_MODEL and (candidate := bundles.in_shadow(session, pipeline)):
         _queue(session, candidate, [study_id], reported_by)
 
 
 def catch_up(session: Session, candidate: InstalledBundle, limit: int) -> int:
-    """Queue the active bundle's latest studies, as far as the node still has their images."""
+    """Queue the active bundle's latest studies whose images the node still has, and return how many."""
     if not (active := bundles.active(session, candidate.pipeline)):
         return 0
     own_images = Image.study_id == Report.study_id, Image.conflict.is_(None)
     outdated = Image.purged | Image.bundle_checksum.is_distinct_from(active.checksum)
-    met = ShadowRun.study_id == Report.study_id, ShadowRun.checksum == candidate.checksum
+    same_run = ShadowRun.study_id == Report.study_id, ShadowRun.checksum == candidate.checksum
     reported = select(Report.study_id).where(
         Report.bundle_checksum == active.checksum,
         ~exists().where(*own_images, outdated),
-        ~exists().where(*met, ShadowRun.against == active.checksum, ShadowRun.fault.is_(None)),
+        ~exists().where(*same_run, ShadowRun.against == active.checksum, ShadowRun.fault.is_(None)),
     )
     studies = session.scalars(reported.distinct().order_by(Report.study_id.desc()).limit(limit)).all()
     _queue(session, candidate, studies, active.checksum)
@@ -37,6 +38,7 @@ def catch_up(session: Session, candidate: InstalledBundle, limit: int) -> int:
 
 
 def due(session: Session, pipeline: PipelineName, limit: int) -> list[tuple[int, datetime]]:
+    """List the study and the due time of each shadow run that waits for a worker, oldest first."""
     waiting = (
         select(ShadowRun.study_id, ShadowRun.due_at)
         .join(InstalledBundle)

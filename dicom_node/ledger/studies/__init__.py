@@ -1,1 +1,1 @@
-"""The life of a study, from its first image to its expiry."""
+"""This package follows the life of a study, from its first image to its expiry."""

@@ -1,4 +1,7 @@
-"""What a person can do to a study, from the command line or the console. Each returns what to tell them."""
+"""This module does what a person asks of a study, from the command line or the console.
+
+Each action returns a sentence for that person.
+"""
 
 from typing import Literal
 
@@ -13,7 +16,7 @@ from dicom_node.ledger.studies import deliveries, identity, lifecycle, reconcili
 from dicom_node.ledger.tables import Delivery, Hold, Image, Report, State, Study, now
 
 Keep = Literal["first", "corrected"]
-"""Which images count where they contradict each other."""
+"""This choice says which images count where they contradict each other."""
 
 
 def route(session: Session, study: Study, pipeline: str, actor: str, keep: Keep | None = None) -> str:

@@ -1,4 +1,4 @@
-"""The selections and changes of the outbox's rows that several parts of a study's life share."""
+"""This module selects and changes the outbox's rows, for the several parts that work on them."""
 
 from collections.abc import Sequence
 
@@ -11,41 +11,45 @@ OPEN = ("pending", "stored")
 """The node is still working on a delivery in these states."""
 UNFINISHED = (*OPEN, "refused", "suspended")
 
-Which = ColumnElement[bool]
-IS_OPEN: Which = Delivery.state.in_(OPEN)
+Condition = ColumnElement[bool]
+IS_OPEN: Condition = Delivery.state.in_(OPEN)
 
 
-def of_study(study: Study, *conditions: ColumnElement[bool]) -> Which:
+def of_study(study: Study, *conditions: Condition) -> Condition:
     """Select a study's deliveries, by any conditions on their results and reports."""
     return Delivery.result_id.in_(
         select(Result.id).join(Report).where(Report.study_id == study.id, *conditions)
     )
 
 
-def of_findings(study: Study) -> Which:
+def of_findings(study: Study) -> Condition:
+    """Select the deliveries of a study's findings, as opposed to its notices of a retraction."""
     return of_study(study, Result.retraction_id.is_(None))
 
 
-def of_notices(study: Study) -> Which:
+def of_notices(study: Study) -> Condition:
+    """Select the deliveries of a study's notices of a retraction."""
     return of_study(study, Result.retraction_id.is_not(None))
 
 
-def listed(session: Session, *which: Which) -> Sequence[Delivery]:
-    return session.scalars(select(Delivery).where(*which).order_by(Delivery.id)).all()
+def listed(session: Session, *conditions: Condition) -> Sequence[Delivery]:
+    """Return the deliveries that meet the conditions, oldest first."""
+    return session.scalars(select(Delivery).where(*conditions).order_by(Delivery.id)).all()
 
 
-def any_exists(session: Session, *which: Which) -> bool:
-    return session.scalar(select(Delivery.id).where(*which).limit(1)) is not None
+def any_exists(session: Session, *conditions: Condition) -> bool:
+    return session.scalar(select(Delivery.id).where(*conditions).limit(1)) is not None
 
 
-def cancel(session: Session, *which: Which) -> None:
+def cancel(session: Session, *conditions: Condition) -> None:
     """Stop deliveries. One that may have arrived keeps its row, so that a retraction reaches that PACS."""
-    unfinished = *which, Delivery.state.in_(UNFINISHED)
+    unfinished = *conditions, Delivery.state.in_(UNFINISHED)
     session.execute(delete(Delivery).where(*unfinished, ~Delivery.sent))
     session.execute(update(Delivery).where(*unfinished).values(state="cancelled", reason=None))
 
 
-def start_again(session: Session, *which: Which) -> None:
+def start_again(session: Session, *conditions: Condition) -> None:
+    """Make deliveries pending and due now, and forget their earlier attempts."""
     session.execute(
-        update(Delivery).where(*which).values(state="pending", attempts=0, reason=None, due_at=now())
+        update(Delivery).where(*conditions).values(state="pending", attempts=0, reason=None, due_at=now())
     )

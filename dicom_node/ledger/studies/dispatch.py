@@ -1,4 +1,4 @@
-"""Decides what each destination is owed of a study, and when the study's delivery is over."""
+"""This module decides what each destination is owed of a study, and when the study's delivery is over."""
 
 from collections.abc import Sequence
 
@@ -28,11 +28,12 @@ def takes(destination: Destination, result: Result) -> bool:
 
 
 def reported(session: Session) -> list[Study]:
+    """List a batch of the studies whose report has yet to be dispatched."""
     return list(session.scalars(_REPORTED))
 
 
 def dispatch(session: Session, study: Study, destinations: Sequence[Destination]) -> None:
-    """Owe the study's current report to each of its recipients that has not had it."""
+    """Queue the study's current report for each of its recipients that has not had it."""
     report = study.current_report
     results = [result for result in report.results if not result.is_notice] if report else []
     current = Delivery.result_id.in_([result.id for result in results])
@@ -63,18 +64,18 @@ def follow_settings(session: Session, destinations: Sequence[Destination]) -> No
 
 
 def update_state(session: Session, study: Study, why_kept: str = "no destination takes its results") -> None:
-    """Let a study that is being delivered, or was not wholly, take the state that its deliveries say."""
+    """Move a delivering or incomplete study to the state that follows from its deliveries."""
     if study.state not in (State.DELIVERING, State.INCOMPLETE):
         return
-    alike = Delivery.state, Result.kind, Delivery.destination, Delivery.reason
+    columns = Delivery.state, Result.kind, Delivery.destination, Delivery.reason
     newest = study.reports[-1]
     rows = session.execute(
-        select(*alike, func.max(Report.version))
+        select(*columns, func.max(Report.version).label("version"))
         .select_from(Report)
         .join(Result)
         .join(Delivery)
         .where(Report.study_id == study.id)
-        .group_by(*alike)
+        .group_by(*columns)
     ).all()
     faults = {
         f"{'results' if state == 'suspended' else kind} for {destination}: {reason}"
@@ -92,7 +93,7 @@ def update_state(session: Session, study: Study, why_kept: str = "no destination
         lifecycle.enter(session, study, State.INCOMPLETE, reason, version=newest.version)
     elif newest.retraction:
         lifecycle.enter(session, study, State.RETRACTED, version=newest.version)
-    elif any(row.state == "delivered" and row[-1] == newest.version for row in rows):
+    elif any(row.state == "delivered" and row.version == newest.version for row in rows):
         lifecycle.enter(session, study, State.DELIVERED, version=newest.version)
     else:
         lifecycle.enter(session, study, State.KEPT, why_kept, version=newest.version)
@@ -101,24 +102,25 @@ def update_state(session: Session, study: Study, why_kept: str = "no destination
 def record(
     session: Session, action: str, study: Study, destination: Destination | str, **detail: object
 ) -> None:
+    """Append an audit row about a study and one of its destinations."""
     audit.record(session, action, study.study_uid, "node", destination=str(destination), **detail)
 
 
 def _queue(
     session: Session, study: Study, results: Sequence[Result], title: str, destination: Destination | None
 ) -> None:
-    """Owe results to one recipient. What an absent destination takes is not known, so it is owed all."""
+    """Queue results for one recipient.
+
+    Nothing says which kinds a destination takes while it is not in the settings, so it is then owed all.
+    """
     wanted = [
         result.id
         for result in results
         if not result.purged and (destination is None or takes(destination, result))
     ]
     if not wanted:
-        if (
-            destination
-            and destination.results
-            and not (destination.allow_research or results[0].report.validated)
-        ):
+        is_validated = results[0].report.validated
+        if destination and destination.results and not (destination.allow_research or is_validated):
             reason = "it has not opted in to research results"
             record(session, "delivery.withheld", study, destination, reason=reason)
         return
@@ -140,12 +142,13 @@ def _all_titles(session: Session) -> set[str]:
     return set(titles[1:])
 
 
-def _suspend(session: Session, which: deliveries.Which, configured: Sequence[str]) -> None:
-    orphaned = which, Delivery.state.in_(deliveries.OPEN), Delivery.destination.not_in(configured)
+def _suspend(session: Session, condition: deliveries.Condition, configured: Sequence[str]) -> None:
+    orphaned = condition, Delivery.state.in_(deliveries.OPEN), Delivery.destination.not_in(configured)
     session.execute(update(Delivery).where(*orphaned).values(state="suspended", reason=NOT_CONFIGURED))
 
 
 def _why_kept(session: Session, study: Study, recipients: set[str]) -> str:
+    """Say why a study's results stay on the node, should none be delivered."""
     if recipients:
         validated = study.reports[-1].validated
         return "no destination " + ("takes it" if validated else "has opted in to research results")

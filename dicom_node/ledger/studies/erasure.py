@@ -1,4 +1,7 @@
-"""Removes a patient from the ledger and the spool. The audit log stays whole, since it names nobody."""
+"""This module removes a patient from the ledger and the spool.
+
+The audit log stays whole, since it names nobody.
+"""
 
 import json
 import re
@@ -43,39 +46,42 @@ from dicom_node.ledger.tables import (
 )
 from models.card import PATIENTS_FILE
 
-SHORTEST_TELLING_ID = 4
+MIN_MENTIONED_ID_LENGTH = 4
 """A shorter ID in somebody else's typed reason is more likely some other number."""
 
 
 @dataclass
 class Erasure:
-    """What an erasure removed, and what is left for a person to do."""
+    """An erasure sums up what was removed, and what is left for a person to do."""
 
     studies: int = 0
     clinical_records: int = 0
     destinations: set[str] = field(default_factory=set)
-    """They may have results of the patient."""
-    untold: set[str] = field(default_factory=set)
-    """They had yet to hear of a retraction."""
+    """These destinations may have results of the patient."""
+    unnotified: set[str] = field(default_factory=set)
+    """These destinations had yet to hear of a retraction."""
     exports: set[str] = field(default_factory=set)
     has_namesake: bool = False
     """The ID is still known under another issuer."""
 
     def sentences(self) -> list[str]:
-        said = [f"The patient is erased. Studies: {self.studies}. Clinical records: {self.clinical_records}."]
+        """Return what to tell the person who asked for the erasure."""
+        lines = [
+            f"The patient is erased. Studies: {self.studies}. Clinical records: {self.clinical_records}."
+        ]
         if self.destinations:
-            said.append(f"Results that were sent stay in {', '.join(sorted(self.destinations))}.")
-        if self.untold:
-            said.append(
-                f"A retraction had not yet reached {', '.join(sorted(self.untold))}. Tell them yourself."
+            lines.append(f"Results that were sent stay in {', '.join(sorted(self.destinations))}.")
+        if self.unnotified:
+            lines.append(
+                f"A retraction had not yet reached {', '.join(sorted(self.unnotified))}. Tell them yourself."
             )
         if self.exports:
-            said.append(
+            lines.append(
                 f"Their pictures were exported to {', '.join(sorted(self.exports))}. Remove them there."
             )
         if self.has_namesake:
-            said.append("The same ID under another issuer, or none, is another patient, and was not erased.")
-        return [*said, "A backup keeps them until it is next written."]
+            lines.append("The same ID under another issuer, or none, is another patient, and was not erased.")
+        return [*lines, "A backup keeps them until it is next written."]
 
 
 def find_patient(session: Session, patient_id: str, issuer: str | None) -> list[StudyIdentity]:
@@ -84,7 +90,7 @@ def find_patient(session: Session, patient_id: str, issuer: str | None) -> list[
     issuers = {each: _issuers(each, found) for each in found}
     if issuer is not None:
         return [each for each in found if issuer in issuers[each] or (issuer == "" and not issuers[each])]
-    names = sorted({names[0] if names else "" for names in issuers.values()})
+    names = sorted({own[0] if own else "" for own in issuers.values()})
     if len(names) > 1:
         choices = ", ".join(f'"{name}"' if name else '"" (none stated)' for name in names)
         raise UserError(f"This Patient ID is known under several issuers: {choices}. Name one with --issuer.")
@@ -98,7 +104,7 @@ def erase(
     patient_id = " ".join(patient_id.split())
     if not patient_id:
         raise UserError("Give the Patient ID.")
-    reason = reasons.tidied(reason)
+    reason = reasons.normalise(reason)
     erasure = Erasure()
     with ledger.write() as session:
         identities = find_patient(session, patient_id, issuer)
@@ -112,7 +118,7 @@ def erase(
         erasure.has_namesake = bool(
             session.scalar(select(StudyIdentity.id).filter_by(patient_id=patient_id).limit(1))
         )
-        erasure.clinical_records = _erase_elsewhere(session, spool, values, study_uids)
+        erasure.clinical_records = _erase_by_spreadsheet_id(session, spool, values, study_uids)
         if is_known := bool(erasure.studies or erasure.clinical_records):
             _erase_mentions(session, values)
             typed = reasons.keep(session, _without_patient(reason, values))
@@ -141,12 +147,10 @@ def last_erased_version(session: Session, study_uid: str) -> int:
 
 
 def _issuers(own: StudyIdentity, namesakes: Sequence[StudyIdentity]) -> list[str]:
-    """An identity that states no issuer has that of its study."""
-    stating = (
-        [own]
-        if own.values.stated_issuer
-        else [each for each in namesakes if each.study_id == own.study_id and each.status == "current"]
-    )
+    """List the names of an identity's issuer. An identity that states none has that of its study."""
+    stating = [own]
+    if not own.values.stated_issuer:
+        stating = [each for each in namesakes if each.study_id == own.study_id and each.status == "current"]
     return [name for each in stating for name in (each.issuer, each.universal_issuer) if name]
 
 
@@ -160,23 +164,26 @@ def _erase_from_study(
 ) -> None:
     """Remove what is the patient's. Another patient's images in the same study stay."""
     images = session.scalars(select(Image).filter_by(study_id=study.id).order_by(Image.id)).all()
-    going = {each for each in study.identities if each in identities}
-    was_theirs = study.identity in going
+    erased_identities = {each for each in study.identities if each in identities}
+    was_theirs = study.identity in erased_identities
     if was_theirs:
         # What a correction replaced are this patient's pictures too, under a wrong name.
-        staying = {
-            image.identity for image in images if image.conflict not in (None, Conflict.CORRECTED)
-        } - going
-        going = set(study.identities) - staying
-    erased_reports = [report for report in study.reports if was_theirs or report.identity in going]
-    erased_images = [image for image in images if image.identity in going]
+        disputed = {image.identity for image in images if image.conflict not in (None, Conflict.CORRECTED)}
+        other_patients = disputed - erased_identities
+        erased_identities = set(study.identities) - other_patients
+    erased_reports = [
+        report for report in study.reports if was_theirs or report.identity in erased_identities
+    ]
+    erased_images = [image for image in images if image.identity in erased_identities]
     _note_copies(session, study, erased_reports, was_theirs, erasure)
     _delete_reports(session, spool, study, erased_reports)
     _delete_images(session, spool, erased_images)
     if was_theirs:
         for table in Conclusion, ReportedFrame, ShadowRun, Job:
             session.execute(delete(table).filter_by(study_id=study.id))
-    session.execute(delete(StudyIdentity).where(StudyIdentity.id.in_([each.id for each in going])))
+    session.execute(
+        delete(StudyIdentity).where(StudyIdentity.id.in_([each.id for each in erased_identities]))
+    )
     session.expire(study, ["identities", "reports"])
     audit.record(
         session,
@@ -202,15 +209,16 @@ def _erase_from_study(
 def _note_copies(
     session: Session, study: Study, reports: Sequence[Report], was_theirs: bool, erasure: Erasure
 ) -> None:
-    for delivery in deliveries.listed(
-        session, deliveries.of_study(study, Report.id.in_([each.id for each in reports]))
-    ):
+    """Note the destinations and the exports that still hold the patient's data."""
+    of_reports = deliveries.of_study(study, Report.id.in_([each.id for each in reports]))
+    for delivery in deliveries.listed(session, of_reports):
         if delivery.sent:
             erasure.destinations.add(delivery.destination)
         if delivery.result.is_notice and delivery.state in deliveries.UNFINISHED:
-            erasure.untold.add(delivery.destination)
-    exported = select(AuditEvent.detail).filter_by(study_uid=study.study_uid, action="study.exported")
-    erasure.exports |= {json.loads(each)["folder"] for each in session.scalars(exported) if was_theirs}
+            erasure.unnotified.add(delivery.destination)
+    if was_theirs:
+        exported = select(AuditEvent.detail).filter_by(study_uid=study.study_uid, action="study.exported")
+        erasure.exports |= {json.loads(each)["folder"] for each in session.scalars(exported)}
 
 
 def _delete_reports(session: Session, spool: Spool, study: Study, reports: Sequence[Report]) -> None:
@@ -234,10 +242,13 @@ def _delete_images(session: Session, spool: Spool, images: Sequence[Image]) -> N
     session.execute(delete(Image).where(Image.id.in_(ids)))
 
 
-def _erase_elsewhere(
+def _erase_by_spreadsheet_id(
     session: Session, spool: Spool, values: Sequence[Identity], study_uids: Sequence[str]
 ) -> int:
-    """Remove the patient from the tables that spell IDs as spreadsheets do. Returns the clinical records."""
+    """Remove the patient from the tables that spell IDs as spreadsheets do.
+
+    Return the number of clinical records that were removed.
+    """
     key = _as_in_spreadsheets(values[0].patient_id)
     # Those tables know no issuer and no leading zeros, so another patient may have the same key.
     alike = select(Study.patient_id, Study.accession_number).where(
@@ -260,26 +271,34 @@ def _erase_elsewhere(
 
 
 def _erase_from_lists(session: Session, spool: Spool, key: str) -> None:
-    """A manifest of the site's own may have named patients by their IDs. The lists keep their lengths."""
-    stand_in = f"erased-{secrets.token_hex(6)}"
+    """Replace the patient's ID in the patient lists of validations and bundles.
+
+    A manifest of the site's own may have named patients by their IDs. The lists keep their lengths.
+    """
+    placeholder = f"erased-{secrets.token_hex(6)}"
     for validation in session.scalars(select(Validation).options(undefer(Validation.patients))):
         if key in validation.patients:
-            validation.patients = [stand_in if each == key else each for each in validation.patients]
+            validation.patients = [placeholder if each == key else each for each in validation.patients]
     for file in spool.root.glob(f"bundles/*/{PATIENTS_FILE}"):
         names = file.read_text(encoding="utf-8").splitlines()
         if key in names:
             file.write_text(
-                "".join(f"{stand_in if each == key else each}\n" for each in names), encoding="utf-8"
+                "".join(f"{placeholder if each == key else each}\n" for each in names), encoding="utf-8"
             )
 
 
 def _erase_mentions(session: Session, values: Sequence[Identity]) -> None:
     """Blank the typed reasons of other studies and of bundles that name the patient."""
-    telling = [[each.patient_id] for each in values if len(each.patient_id) >= SHORTEST_TELLING_ID]
-    telling += [words[:2] for each in values if len(words := _name_parts(each)) > 1]
+    # A mention is the Patient ID, or the first two parts of the name in any order.
+    mentions = [[each.patient_id] for each in values if len(each.patient_id) >= MIN_MENTIONED_ID_LENGTH]
+    mentions += [parts[:2] for parts in map(_name_parts, values) if len(parts) > 1]
     for reason in session.scalars(select(TypedReason).where(TypedReason.salt != "")):
-        if any(all(_whole_words([word]).search(reason.text) for word in words) for words in telling):
+        if any(_has_all_words(reason.text, mention) for mention in mentions):
             reasons.erase(reason)
+
+
+def _has_all_words(typed: str, words: Iterable[str]) -> bool:
+    return all(_whole_words([word]).search(typed) for word in words)
 
 
 def _erase_unfinished_files(
@@ -301,6 +320,7 @@ def _is_of_patient(spool: Spool, path: str, patient_id: str, issuer: str | None)
 
 
 def _without_patient(reason: str, values: Sequence[Identity]) -> str:
+    """Blank the patient's ID, name, birth date and accession numbers in a typed reason."""
     words = {
         word
         for each in values

@@ -1,4 +1,4 @@
-"""Keeps track of whose a study is: it adopts corrections, and settles conflicts as a person decides."""
+"""This module tracks a study's patient: it adopts corrections, and settles conflicts as a person decides."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -12,12 +12,12 @@ from dicom_node.ledger import audit
 from dicom_node.ledger.tables import Arrival, Image, Study, StudyIdentity
 
 
-def register(session: Session, study: Study, values: Identity, encoded: Callable[[], bytes]) -> StudyIdentity:
+def register(session: Session, study: Study, values: Identity, encode: Callable[[], bytes]) -> StudyIdentity:
     """Return the study's row for an identity. A new one is current only if it is the study's first."""
     for known in study.identities:
         if known.values == values:
             return known
-    added = StudyIdentity(**asdict(values), patient_study=encoded(), status="other")
+    added = StudyIdentity(**asdict(values), patient_study=encode(), status="other")
     study.identities.append(added)
     if len(study.identities) == 1:
         make_current(study, added)
@@ -26,20 +26,20 @@ def register(session: Session, study: Study, values: Identity, encoded: Callable
 
 
 def image_counts(session: Session, study: Study) -> dict[int, int]:
-    """Count the images that bear each of a study's identities, by its id."""
+    """Count the images that bear each of a study's identities, by its ID."""
     images = select(Image.identity_id, func.count()).filter_by(study_id=study.id).group_by(Image.identity_id)
     return dict(session.execute(images).all())
 
 
 def conflict_with_study(session: Session, study: Study, values: Identity) -> Conflict | None:
     """Compare an identity with the study's, and with that of each image which its report would cover."""
-    borne = set(session.scalars(select(Image.identity_id).filter_by(study_id=study.id, conflict=None)))
-    standing = [study.identity, *(each for each in study.identities if each.id in borne)]
-    return next(filter(None, (values.conflict_with(each.values) for each in standing)), None)
+    counted_ids = set(session.scalars(select(Image.identity_id).filter_by(study_id=study.id, conflict=None)))
+    identities = [study.identity, *(each for each in study.identities if each.id in counted_ids)]
+    return next(filter(None, (values.conflict_with(each.values) for each in identities)), None)
 
 
 def follow(session: Session, study: Study, stated: StudyIdentity, before: StudyIdentity | None) -> bool:
-    """Adopt what an image of the study's own patient corrects. Returns whether the identity changed.
+    """Adopt what an image of the study's own patient corrects, and tell whether the identity changed.
 
     `before` is what the same image stated when it last came. An image that comes again with other values is
     a correction in full. A new one only adds and changes values, since its device may not know them all;
@@ -49,7 +49,8 @@ def follow(session: Session, study: Study, stated: StudyIdentity, before: StudyI
     is_former = stated.status == "former"
     if stated.status == "other":
         stated.status = "former"
-    if (before and not before.values.differences(stated.values)) or (not before and is_former):
+    is_news = bool(before.values.differences(stated.values)) if before else not is_former
+    if not is_news:
         return False
     # What this image never stated, it cannot take back. An issuer that is once known always stays.
     unknown = [name for name, value in asdict(before.values).items() if not value] if before else []
@@ -93,7 +94,7 @@ def adopt_last(session: Session, study: Study, actor: str) -> None:
 
 
 def make_patient(study: Study, patient: StudyIdentity, images: Sequence[Image]) -> int:
-    """Let the last of each of a patient's images count, and leave all others out. Returns how many count."""
+    """Let the last of each of a patient's images count, leave all others out, and return how many count."""
     accepted = [patient.values]
     kept: set[str] = set()
     for image in reversed(images):
@@ -102,7 +103,8 @@ def make_patient(study: Study, patient: StudyIdentity, images: Sequence[Image]) 
         if is_theirs and image.sop_instance_uid not in kept:
             image.conflict = None
             kept.add(image.sop_instance_uid)
-            accepted += [] if values in accepted else [values]
+            if values not in accepted:
+                accepted.append(values)
         elif image.conflict != Conflict.MOVED:
             image.conflict = Conflict.CORRECTED
         image.left_out = image.conflict is not None
@@ -113,6 +115,7 @@ def make_patient(study: Study, patient: StudyIdentity, images: Sequence[Image]) 
 
 
 def make_current(study: Study, patient: StudyIdentity) -> None:
+    """Make an identity the one under which the study is listed and reported."""
     for each in study.identities:
         if each.status == "current":
             each.status = "other" if each.values.conflict_with(patient.values) else "former"

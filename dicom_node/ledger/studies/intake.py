@@ -1,4 +1,4 @@
-"""Enters received images in the ledger."""
+"""This module enters received images in the ledger."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -19,21 +19,21 @@ from dicom_node.results import patient_study
 from dicom_node.settings import Settings
 from models.card import PIPELINES
 
-# Built once, since they run for every image.
+# These statements are built once, since they run for every image.
 _STUDY = select(Study).where(Study.study_uid == bindparam("uid"))
-_TWINS = select(Image).where(Image.sop_instance_uid == bindparam("uid")).order_by(Image.id)
+_SAME_UID = select(Image).where(Image.sop_instance_uid == bindparam("uid")).order_by(Image.id)
 _ADD_IMAGE = insert(Image)
 _ADD_ARRIVAL = insert(Arrival)
 _TARGET = bindparam("target", type_=String)
 _IS_PULLED_FOR_TRAINING = exists().where(TrainingPull.study_uid == bindparam("uid"))
-_UNAFFECTED_STUDY = (
+_OPEN_STUDY = (
     select(
         Study.id,
         Study.route,
         Study.bulk,
         Study.state,
         StudyIdentity.id.label("identity_id"),
-        quiet_period.STANDING_REPORTS.label("reports"),
+        quiet_period.UNRETRACTED_REPORTS.label("reports"),
         _IS_PULLED_FOR_TRAINING.label("for_training"),
     )
     .join(StudyIdentity)
@@ -52,20 +52,20 @@ _KEEP_OPEN = update(Study).where(Study.id == bindparam("study")).values(closes_a
 
 @dataclass(frozen=True)
 class Origin:
-    """Where an image comes from."""
+    """An origin is the peer or the account that an image comes from."""
 
     name: str
-    """A peer's AE title, or "account NAME"."""
+    """The name is a peer's AE title, or "account NAME"."""
     actor: str
-    """The same with its address, for the audit log."""
+    """The audit log records it under this name, which includes its address."""
     called_ae_title: str = ""
     bulk: bool = False
     detail: dict[str, Any] = field(default_factory=dict)
-    """For the audit log."""
+    """These values are added to each image's audit row."""
 
 
 class Comparison(NamedTuple):
-    """How an incoming image relates to a known one with its SOP Instance UID."""
+    """A comparison says how an incoming image relates to a known one with its SOP Instance UID."""
 
     is_same_picture: bool
     is_known_file_intact: bool
@@ -73,43 +73,50 @@ class Comparison(NamedTuple):
 
 @dataclass(frozen=True)
 class IncomingImage:
+    """An incoming image is stored in the spool, and waits to be entered in the ledger."""
+
     header: Header
     route: Route
     file: Stored
     origin: Origin
     comparisons: Mapping[str, Comparison] = field(default_factory=dict)
-    """By the known image's path."""
+    """Each comparison is listed under the known image's path."""
 
 
 class Admission(NamedTuple):
+    """An admission tells the receiver whether to keep an image's file, or to compare it first."""
+
     needs_file: bool = True
     compare_with: Sequence[Image] = ()
-    """Nothing was entered. Compare the image with these, outside the transaction, and ask again."""
+    """If there are any, nothing was entered. Compare with them outside the transaction, and ask again."""
 
 
 def admit(session: Session, spool: Spool, settings: Settings, incoming: IncomingImage) -> Admission:
     """File an image under its study, and reopen or hold that study as the image demands."""
     if _join_open_study(session, settings, incoming):
         return Admission()
-    twins = session.scalars(_TWINS, {"uid": incoming.header.sop_instance_uid}).all()
-    if uncompared := [twin for twin in twins if twin.path not in incoming.comparisons]:
-        for twin in uncompared:  # The caller reads them after this session has ended.
-            session.expunge(twin)
+    same_uid = session.scalars(_SAME_UID, {"uid": incoming.header.sop_instance_uid}).all()
+    if uncompared := [earlier for earlier in same_uid if earlier.path not in incoming.comparisons]:
+        for earlier in uncompared:  # The caller reads them after this session has ended.
+            session.expunge(earlier)
         return Admission(compare_with=uncompared)
-    return Admission(_Intake(session, spool, settings, incoming, twins).run())
+    return Admission(_Intake(session, spool, settings, incoming, same_uid).run())
 
 
 def _join_open_study(session: Session, settings: Settings, incoming: IncomingImage) -> bool:
-    """Add an image that changes nothing but its study's closing time. The ORM would take far longer."""
+    """Add an image that changes nothing but its study's closing time, and tell whether it was one.
+
+    Most images are of this kind, and the ORM would take far longer.
+    """
     header = incoming.header
-    joining = vars(header.identity) | {
+    parameters = vars(header.identity) | {
         "uid": header.study_uid,
         "image_uid": header.sop_instance_uid,
         "target": incoming.route.target,
         "in_bulk": incoming.origin.bulk,
     }
     connection = session.connection()
-    study = connection.execute(_UNAFFECTED_STUDY, joining).first()
+    study = connection.execute(_OPEN_STUDY, parameters).first()
     if study is None:
         return False
     image_id = _add_image(session, incoming, study.id, study.identity_id)
@@ -123,7 +130,7 @@ def _join_open_study(session: Session, settings: Settings, incoming: IncomingIma
 
 
 class _Intake:
-    """The admission of one image that starts a study, is known already, or changes something."""
+    """This class admits one image that starts a study, is known already, or changes something."""
 
     def __init__(
         self,
@@ -131,23 +138,24 @@ class _Intake:
         spool: Spool,
         settings: Settings,
         incoming: IncomingImage,
-        twins: Sequence[Image],
+        same_uid: Sequence[Image],
     ) -> None:
+        """Find or create the image's study. `same_uid` lists the known images with its SOP Instance UID."""
         self.session = session
         self.spool = spool
         self.settings = settings
         self.incoming = incoming
-        self.twins = twins
+        self.same_uid = same_uid
         self.study = session.scalar(_STUDY, {"uid": incoming.header.study_uid}) or self._new_study()
-        self.own_twins = [twin for twin in twins if twin.study_id == self.study.id]
+        self.same_uid_in_study = [earlier for earlier in same_uid if earlier.study_id == self.study.id]
         encoded = partial(patient_study.read, spool.root / incoming.file.path)
         self.identity = identity.register(session, self.study, incoming.header.identity, encoded)
         self.needs_file = False
 
     def run(self) -> bool:
-        """Enter the image. Returns whether its file is needed."""
-        counted = next((twin for twin in self.own_twins if not twin.conflict), None)
-        rivals = [counted] if counted else [twin for twin in self.twins if not twin.conflict]
+        """Enter the image, and tell whether its file is needed."""
+        counted = next((earlier for earlier in self.same_uid_in_study if not earlier.conflict), None)
+        rivals = [counted] if counted else [earlier for earlier in self.same_uid if not earlier.conflict]
         conflict = identity.conflict_with_study(self.session, self.study, self.identity.values)
         if not conflict and not all(map(self._is_same_picture, rivals)):
             conflict = Conflict.PIXELS
@@ -159,7 +167,12 @@ class _Intake:
         return self.needs_file
 
     def _admit_conflicting(self, conflict: Conflict, disputes_patient: bool) -> None:
-        repeats = (twin for twin in self.own_twins if twin.conflict and twin.identity is self.identity)
+        """Store an image that contradicts its study, and hold the study unless a person has settled this."""
+        repeats = (
+            earlier
+            for earlier in self.same_uid_in_study
+            if earlier.conflict and earlier.identity is self.identity
+        )
         known = next(filter(self._is_same_picture, repeats), None)
         is_settled = (
             known and known.left_out and known.conflict != Conflict.CORRECTED and not disputes_patient
@@ -171,10 +184,14 @@ class _Intake:
             lifecycle.hold(self.session, self.study, Hold.CONFLICT)
 
     def _admit_own(self, counted: Image | None) -> None:
+        """Store an image of the study's own patient, and reopen the study if that changes its results.
+
+        `counted` is the known image with the same SOP Instance UID that the study's report covers, if any.
+        """
         session = self.session
         study = self.study
         recipients = origins.recipients(session, study, self.settings.destinations)
-        moved_away = (twin for twin in self.own_twins if twin.conflict == Conflict.MOVED)
+        moved_away = (earlier for earlier in self.same_uid_in_study if earlier.conflict == Conflict.MOVED)
         known = counted or next(filter(self._is_same_picture, moved_away), None)
         is_corrected = identity.follow(session, study, self.identity, known.identity if known else None)
         image = self._store(known)
@@ -191,18 +208,17 @@ class _Intake:
             and (origins.recipients(session, study, self.settings.destinations) - recipients)
         )
         if not counted or is_corrected or is_owed_elsewhere or (self.needs_file and was_stopped):
-            quiet_period.start_anew(study, self.settings.quiet_period)
+            quiet_period.restart(study, self.settings.quiet_period)
             lifecycle.reopen(session, study)
         elif study.state == State.RECEIVING:  # A sender that starts over has not finished yet.
-            quiet_period.start_anew(study, self.settings.quiet_period)
+            quiet_period.restart(study, self.settings.quiet_period)
 
     def _store(self, known: Image | None) -> Image:
         """Add the image, or give a known one this file if its own is gone, damaged or outdated."""
         session = self.session
         if known is None:
-            image = session.get_one(
-                Image, _add_image(session, self.incoming, self.study.id, self.identity.id)
-            )
+            image_id = _add_image(session, self.incoming, self.study.id, self.identity.id)
+            image = session.get_one(Image, image_id)
             action = "image.stored"
         elif known.identity.values.differences(self.identity.values):
             image = self._replace_file(known)
@@ -231,10 +247,12 @@ class _Intake:
         image.sha256 = file.sha256
         image.pixel_sha256 = self.incoming.header.pixel_sha256
         image.identity = self.identity
-        image.purged = image.damaged = False
+        image.purged = False
+        image.damaged = False
         return image
 
     def _note_arrival(self, image: Image) -> None:
+        """Record this arrival, in place of an earlier one of the image from the same origin."""
         origin = self.incoming.origin
         for_training = bool(
             self.session.scalar(select(_IS_PULLED_FOR_TRAINING), {"uid": self.study.study_uid})
@@ -248,6 +266,7 @@ class _Intake:
         _add_arrival(self.session, self.settings, origin, image.id, for_training)
 
     def _join_route(self) -> None:
+        """Let the new image's headers change the study's route."""
         study = self.study
         before = Route(cast(RouteTarget, study.route), study.route_reason)
         after = before.joined_by(self.incoming.route)
@@ -256,22 +275,22 @@ class _Intake:
 
     def _flag_other_patients(self) -> None:
         """Hold each study of another patient that has this very image, since one of the two is wrong."""
-        for twin in self.twins:
-            if twin.study_id == self.study.id or twin.conflict or not self._is_same_picture(twin):
+        for earlier in self.same_uid:
+            if earlier.study_id == self.study.id or earlier.conflict or not self._is_same_picture(earlier):
                 continue
-            other = self.session.get_one(Study, twin.study_id)
+            other = self.session.get_one(Study, earlier.study_id)
             if not other.identity.values.conflict_with(self.identity.values):
                 continue
             has_ended = other.state in (State.EXPIRED, State.DISCARDED) or other.hold == Hold.RETRACTED
-            twin.conflict = Conflict.MOVED
-            twin.left_out = has_ended and not other.current_report
-            moved = {"sop_instance_uid": twin.sop_instance_uid, "to_study_uid": self.study.study_uid}
+            earlier.conflict = Conflict.MOVED
+            earlier.left_out = has_ended and not other.current_report
+            moved = {"sop_instance_uid": earlier.sop_instance_uid, "to_study_uid": self.study.study_uid}
             audit.record(self.session, "image.moved", other.study_uid, self.incoming.origin.actor, **moved)
-            if not twin.left_out:
+            if not earlier.left_out:
                 lifecycle.hold(self.session, other, Hold.CONFLICT)
 
-    def _is_same_picture(self, twin: Image) -> bool:
-        return self.incoming.comparisons[twin.path].is_same_picture
+    def _is_same_picture(self, earlier: Image) -> bool:
+        return self.incoming.comparisons[earlier.path].is_same_picture
 
     def _new_study(self) -> Study:
         header = self.incoming.header

@@ -1,4 +1,4 @@
-"""Leases studies to workers. Whatever a worker writes is checked against its lease first."""
+"""This module leases studies to workers. Whatever a worker writes is checked against its lease first."""
 
 import threading
 import uuid
@@ -35,7 +35,7 @@ class LeaseLostError(Exception):
 
 @dataclass(frozen=True)
 class Lease:
-    """One worker's right to work on a study."""
+    """A lease gives one worker a study for a time."""
 
     ledger: Ledger
     study_id: int
@@ -43,6 +43,7 @@ class Lease:
 
     @contextmanager
     def write(self) -> Iterator[tuple[Session, Job, Study]]:
+        """Open a writing transaction and renew the lease, or raise an error if the lease is lost."""
         with self.ledger.write() as session:
             job = session.get(Job, self.study_id)
             if job is None or job.lease != self.token:
@@ -67,14 +68,14 @@ class Lease:
             done.set()
 
     def fail(self, reason: str) -> None:
-        """Give the study up for now. After too many failures in a row, it is set aside."""
+        """Give the study up for now. After too many failures in a row, its state becomes failed."""
         with self.write() as (session, job, study):
             job.lease = None
             job.due_at = now() + timedelta(seconds=2 ** (job.attempts - 1))
             _record_failure(session, job, study, reason)
 
     def postpone(self, reason: str) -> bool:
-        """Wait out a failure that is not the study's. Returns whether the reason is a new one."""
+        """Wait out a failure that is not the study's, and tell whether the reason is a new one."""
         with self.write() as (session, job, study):
             put_back(job, until=now() + OUTAGE_PAUSE)
             if is_new := study.reason != reason:
@@ -94,7 +95,7 @@ def live_work_waits(session: Session, pipeline: str) -> bool:
 
 
 def put_back(job: Job, until: datetime | None = None) -> None:
-    """Let go of a study before it is done, as no fault of the study."""
+    """Give up the lease of an unfinished job, without counting that as a failure."""
     job.lease = None
     job.due_at = until or now() - LEASE
     job.attempts = 0
@@ -113,7 +114,10 @@ def shorten_impossible_waits(session: Session) -> None:
 
 
 def claim(ledger: Ledger, pipeline: str) -> Lease | None:
-    """Lease the next study. Attempts count here, as a killed worker reports nothing."""
+    """Lease the next study that is due, if any.
+
+    Attempts are counted here, since a worker that is killed reports nothing.
+    """
     with ledger.write() as session:
         while waiting := due(session, pipeline, limit=1):
             job = session.get_one(Job, waiting[0][0])

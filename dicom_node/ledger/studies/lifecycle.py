@@ -1,4 +1,4 @@
-"""The table of a study's states, and the one function that moves a study between them."""
+"""This module holds the table of a study's states, and the one function that moves a study between them."""
 
 import logging
 from dataclasses import dataclass
@@ -20,15 +20,15 @@ ANY_STATE = frozenset(State)
 
 @dataclass(frozen=True)
 class Rules:
-    """What holds for every study in one state."""
+    """These rules hold for every study in one state."""
 
     entered_from: frozenset[State]
     results_may_leave: bool
-    """If not, what is still owed is cancelled. Notices of a retraction leave in every state."""
+    """If they may not, what is still owed is cancelled. Notices of a retraction leave in every state."""
     needs_worker: bool = False
     needs_person: bool = False
     expires: Literal["purge_after_days", "expire_after_days", "at once"] | None = None
-    """The setting after which its files are deleted. None while the node still has work to do."""
+    """This setting says when its files are deleted. It is None while the node still has work to do."""
     audited_as: str | None = None
 
     def days_to_expiry(self, settings: Settings) -> float | None:
@@ -110,16 +110,16 @@ HOLDS = {
 }
 
 _SINCE = bindparam("since", type_=DateTime)
-_RESTING = Job.lease.is_(None) & (Job.due_at > _SINCE)
+_IS_WAITING = Job.lease.is_(None) & (Job.due_at > _SINCE)
 _KEEP_JOB = (
     update(Job)
     .where(Job.study_id == bindparam("study"))
-    .values(bulk=bindparam("in_bulk"), due_at=case((_RESTING, _SINCE), else_=Job.due_at))
+    .values(bulk=bindparam("in_bulk"), due_at=case((_IS_WAITING, _SINCE), else_=Job.due_at))
 )
 _ADD_JOB = insert(Job)
 
 log = logging.getLogger(__name__)
-log.addHandler(logging.NullHandler())  # A command says itself what it has done.
+log.addHandler(logging.NullHandler())  # A command prints what it has done, and needs no log.
 
 
 class TransitionError(Exception):
@@ -146,15 +146,15 @@ def enter(
     if not rules.results_may_leave:
         deliveries.cancel(session, deliveries.of_findings(study))
     if rules.audited_as:
-        said = {"reason": reason} if reason else {}
-        audit.record(session, rules.audited_as, study.study_uid, actor, **said, **detail)
+        audited = {"reason": reason} if reason else {}
+        audit.record(session, rules.audited_as, study.study_uid, actor, **audited, **detail)
     if rules.expires:
         level = logging.WARNING if rules.needs_person else logging.INFO
         log.log(level, "Study %d is %s%s", study.id, state, f": {reason}" if reason else "")
 
 
 def reopen(session: Session, study: Study, actor: str = "node") -> bool:
-    """Have a study analysed, or hold it if it cannot be. Returns whether it will be."""
+    """Have a study analysed, or hold it if it cannot be, and tell whether it will be."""
     if reason := obstacle(session, study):
         if (study.state, study.reason) != (State.HELD, reason):
             enter(session, study, State.HELD, reason, actor)
@@ -222,6 +222,7 @@ def end_job(session: Session, study: Study) -> None:
 
 
 def set_route(session: Session, study: Study, target: str, reason: str, actor: str = "node") -> None:
+    """Give a study a route, and end the job that it had under its former one."""
     study.route = target
     study.route_reason = reason
     end_job(session, study)

@@ -1,4 +1,4 @@
-"""Decides which destinations get a study's results, from where its images came."""
+"""This module decides which destinations get a study's results, from where its images came."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from dicom_node.settings.peers import Destination
 
 
 def destination_for(origin: str, destinations: Sequence[Destination]) -> str | None:
-    """Return the destination that answers for an origin: the origin itself, or else the only one there is."""
+    """Return the destination that an origin's results go back to: itself, or else the only one there is."""
     itself = [each for each in destinations if _is_called(origin, each.ae_title)]
     match itself or destinations:
         case [destination]:
@@ -21,8 +21,8 @@ def destination_for(origin: str, destinations: Sequence[Destination]) -> str | N
 
 def destinations_for(origin: str, destinations: Sequence[Destination]) -> set[str]:
     """Return all destinations that get the results of a study which comes from this origin now."""
-    answering = destination_for(origin, destinations)
-    return _naming(origin, destinations) | ({answering} if answering else set())
+    own = destination_for(origin, destinations)
+    return _naming(origin, destinations) | ({own} if own else set())
 
 
 def of_study(session: Session, study: Study) -> set[str]:
@@ -34,11 +34,10 @@ def recipients(session: Session, study: Study, destinations: Sequence[Destinatio
     """Return the AE titles that a study's results are owed to. The settings may no longer have them all."""
     titles: set[str] = set()
     for origin, destination in _arrivals(session, study):
-        titles |= (
-            {destination, *_naming(origin, destinations)}
-            if destination
-            else destinations_for(origin, destinations)
-        )
+        if destination:
+            titles |= {destination, *_naming(origin, destinations)}
+        else:
+            titles |= destinations_for(origin, destinations)
     return titles
 
 
@@ -54,12 +53,10 @@ def take_over(session: Session, destination: Destination) -> None:
     session.execute(update(Delivery).where(Delivery.destination == title, sent_to_former).values(sent=True))
     session.execute(delete(Delivery).where(Delivery.destination == former, owed_to_both))
     connection = session.connection()
-    renamed = sum(
-        connection.execute(
-            update(table).where(table.destination == former).values(destination=title)
-        ).rowcount
-        for table in (Delivery, Arrival)
-    )
+    renamed = 0
+    for table in Delivery, Arrival:
+        renaming = update(table).where(table.destination == former).values(destination=title)
+        renamed += connection.execute(renaming).rowcount
     if renamed:
         audit.record(session, "destination.renamed", destination=str(destination), former=former)
 
@@ -71,6 +68,7 @@ def _arrivals(session: Session, study: Study) -> Sequence[Row[str, str | None]]:
 
 
 def _naming(origin: str, destinations: Sequence[Destination]) -> set[str]:
+    """Return the AE titles of the destinations that are this origin, or list it in their `origins`."""
     return {
         each.ae_title
         for each in destinations

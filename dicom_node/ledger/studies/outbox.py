@@ -1,4 +1,4 @@
-"""Follows each result on its way to a destination: the last check, the answer, and the commitment."""
+"""This module follows each result to a destination: the last check, the answer, and the commitment."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -63,7 +63,7 @@ _RELEASE = (
 
 
 class Refusal(NamedTuple):
-    """A destination's answer that it has not taken, or does not keep, a result."""
+    """A refusal is a destination's answer that it has not taken, or does not keep, a result."""
 
     reason: str
     final: bool = False
@@ -71,11 +71,13 @@ class Refusal(NamedTuple):
 
 
 def any_due(session: Session, destination: Destination) -> bool:
+    """Tell whether a result is due to be sent to the destination, or to be committed by it."""
     asked = {"destination": destination.ae_title, "now": now()}
     return any(session.connection().scalar(_ANY_DUE, asked | {"state": state}) for state in OPEN)
 
 
 def due(session: Session, destination: Destination, state: str = "pending") -> list[Delivery]:
+    """List a batch of the destination's deliveries that are due and in this state, oldest first."""
     return list(session.scalars(_DUE, {"destination": destination.ae_title, "state": state, "now": now()}))
 
 
@@ -89,17 +91,18 @@ def unwanted(
         own = [result for result in results if result.report.study is study]
         is_recipient = destination.ae_title in origins.recipients(session, study, destinations)
         needs_notice = any(result.is_notice for result in own) and _has_withdrawn(session, destination, study)
-        wrong += [
-            result.id
-            for result in own
-            if not dispatch.takes(destination, result)
-            or not (needs_notice if result.is_notice else is_recipient)
-        ]
+        for result in own:
+            is_meant_for_it = needs_notice if result.is_notice else is_recipient
+            if not (is_meant_for_it and dispatch.takes(destination, result)):
+                wrong.append(result.id)
     return wrong
 
 
 def release(session: Session, destination: Destination, result_id: int) -> bool:
-    """Check a result's study and patient as it is about to leave, and note that it does. Returns whether."""
+    """Tell whether a result may leave now, by its study's state and its patient.
+
+    One that may is noted as sent, and one that may not is cancelled.
+    """
     if session.connection().execute(_RELEASE, {"result": result_id, "title": destination.ae_title}).rowcount:
         return True
     drop(session, destination, [result_id])
@@ -115,7 +118,7 @@ def note_not_taken(session: Session, destination: Destination, result_id: int) -
 
 
 def settle(session: Session, destination: Destination, answers: Mapping[int, Refusal | None]) -> None:
-    """Record the destination's answers to results that were sent, by their ids."""
+    """Record the destination's answers to results that were sent, by their IDs."""
     answered = _of(session, destination, answers)
     for delivery in answered:
         if refusal := answers[delivery.result_id]:
@@ -133,7 +136,7 @@ def settle(session: Session, destination: Destination, answers: Mapping[int, Ref
 
 
 def await_commitment(session: Session, destination: Destination, results: Iterable[int]) -> list[Result]:
-    """Return those of the results to ask about. One that was asked about too often is given up."""
+    """Return the results for which to request storage commitment. One asked about too often is given up."""
     stored = [each for each in _of(session, destination, results) if each.state == "stored"]
     for delivery in stored:
         if delivery.attempts >= MAX_REFUSALS:
@@ -175,18 +178,18 @@ def send_last(session: Session, destination: Destination, result: int) -> None:
 
 
 def postpone(session: Session, destination: Destination, reason: str) -> None:
-    """Record that the destination is unavailable. A study hears of each cause once, not of each try."""
-    untold = (Delivery.destination == destination.ae_title) & Delivery.state.in_(OPEN)
-    untold &= Delivery.reason.is_distinct_from(reason)
-    waiting = select(Report.study_id).join(Result).join(Delivery).where(untold)
-    # A few at a time and the newest first, since intake waits meanwhile.
-    told = set(session.scalars(waiting.order_by(Delivery.id.desc()).limit(BATCH)))
-    for study in session.scalars(select(Study).where(Study.id.in_(told))):
+    """Record that the destination is unavailable: for each study once for each cause, not for each try."""
+    unrecorded = (Delivery.destination == destination.ae_title) & Delivery.state.in_(OPEN)
+    unrecorded &= Delivery.reason.is_distinct_from(reason)
+    waiting = select(Report.study_id).join(Result).join(Delivery).where(unrecorded)
+    # Only a batch is recorded, the newest first, since intake waits meanwhile.
+    study_ids = set(session.scalars(waiting.order_by(Delivery.id.desc()).limit(BATCH)))
+    for study in session.scalars(select(Study).where(Study.id.in_(study_ids))):
         dispatch.record(session, "delivery.postponed", study, destination, reason=reason)
         if study.state == State.DELIVERING and study.reconciled:
             study.reason = f"waiting for {destination}: {reason}"
-    results = select(Result.id).join(Report).where(Report.study_id.in_(told))
-    session.execute(update(Delivery).where(untold, Delivery.result_id.in_(results)).values(reason=reason))
+    results = select(Result.id).join(Report).where(Report.study_id.in_(study_ids))
+    session.execute(update(Delivery).where(unrecorded, Delivery.result_id.in_(results)).values(reason=reason))
 
 
 def shorten_impossible_waits(session: Session, destination: Destination) -> None:
@@ -198,6 +201,7 @@ def shorten_impossible_waits(session: Session, destination: Destination) -> None
 
 
 def _has_withdrawn(session: Session, destination: Destination, study: Study) -> bool:
+    """Tell whether the destination may have a result of the study that has been withdrawn."""
     withdrawn = deliveries.of_study(study, Result.retraction_id.is_(None), Report.retraction_id.is_not(None))
     return deliveries.any_exists(
         session, withdrawn, Delivery.destination == destination.ae_title, Delivery.sent.is_(True)
@@ -205,6 +209,7 @@ def _has_withdrawn(session: Session, destination: Destination, study: Study) -> 
 
 
 def _refuse(session: Session, delivery: Delivery, destination: Destination, refusal: Refusal) -> None:
+    """Record a refusal, and either schedule the next attempt or give the delivery up."""
     _record(session, "delivery.refused", delivery, destination, reason=refusal.reason)
     if delivery.state not in OPEN:  # It was cancelled while on its way.
         return

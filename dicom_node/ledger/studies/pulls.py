@@ -1,4 +1,4 @@
-"""Tells intake which studies are being pulled for training, so that their results are not sent."""
+"""This module tells intake which studies are being pulled for training, so their results are not sent."""
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
@@ -9,7 +9,7 @@ from dicom_node.ledger.tables import AuditEvent, State, Study, TrainingPull, now
 
 
 def begin(session: Session, study_uid: str, origin: str, for_training: bool) -> bool:
-    """Note what a study is about to be pulled for. Returns whether an earlier pull has brought all of it."""
+    """Note what a study is about to be pulled for, and tell whether an earlier pull has brought all of it."""
     session.execute(delete(TrainingPull).filter_by(study_uid=study_uid))
     if for_training:
         session.add(TrainingPull(study_uid=study_uid, started=node_status.running_seconds(session)))

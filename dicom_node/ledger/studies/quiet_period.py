@@ -1,4 +1,4 @@
-"""Closes a study once no image has come for a while."""
+"""This module closes a study once no image has come for a while."""
 
 from datetime import datetime, timedelta
 
@@ -11,7 +11,7 @@ from dicom_node.ledger.tables import Report, State, Study, now
 LONGEST_WAIT_SECONDS = 15 * 60
 BATCH = 100
 
-STANDING_REPORTS = (
+UNRETRACTED_REPORTS = (
     select(func.count()).where(Report.study_id == Study.id, Report.retraction_id.is_(None)).scalar_subquery()
 )
 _QUIET = (
@@ -27,7 +27,8 @@ def closing_time(quiet_period: float, reports: int) -> datetime:
     return now() + timedelta(seconds=seconds)
 
 
-def start_anew(study: Study, quiet_period: float) -> None:
+def restart(study: Study, quiet_period: float) -> None:
+    """Start the study's quiet period again from now."""
     study.closes_at = closing_time(quiet_period, sum(not report.retraction_id for report in study.reports))
 
 
@@ -45,7 +46,7 @@ def close(session: Session, study: Study, quiet_period: float = 0) -> None:
 
 def shorten_impossible_waits(session: Session, quiet_period: float) -> None:
     """Bring forward each closing time that is too far away to be right, as after the clock was put back."""
-    distant = select(Study, STANDING_REPORTS).where(
+    distant = select(Study, UNRETRACTED_REPORTS).where(
         Study.state == State.RECEIVING, Study.closes_at > closing_time(quiet_period, 0)
     )
     for study, reports in session.execute(distant).all():

@@ -1,4 +1,4 @@
-"""Compares a restored ledger with what the PACS has, which may be newer than the backup."""
+"""This module compares a restored ledger with what the PACS has, which may be newer than the backup."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ RECOVERED_SUMMARY = (
 
 @dataclass(frozen=True)
 class StoredResult:
-    """One of ScopeNode's results, as a destination lists it."""
+    """A stored result is one of ScopeNode's results, as a destination lists it."""
 
     kind: Literal["SR", "SEG", "overlay", "rejection"]
     version: int
@@ -32,10 +32,10 @@ class StoredResult:
 
 @dataclass(frozen=True)
 class StoredStudy:
-    """What a destination has under a Study Instance UID."""
+    """A stored study is what a destination has under a Study Instance UID."""
 
     patient_ids: set[str]
-    """Empty if it does not have the study."""
+    """The set is empty if the destination does not have the study."""
     results: Sequence[StoredResult]
 
 
@@ -79,34 +79,42 @@ def waiting(session: Session, with_files: bool = False) -> list[Study]:
 def destinations_to_ask(
     session: Session, study: Study, destinations: Sequence[Destination]
 ) -> list[Destination]:
+    """List the destinations that are owed, or were sent, results of the study."""
     titles = origins.recipients(session, study, destinations)
     titles.update(session.scalars(select(Delivery.destination).where(deliveries.of_study(study))))
     return [each for each in destinations if each.ae_title in titles and each.results]
 
 
 def reconcile(session: Session, study: Study, stored: Mapping[Destination, StoredStudy]) -> Hold | None:
-    """Take over what the destinations have of a study. Returns why it is held, if they know more."""
+    """Enter what the destinations have of a study. If they know more, hold the study and return the hold."""
     known = {result.sop_instance_uid: result for report in study.reports for result in report.results}
     restored_at = node_status.read(session).restored_at or now()
-    is_changed = any(_has_changed(session, study, *each, restored_at) for each in stored.items())
+    is_changed = any(
+        _has_changed(session, study, destination, remote, restored_at)
+        for destination, remote in stored.items()
+    )
     newer = {
         each.sop_instance_uid: each
-        for held in stored.values()
-        for each in held.results
+        for remote in stored.values()
+        for each in remote.results
         if each.sop_instance_uid not in known
     }
     if newer:
         known |= _add_recovered_report(session, study, list(newer.values()))
-    for destination, held in stored.items():
-        for each in held.results:
+    for destination, remote in stored.items():
+        for each in remote.results:
             _note_delivered(session, known[each.sop_instance_uid], destination)
     study.reconciled = True
     audit.record(session, "study.reconciled", study.study_uid, newer_results=len(newer))
-    why = Hold.NEWER_IN_PACS if newer else Hold.CHANGED_IN_PACS if is_changed else None
-    if why:
-        lifecycle.hold(session, study, why)
+    hold = None
+    if newer:
+        hold = Hold.NEWER_IN_PACS
+    elif is_changed:
+        hold = Hold.CHANGED_IN_PACS
+    if hold:
+        lifecycle.hold(session, study, hold)
     dispatch.update_state(session, study)
-    return why
+    return hold
 
 
 def may_be_outdated(session: Session, study: Study) -> bool:
@@ -124,20 +132,20 @@ def may_be_outdated(session: Session, study: Study) -> bool:
 
 
 def _has_changed(
-    session: Session, study: Study, destination: Destination, held: StoredStudy, restored_at: datetime
+    session: Session, study: Study, destination: Destination, remote: StoredStudy, restored_at: datetime
 ) -> bool:
     """Tell whether the destination has deleted or corrected the study, or may be hiding rejected results."""
     report = study.current_report
     if study.hold or not report:
         return False
     came_from_it = destination.ae_title in origins.of_study(session, study)
-    if held.patient_ids and study.patient_id not in held.patient_ids:
+    if remote.patient_ids and study.patient_id not in remote.patient_ids:
         return True
     is_owed = deliveries.any_exists(session, deliveries.of_findings(study), deliveries.IS_OPEN)
     is_older = report.created_at < restored_at
-    if came_from_it and not held.patient_ids and is_owed and is_older:
+    if came_from_it and not remote.patient_ids and is_owed and is_older:
         return True
-    visible = {each.sop_instance_uid for each in held.results}
+    visible = {each.sop_instance_uid for each in remote.results}
     owed = deliveries.listed(
         session,
         deliveries.of_study(study, Report.id == report.id),

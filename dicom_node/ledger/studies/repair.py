@@ -1,4 +1,4 @@
-"""Deals with files of the spool that turn out to be missing or altered."""
+"""This module deals with files of the spool that turn out to be missing or altered."""
 
 import logging
 from collections.abc import Collection
@@ -37,7 +37,8 @@ def rebuild_result(session: Session, spool: Spool, result_id: int, path: str) ->
     )
     log.warning("A result of study %d is damaged or missing in the spool, and is written again.", study.id)
     if result.is_notice:
-        from dicom_node.ledger.studies import retraction  # The receiver seldom needs the writers of results.
+        # This import comes late, since the receiver seldom needs the code that writes results.
+        from dicom_node.ledger.studies import retraction
 
         retraction.replace_notice(session, spool, result)
     else:

@@ -1,4 +1,4 @@
-"""Puts a report's results in the spool, and says which reports it follows."""
+"""This module puts a report's results in the spool, and says which reports it follows."""
 
 from collections.abc import Iterable
 
@@ -26,6 +26,7 @@ def store(spool: Spool, study_id: int, file: ResultFile) -> Result:
 
 
 def cited(results: Iterable[Result]) -> list[Dataset]:
+    """Return the UIDs by which another DICOM object refers to each result."""
     return [
         dataset(
             SeriesInstanceUID=each.series_uid,

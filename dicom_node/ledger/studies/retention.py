@@ -1,4 +1,4 @@
-"""Deletes the files of studies whose time has run out, and those that a crash left in the spool."""
+"""This module deletes the files of studies whose time has run out, and those that a crash left behind."""
 
 import time
 from datetime import timedelta
@@ -27,12 +27,13 @@ from dicom_node.settings import Settings
 
 DAY_SECONDS = 86_400
 ABANDONED_SECONDS = 600
-"""Twice as long as a sender may stay silent."""
+"""A marked file is abandoned after this time, which is twice as long as a sender may stay silent."""
 BATCH = 20
+MAX_ORPHANS_AT_ONCE = 500
 
 
 def purge(ledger: Ledger, spool: Spool, settings: Settings) -> None:
-    """Delete the files of each study that has rested for as long as its state allows."""
+    """Delete the files of each study that has been in its state for as long as that allows."""
     spool.check_available()
     for state, rules in STATES.items():
         days = rules.days_to_expiry(settings)
@@ -58,9 +59,8 @@ def delete_files(session: Session, spool: Spool, study: Study, actor: str = "nod
     """Delete a study's images and results, but for notices of a retraction that are still on their way."""
     images = session.scalars(select(Image).filter_by(study_id=study.id, purged=False)).all()
     results = [result for report in study.reports for result in report.results if not result.purged]
-    underway = {
-        each.result for each in deliveries.listed(session, deliveries.of_notices(study), deliveries.IS_OPEN)
-    }
+    open_notices = deliveries.listed(session, deliveries.of_notices(study), deliveries.IS_OPEN)
+    underway = {each.result for each in open_notices}
     gone: list[Image | Result] = [*images, *(result for result in results if result not in underway)]
     for each in gone:
         each.purged = True
@@ -74,27 +74,34 @@ def delete_files(session: Session, spool: Spool, study: Study, actor: str = "nod
 
 
 class Tidier:
-    """Removes files that have a marker, that the ledger does not name, and that nobody still writes."""
+    """This task removes marked files that the ledger does not name, and that nobody still writes.
+
+    It also removes heartbeats and training pulls that are more than a day old.
+    """
 
     def __init__(self, ledger: Ledger, spool: Spool, patience: float = ABANDONED_SECONDS) -> None:
         self.ledger = ledger
         self.spool = spool
         self.patience = patience
         self.first_seen: dict[tuple[str, int], float] = {}
-        """By path and size. The files' own times would make a jump of the clock look like age."""
+        """The key is a path and a size. The files' own times would make a jump of the clock look like age."""
 
     def __call__(self) -> None:
         self.spool.check_available()
         moment = time.monotonic()
         self.first_seen = {file: self.first_seen.get(file, moment) for file in self.spool.marked().items()}
         paths = [path for (path, _), since in self.first_seen.items() if moment - since >= self.patience]
+        paths = paths[:MAX_ORPHANS_AT_ONCE]
         with self.ledger.write() as session:
             session.execute(delete(Heartbeat).where(Heartbeat.seen_at < now() - timedelta(days=1)))
             long_ago = node_status.running_seconds(session) - DAY_SECONDS
             session.execute(delete(TrainingPull).where(TrainingPull.started < long_ago))
-            named = named_among(session, paths[:500])
-            for path in paths[:500]:
-                (self.spool.unmark if path in named else self.spool.discard)(path)
+            named = named_among(session, paths)
+            for path in paths:
+                if path in named:
+                    self.spool.unmark(path)
+                else:
+                    self.spool.discard(path)
 
 
 def named_among(session: Session, paths: list[str]) -> set[str]:
@@ -105,14 +112,17 @@ def named_among(session: Session, paths: list[str]) -> set[str]:
 
 
 def _overdue(session: Session, state: State, days: float) -> Select[Study]:
-    """A study waits while a destination has yet to hear of a retraction."""
+    """Select the studies whose time in a state has run out.
+
+    A study is spared while a destination has yet to hear of a retraction.
+    """
     since = node_status.running_seconds(session) - days * DAY_SECONDS
     notices = select(Delivery.id).join(Result).join(Report)
     underway = notices.where(
         Report.study_id == Study.id, Result.retraction_id.is_not(None), deliveries.IS_OPEN
     )
-    rested = select(Study).filter_by(state=state, purged=False, for_training=False)
-    return rested.where(Study.state_since <= since, ~underway.exists())
+    candidates = select(Study).filter_by(state=state, purged=False, for_training=False)
+    return candidates.where(Study.state_since <= since, ~underway.exists())
 
 
 def _expire(session: Session, spool: Spool, study: Study) -> None:

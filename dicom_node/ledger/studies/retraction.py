@@ -1,4 +1,4 @@
-"""Withdraws results, and tells the destinations that may have them."""
+"""This module withdraws results, and tells the destinations that may have them."""
 
 import secrets
 from collections.abc import Collection, Iterator, Sequence
@@ -31,11 +31,13 @@ def retract(
     superseded: bool = False,
     send_nothing: bool = False,
 ) -> str:
-    """Withdraw every report, or those that the newest has `superseded`. Returns what to tell the person."""
-    wrong = [each for each in (study.reports[:-1] if superseded else study.reports) if not each.retraction]
-    untold = deliveries.of_notices(study), Delivery.state.in_(deliveries.UNFINISHED)
-    if not wrong and not (send_nothing and deliveries.any_exists(session, *untold)):
-        raise UserError(f"Study {study.id} has no {'superseded ' * superseded}report left to withdraw.")
+    """Withdraw every report, or those that the newest has `superseded`, and return what to tell the user."""
+    candidates = study.reports[:-1] if superseded else study.reports
+    wrong = [each for each in candidates if not each.retraction]
+    unfinished_notices = deliveries.of_notices(study), Delivery.state.in_(deliveries.UNFINISHED)
+    if not wrong and not (send_nothing and deliveries.any_exists(session, *unfinished_notices)):
+        kind = "superseded report" if superseded else "report"
+        raise UserError(f"Study {study.id} has no {kind} left to withdraw.")
     typed = reasons.keep(session, reason)
     for report in wrong:
         report.retraction = typed
@@ -45,7 +47,7 @@ def retract(
     if wrong and not superseded:
         _add_withdrawal(session, study, typed)
     if send_nothing:
-        deliveries.cancel(session, *untold)
+        deliveries.cancel(session, *unfinished_notices)
     notices = [] if send_nothing else _notify(session, spool, study, typed)
     audit.record(
         session,
@@ -107,21 +109,28 @@ def _notify(
     only_titles: Collection[str] | None = None,
     only_kind: str | None = None,
 ) -> list[Delivery]:
-    """Queue each kind of notice for each holder. The kind that it does not take is dropped on delivery."""
+    """Queue each kind of notice for each destination that may have the results.
+
+    The kind that a destination does not take is dropped on delivery.
+    """
     own = [report for report in study.reports if report.retraction is typed]
     withdrawal = next((report for report in own if report.kind == "withdrawal"), None)
-    holdings = _holdings(session, study, own, withdrawal)
-    holdings = {
-        title: held for title, held in holdings.items() if only_titles is None or title in only_titles
+    sent_results = _sent_results(session, study, own, withdrawal)
+    sent_results = {
+        title: results
+        for title, results in sent_results.items()
+        if only_titles is None or title in only_titles
     }
-    carrier = withdrawal or study.reports[-1]
+    if not sent_results:
+        return []
+    owning_report = withdrawal or study.reports[-1]
     queued = []
-    for file, titles in _notices(session, study, typed, own[-1], holdings) if holdings else ():
+    for file, titles in _notices(session, study, typed, own[-1], sent_results):
         if only_kind in (None, file.kind):
             notice = reports.store(spool, study.id, file)
             spool.keep_on_commit(session, notice.path)
             notice.retraction = typed
-            carrier.results.append(notice)
+            owning_report.results.append(notice)
             queued += [Delivery(result=notice, destination=title) for title in titles]
             lifecycle.keep_files(session, study)
     session.add_all(queued)
@@ -129,7 +138,7 @@ def _notify(
     return queued
 
 
-def _holdings(
+def _sent_results(
     session: Session, study: Study, retracted: Sequence[Report], withdrawal: Report | None
 ) -> dict[str, list[Result]]:
     """Return the results that each destination may have. A withdrawal also covers the superseded reports."""
@@ -142,20 +151,19 @@ def _holdings(
         )
         covered = Report.version.between(max(earlier, default=0), withdrawal.version)
     which = deliveries.of_study(study, covered, Result.retraction_id.is_(None))
-    holdings: dict[str, list[Result]] = {}
+    sent_results: dict[str, list[Result]] = {}
     for delivery in deliveries.listed(session, which, Delivery.sent.is_(True)):
-        holdings.setdefault(delivery.destination, []).append(delivery.result)
-    return holdings
+        sent_results.setdefault(delivery.destination, []).append(delivery.result)
+    return sent_results
 
 
 def _notices(
-    session: Session, study: Study, typed: TypedReason, last: Report, holdings: dict[str, list[Result]]
+    session: Session, study: Study, typed: TypedReason, last: Report, sent_results: dict[str, list[Result]]
 ) -> Iterator[tuple[ResultFile, list[str]]]:
     """Write the notices, each with its destinations. `last` is the retraction's last report."""
     conclusion = session.get(Conclusion, study.id)
-    pipeline = next(
-        each for each in (conclusion and conclusion.pipeline, study.route, PIPELINES[0]) if each in PIPELINES
-    )
+    candidates = conclusion and conclusion.pipeline, study.route, PIPELINES[0]
+    pipeline = next(each for each in candidates if each in PIPELINES)
     assessment = StudyAssessment(
         pipeline,
         bundle=None,
@@ -168,11 +176,11 @@ def _notices(
         is_withdrawal=True,
     )
     title = rejection.WRONG if last.kind == "withdrawal" else rejection.SUPERSEDED
-    for destination, held in holdings.items():
+    for destination, results in sent_results.items():
         # A PACS refuses a note that cites what it does not have, or has rejected before.
-        if rejected := [result for result in held if result.report.retraction is typed]:
+        if rejected := [result for result in results if result.report.retraction is typed]:
             note = replace(assessment, summary=Summary(typed.text, []), input_sha256=secrets.token_hex(32))
             yield rejection.rejection_note(Filing(note), title, reports.cited(rejected)), [destination]
     if last.kind == "withdrawal":
         for file in write_results(assessment):
-            yield file, list(holdings)
+            yield file, list(sent_results)

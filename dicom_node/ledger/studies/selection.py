@@ -1,4 +1,4 @@
-"""Applies an action to many studies, chosen by number, state or date."""
+"""This module applies an action to many studies, chosen by number, state or date."""
 
 import time
 from collections.abc import Callable, Collection
@@ -13,22 +13,23 @@ from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import State, Study
 
 Action = Callable[[Session, Study], str]
-"""It changes one study, and returns a sentence that says so."""
+"""An action changes one study, and returns a sentence that says so."""
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The studies that meet all of the conditions which are given."""
+    """A selection takes the studies that meet all of the conditions which are given."""
 
     ids: Collection[int] = ()
     states: Collection[State] = ()
     days: tuple[date, date] | None = None
-    """The first and last day of their arrival, in local time."""
+    """They arrived from the first to the last of these days, in local time."""
     before: int | None = None
-    """Only studies with a lower number, so that none is included which came after a person looked."""
+    """Their numbers are lower than this, so that none is included which came after a person looked."""
     spare_training: bool = False
 
     def find(self, session: Session) -> list[int]:
+        """Return the numbers of the selected studies, in order."""
         if not (self.ids or self.states or self.days):
             raise UserError("Name the studies, or choose them by state or date.")
         if self.ids:  # One that does not fit is then refused by name.
@@ -50,7 +51,7 @@ class Selection:
 
 @dataclass
 class Outcome:
-    """What became of each study, by its number."""
+    """An outcome says what became of each study, by its number."""
 
     done: dict[int, str] = field(default_factory=dict)
     refused: dict[int, str] = field(default_factory=dict)
@@ -68,8 +69,8 @@ def apply(ledger: Ledger, selection: Selection, ids: Collection[int], action: Ac
                 study = session.scalar(select(Study).where(Study.id == study_id, *selection.conditions()))
                 if study is None:
                     raise UserError(f"Study {study_id} is gone, or does not fit the selection now.")
-                said = action(session, study)
-            outcome.done[study_id] = said
+                sentence = action(session, study)
+            outcome.done[study_id] = sentence
         except UserError as refusal:
             outcome.refused[study_id] = str(refusal)
         pause = min((time.monotonic() - started) / 2, 0.1)
@@ -77,6 +78,7 @@ def apply(ledger: Ledger, selection: Selection, ids: Collection[int], action: Ac
 
 
 def received_on(first: date, last: date) -> ColumnElement[bool]:
+    """Select the studies that arrived from the first to the last day, in local time."""
     return (Study.received_at >= _midnight(first)) & (Study.received_at < _midnight(last + timedelta(days=1)))
 
 

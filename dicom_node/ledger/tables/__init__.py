@@ -1,4 +1,4 @@
-"""The ledger's tables. Times are UTC. A change here needs a migration."""
+"""This package defines the ledger's tables. Times are in UTC. A change here needs a migration."""
 
 from dicom_node.ledger.tables.accounts import Account, Credential
 from dicom_node.ledger.tables.audit import AuditEvent, TypedReason

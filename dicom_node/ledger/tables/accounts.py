@@ -1,4 +1,4 @@
-"""The tables of accounts and their credentials, and what each role may do."""
+"""This module defines the tables of accounts and their credentials, and what each role may do."""
 
 from datetime import datetime
 from typing import Literal, get_args
@@ -14,7 +14,7 @@ Role = Literal["viewer", "reviewer", "administrator", "sender"]
 Right = Literal["view", "review", "administer", "send images", "send clinical data"]
 
 
-Kind = Literal["session", "token", "link"]
+CredentialKind = Literal["session", "token", "link"]
 
 
 RIGHTS: dict[Role, set[Right]] = {
@@ -26,6 +26,8 @@ RIGHTS: dict[Role, set[Right]] = {
 
 
 class Account(Base):
+    """An account lets one person or program use the console and its API."""
+
     __tablename__ = "account"
 
     name: Mapped[str] = mapped_column(primary_key=True)
@@ -36,31 +38,32 @@ class Account(Base):
 
     @property
     def actor(self) -> str:
+        """Return the name under which the audit log records this account."""
         return f"account {self.name}"
 
     @property
     def access(self) -> str:
-        """How it can log in, in words."""
+        """Say in words how the account can log in."""
         ways = ["password"] if self.password_hash else []
         for each in self.credentials:
             if each.kind != "session":
-                ways.append(
-                    f"{each.kind} {'until' if each.expires_at > now() else 'expired'} {each.expires_at:%F}"
-                )
+                validity = "until" if each.expires_at > now() else "expired"
+                ways.append(f"{each.kind} {validity} {each.expires_at:%F}")
         return ", ".join(ways) or "no password or token"
 
     def may(self, right: Right) -> bool:
+        """Tell whether the account's role has a right."""
         return right in RIGHTS[self.role]
 
 
 class Credential(Base):
-    """A browser's session, an API token, or a link that logs in once."""
+    """A credential is a browser's session, an API token, or a link that logs in once."""
 
     __tablename__ = "credential"
 
     sha256: Mapped[str] = mapped_column(primary_key=True)
     account_name: Mapped[str] = mapped_column(ForeignKey("account.name"), index=True)
-    kind: Mapped[Kind] = mapped_column(String)
+    kind: Mapped[CredentialKind] = mapped_column(String)
     issued_at: Mapped[datetime] = mapped_column(default=now)
     expires_at: Mapped[datetime]
 

@@ -1,4 +1,4 @@
-"""The tables of the audit log."""
+"""This module defines the tables of the audit log."""
 
 from sqlalchemy.orm import Mapped, mapped_column
 
@@ -6,7 +6,7 @@ from dicom_node.ledger.tables.base import Base
 
 
 class AuditEvent(Base):
-    """Its columns are the exact text that is hashed."""
+    """An audit event is one row of the audit log. Its columns hold the exact text that is hashed."""
 
     __tablename__ = "audit_event"
 
@@ -21,7 +21,10 @@ class AuditEvent(Base):
 
 
 class TypedReason(Base):
-    """Words that a person typed. They may name a patient, so the audit log holds only their hash."""
+    """A typed reason holds a person's own words.
+
+    They may name a patient, so the audit log holds only their hash.
+    """
 
     __tablename__ = "typed_reason"
 

@@ -1,4 +1,4 @@
-"""The base class of the ledger's tables, and the time that they keep."""
+"""This module defines the base class of the ledger's tables, and the time that they keep."""
 
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -8,6 +8,7 @@ from sqlalchemy.orm import DeclarativeBase
 
 
 def now() -> datetime:
+    """Return the time in UTC without a zone, as the tables store it."""
     return datetime.now(UTC).replace(tzinfo=None)
 
 

@@ -1,4 +1,4 @@
-"""The tables of installed bundles, their validations and their shadow runs."""
+"""This module defines the tables of installed bundles, their validations and their shadow runs."""
 
 from datetime import datetime
 from functools import cached_property
@@ -12,7 +12,7 @@ from models.card import Card, PipelineName
 
 
 class InstalledBundle(Base):
-    """Its files are in the spool."""
+    """An installed bundle has its card in this table, and its files in the spool."""
 
     __tablename__ = "bundle"
 
@@ -20,7 +20,7 @@ class InstalledBundle(Base):
     pipeline: Mapped[PipelineName] = mapped_column(String)
     title: Mapped[str]
     card_json: Mapped[str] = mapped_column(deferred=True)
-    """Without the fingerprints of its training data, which may run to megabytes."""
+    """The card is stored without the fingerprints of its training data, which may run to megabytes."""
     installed_at: Mapped[datetime] = mapped_column(default=now)
     installed_by: Mapped[str]
     default: Mapped[bool] = mapped_column(default=False)
@@ -35,19 +35,23 @@ class InstalledBundle(Base):
 
     @property
     def validation(self) -> "Validation | None":
-        """The one in force: a later failure ends it."""
+        """Return the validation that is in force, if any. A later failure ends it."""
         scored = [each for each in self.validations if each.state != "started"]
         return scored[-1] if scored and scored[-1].state == "passed" else None
 
     @property
     def status(self) -> str:
+        """Say in words whether the bundle is validated, or for research use."""
         if validation := self.validation:
             return f"validated on {validation.started_at:%Y-%m-%d}, approved by {validation.approver}"
         return "for research use"
 
 
 class Activation(Base):
-    """A stack: a pipeline's newest row counts, and rolling back removes it. The audit log keeps all."""
+    """Activations form a stack: a pipeline's newest row counts, and a roll-back removes it.
+
+    The audit log keeps them all.
+    """
 
     __tablename__ = "activation"
 
@@ -56,7 +60,7 @@ class Activation(Base):
 
 
 class Validation(Base):
-    """Committed with its thresholds before any case is scored."""
+    """A validation tests a bundle on the site's cases. Its thresholds are committed before any is scored."""
 
     __tablename__ = "validation"
 
@@ -72,11 +76,11 @@ class Validation(Base):
         String, default="started"
     )
     checks: Mapped[list[dict[str, Any]]] = mapped_column(JSON, default=list)
-    """For each threshold: the `requirement` and what was `measured`, in words, and whether it is `met`."""
+    """Each gives a threshold's `requirement` and what was `measured`, in words, and whether it is `met`."""
 
 
 class ShadowRun(Base):
-    """A candidate's answer for one study, set against that of the bundle which reported on it."""
+    """A shadow run compares a candidate's findings for one study with those that were reported."""
 
     __tablename__ = "shadow_run"
 
@@ -84,7 +88,7 @@ class ShadowRun(Base):
     study_id: Mapped[int] = mapped_column(ForeignKey("study.id"), primary_key=True)
     against: Mapped[str]
     due_at: Mapped[datetime | None] = mapped_column(index=True)
-    """None once it is done."""
+    """It is None once the run is done."""
     attempts: Mapped[int] = mapped_column(default=0)
     fault: Mapped[str | None]
     images: Mapped[int] = mapped_column(default=0)
@@ -93,6 +97,6 @@ class ShadowRun(Base):
     only_active: Mapped[int] = mapped_column(default=0)
     only_candidate: Mapped[int] = mapped_column(default=0)
     differs: Mapped[bool] = mapped_column(default=False)
-    """In the call for the whole study."""
+    """The two bundles reach different conclusions for the whole study."""
     active_said: Mapped[str] = mapped_column(default="")
     candidate_said: Mapped[str] = mapped_column(default="")

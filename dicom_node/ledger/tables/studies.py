@@ -1,4 +1,4 @@
-"""The tables of studies, their images and their results."""
+"""This module defines the tables of studies, their images and their results."""
 
 import hashlib
 import secrets
@@ -19,7 +19,7 @@ NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
 
 
 class State(StrEnum):
-    """Where a study is in its life. `ledger.studies.lifecycle` has the rules of each state."""
+    """A state says where a study is in its life. `ledger.studies.lifecycle` has the rules of each."""
 
     RECEIVING = "receiving"
     ANALYSING = "analysing"
@@ -36,7 +36,7 @@ class State(StrEnum):
 
 
 class Hold(StrEnum):
-    """Why a study gets no new report until a person routes it."""
+    """A hold says why a study gets no new report until a person routes it."""
 
     CONFLICT = "conflict"
     RETRACTED = "retracted"
@@ -45,6 +45,8 @@ class Hold(StrEnum):
 
 
 class Study(Base):
+    """A study holds the images of one Study Instance UID, and has one state at a time."""
+
     __tablename__ = "study"
     __table_args__ = (
         Index(None, "state", "closes_at"),
@@ -59,50 +61,50 @@ class Study(Base):
     patient_name: Mapped[str]
     accession_number: Mapped[str] = mapped_column(index=True)
     route: Mapped[str]
-    """A pipeline, "hold" or "unknown"."""
+    """The route is a pipeline's name, "hold" or "unknown"."""
     route_reason: Mapped[str]
     state: Mapped[State] = mapped_column(enum_column(State), default=State.RECEIVING)
     state_since: Mapped[float] = mapped_column(server_default="0")
-    """The node's `running_seconds` from which its expiry is counted."""
+    """Its expiry is counted from this value of the node's `running_seconds`."""
     reason: Mapped[str | None]
-    """Why the study is in its state, for people to read. No decision depends on it."""
+    """The reason tells people why the study is in its state. No decision depends on it."""
     hold: Mapped[Hold | None] = mapped_column(enum_column(Hold))
     received_at: Mapped[datetime] = mapped_column(default=now)
     closes_at: Mapped[datetime]
     device: Mapped[str] = mapped_column(server_default="")
-    """Manufacturer, model and station of its first image."""
+    """The device is named by the manufacturer, model and station of the first image."""
     bulk: Mapped[bool] = mapped_column(server_default=false())
-    """Pulled from the archive, so that it waits for live work."""
+    """It was pulled, or came from a bulk sender, so it waits for live work."""
     for_training: Mapped[bool] = mapped_column(server_default=false())
-    """It does not expire."""
+    """It is kept for training, and does not expire."""
     purged: Mapped[bool] = mapped_column(server_default=false())
     """None of its files is left in the spool."""
     last_version: Mapped[int] = mapped_column(server_default="0")
-    """The highest version that any of its reports has had, erased ones included."""
+    """No report of the study has had a higher version, erased ones included."""
     reconciled: Mapped[bool] = mapped_column(server_default=true(), index=True)
-    """False after a restore, until it has been compared with the PACS. Nothing is sent meanwhile."""
+    """It is false after a restore, until the study is compared with the PACS. Nothing is sent meanwhile."""
 
     identities: Mapped[list["StudyIdentity"]] = relationship(order_by="StudyIdentity.id")
     reports: Mapped[list["Report"]] = relationship(back_populates="study", order_by="Report.version")
 
     @property
     def identity(self) -> "StudyIdentity":
-        """The identity under which its next report is filed."""
+        """Return the identity under which the study's next report is filed."""
         return next(each for each in self.identities if each.status == "current")
 
     @property
     def explanation(self) -> str | None:
-        """The reason to show for its state. That of a retraction was typed, and so may name a patient."""
+        """Return the reason to show for the state. That of a retraction was typed, and may name a patient."""
         return self.reports[-1].retracted if self.state == State.RETRACTED else self.reason
 
     @property
     def current_report(self) -> "Report | None":
-        """The newest report, unless that was withdrawn."""
+        """Return the newest report, unless that was withdrawn."""
         return self.reports[-1] if self.reports and not self.reports[-1].retraction else None
 
 
 class StudyIdentity(Base):
-    """An identity that a study has or had, or that one of its images claims."""
+    """A study identity is one that a study has or had, or that one of its images claims."""
 
     __tablename__ = "study_identity"
 
@@ -118,20 +120,26 @@ class StudyIdentity(Base):
     sex: Mapped[str]
     accession_number: Mapped[str]
     patient_study: Mapped[bytes]
-    """The DICOM attributes of the patient and the study, encoded as results carry them."""
+    """The DICOM attributes of the patient and the study are encoded here as results carry them."""
     salt: Mapped[str] = mapped_column(default=lambda: secrets.token_hex(16))
 
     @property
     def values(self) -> Identity:
+        """Return the identity's attributes, apart from its row."""
         return Identity(**{each.name: getattr(self, each.name) for each in fields(Identity)})
 
     @property
     def sha256(self) -> str:
-        """The hash by which the audit log names it. Once the salt is erased, no guess can be tested."""
+        """Return the hash by which the audit log names the identity.
+
+        Once the salt is erased, no guess can be tested against it.
+        """
         return hashlib.sha256("\n".join([self.salt, *astuple(self.values)]).encode()).hexdigest()
 
 
 class Image(Base):
+    """An image is one received DICOM instance, whose file is in the spool."""
+
     __tablename__ = "image"
     __table_args__ = (NEVER_REUSE_IDS,)
 
@@ -142,7 +150,7 @@ class Image(Base):
     sha256: Mapped[str]
     pixel_sha256: Mapped[str]
     path: Mapped[str]
-    """Within the spool, which other machines may mount elsewhere."""
+    """The path is relative to the spool, which other machines may mount elsewhere."""
     purged: Mapped[bool] = mapped_column(server_default=false())
     """Its file was deleted on purpose."""
     damaged: Mapped[bool] = mapped_column(server_default=false())
@@ -152,41 +160,47 @@ class Image(Base):
     left_out: Mapped[bool] = mapped_column(server_default=false())
     """A person has settled its conflict, and the study goes on without it."""
     attempts: Mapped[int] = mapped_column(server_default="0")
-    """How often in a row a worker has failed while it worked on this image alone."""
+    """Workers have failed this many times in a row while they worked on this image alone."""
     bundle_checksum: Mapped[str | None]
     assessment: Mapped[str | None]
-    """What that bundle found in each frame, as JSON."""
+    """The assessment holds what that bundle found in each frame, as JSON."""
 
     identity: Mapped[StudyIdentity] = relationship()
 
 
 class Arrival(Base):
-    """The latest arrival of an image from one origin. A higher id is a later arrival."""
+    """An arrival records that an image came from one origin. A higher ID is a later arrival.
+
+    Only the latest from each origin is kept.
+    """
 
     __tablename__ = "arrival"
 
     id: Mapped[int] = mapped_column(primary_key=True)
     image_id: Mapped[int] = mapped_column(ForeignKey("image.id"), index=True)
     origin: Mapped[str]
-    """A peer's AE title, or "account NAME"."""
+    """The origin is a peer's AE title, or "account NAME"."""
     destination: Mapped[str | None]
-    """The destination that answered for the origin at the time, whatever the settings say later."""
+    """This destination got the origin's results at the time, whatever the settings say later."""
     for_training: Mapped[bool] = mapped_column(server_default=false())
     """It was pulled for training, and asks for no results."""
 
 
 class TrainingPull(Base):
-    """A study that `pull --for-training` is fetching. By C-MOVE its images reach another process."""
+    """A training pull marks a study that `pull --for-training` is fetching.
+
+    It is a row because, by C-MOVE, the images reach another process.
+    """
 
     __tablename__ = "training_pull"
 
     study_uid: Mapped[str] = mapped_column(primary_key=True)
     started: Mapped[float]
-    """In the node's `running_seconds`."""
+    """The pull began at this value of the node's `running_seconds`."""
 
 
 class ClinicalRecord(Base):
-    """HPV, cytology and transformation zone from an export, for a study that may not have arrived yet."""
+    """A clinical record holds HPV, cytology and transformation zone for a study, which may come later."""
 
     __tablename__ = "clinical_record"
 
@@ -196,6 +210,8 @@ class ClinicalRecord(Base):
 
 
 class Report(Base):
+    """A report is one version of what the node says of a study, and owns that version's results."""
+
     __tablename__ = "report"
     __table_args__ = (UniqueConstraint("study_id", "version"),)
 
@@ -220,12 +236,12 @@ class Report(Base):
 
     @property
     def retracted(self) -> str | None:
-        """The reason for which it was withdrawn."""
+        """Return the reason for which the report was withdrawn, if it was."""
         return self.retraction.text if self.retraction else None
 
 
 class Result(Base):
-    """A DICOM object of a report. A SEG that a later version repeats moves on to that report."""
+    """A result is one DICOM object of a report. A SEG that a later version repeats moves to that report."""
 
     __tablename__ = "result"
     __table_args__ = (NEVER_REUSE_IDS,)
@@ -242,16 +258,16 @@ class Result(Base):
     damaged: Mapped[bool] = mapped_column(server_default=false())
     first_version: Mapped[int | None]
     content_sha256: Mapped[str | None]
-    """Of all that a SEG says, by which the next version knows that it has not changed."""
+    """This hash covers all that a SEG says, so that the next version can tell that it has not changed."""
     retraction_id: Mapped[int | None] = mapped_column(ForeignKey("typed_reason.id"), index=True)
-    """The retraction that it announces."""
+    """The result announces this retraction."""
 
     report: Mapped[Report] = relationship(back_populates="results")
     retraction: Mapped[TypedReason | None] = relationship()
 
     @property
     def is_notice(self) -> bool:
-        """Whether it only withdraws other results."""
+        """Tell whether the result only withdraws other results."""
         return self.retraction_id is not None
 
 
@@ -259,7 +275,7 @@ DeliveryState = Literal["pending", "stored", "delivered", "refused", "suspended"
 
 
 class Delivery(Base):
-    """The outbox has a row for each result and destination."""
+    """A delivery is the outbox's row for one result and one destination."""
 
     __tablename__ = "delivery"
     __table_args__ = (
@@ -270,7 +286,7 @@ class Delivery(Base):
     id: Mapped[int] = mapped_column(primary_key=True)
     result_id: Mapped[int] = mapped_column(ForeignKey("result.id"))
     destination: Mapped[str]
-    """An AE title, so that deliveries follow a corrected address."""
+    """The destination is named by its AE title, so that deliveries follow a corrected address."""
     state: Mapped[DeliveryState] = mapped_column(String, default="pending")
     """It is "stored" until the destination commits to keeping it, and "suspended" while that is not in the
     settings."""

@@ -1,4 +1,4 @@
-"""Logins, the findings that the console shows, and what reviewers said."""
+"""This revision adds logins, the findings that the console shows, and what reviewers said."""
 
 import sqlalchemy as sa
 from alembic import op

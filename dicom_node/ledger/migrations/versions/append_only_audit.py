@@ -1,4 +1,4 @@
-"""The audit log takes new rows only, and results can be purged."""
+"""This revision lets the audit log take new rows only, and lets results be purged."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""The bundles that a site has installed, tried and validated, and its patients' pseudonyms."""
+"""This revision adds the site's bundles, their shadow runs and validations, and patients' pseudonyms."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""Priority, purging, retraction and workers' heartbeats."""
+"""This revision adds priority, purging, retraction and workers' heartbeats."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -16,9 +16,8 @@ def upgrade() -> None:
     op.add_column("study", sa.Column("device", sa.String(), server_default="", nullable=False))
     op.add_column("study", sa.Column("delivered_at", sa.DateTime()))
     op.execute("UPDATE study SET delivered_at = closes_at WHERE state = 'delivered'")
-    op.execute(
-        "UPDATE image SET bundle_checksum = NULL"
-    )  # Assessed again, since frames now carry their numbers.
+    # Images are assessed again, since frames now carry their numbers.
+    op.execute("UPDATE image SET bundle_checksum = NULL")
     op.create_index("ix_study_delivered_at", "study", ["delivered_at"])
     op.add_column("report", sa.Column("bundle_checksum", sa.String()))
     op.add_column("report", sa.Column("retracted", sa.String()))
