@@ -13,11 +13,11 @@ from torchvision.transforms import v2
 from benchmarks import inputs
 from models.nets.encoder import Encoder, fuse
 from models.pipeline import pipeline_type
-from models.runtime import DEVICE
+from models.runtime import Runtime
 from training.data.manifest import Sample
 from training.data.pictures import picture_of
-from training.fit.feed import Feed
 from training.fit.loop import optimise
+from training.fit.prepared_images import PreparedImages
 from training.recipe import Recipe
 
 IMAGES = 12
@@ -26,6 +26,7 @@ REFERENCE_PASSES = 28
 
 
 def training(rig):
+    runtime = Runtime.create()
     for kind, name, network in (
         ("uc", "paper", "classifier"),
         ("colposcopy", "small-data", "acetic_segmenter"),
@@ -37,18 +38,18 @@ def training(rig):
         (folder := rig.folder() / "class").mkdir()
         for number in range(IMAGES):
             Image.fromarray(inputs.still(kind, number % 6)).save(folder / f"{number}.jpg", quality=95)
-        plain, ours = _plain_rate(recipe, folder), _our_rate(kind, recipe, folder)
+        plain, ours = _plain_rate(recipe, folder, runtime), _our_rate(kind, recipe, folder, runtime)
         yield (
-            f"Training, {kind} recipe `{name}`, on {DEVICE.type.upper()}",
+            f"Training, {kind} recipe `{name}`, on {runtime.device.type.upper()}",
             "2x",
             f"{ours / plain:.1f}x: {ours:.1f} images/s against {plain:.1f}",
         )
 
 
-def _plain_rate(recipe, folder):
+def _plain_rate(recipe, folder, runtime):
     """Of two steps, after one to warm up. A loader process reads ahead."""
     options = {"img_size": recipe.input_size} if recipe.encoder.startswith("vit") else {}
-    network = timm.create_model(recipe.encoder, num_classes=1, **options).to(DEVICE)
+    network = timm.create_model(recipe.encoder, num_classes=1, **options).to(runtime.device)
     network.requires_grad_(not recipe.frozen).get_classifier().requires_grad_()
     optimizer = torch.optim.AdamW(network.parameters())
     changes = [
@@ -63,8 +64,8 @@ def _plain_rate(recipe, folder):
     ends = []
     for pictures, labels in DataLoader(images, recipe.batch_size, sampler=sampler, num_workers=1):
         optimizer.zero_grad()
-        logits = network(pictures.to(DEVICE))[:, 0]
-        loss = functional.binary_cross_entropy_with_logits(logits, labels.to(DEVICE).float())
+        logits = network(pictures.to(runtime.device))[:, 0]
+        loss = functional.binary_cross_entropy_with_logits(logits, labels.to(runtime.device).float())
         loss.backward()
         optimizer.step()
         loss.item()
@@ -74,10 +75,11 @@ def _plain_rate(recipe, folder):
     return 2 * recipe.batch_size / (ends[-1] - ends[0])
 
 
-def _our_rate(kind, recipe, folder):
+def _our_rate(kind, recipe, folder, runtime):
     """A frozen encoder gains by reading each image only a few times, so its whole run counts."""
     encoder = Encoder(recipe.architecture)
-    network = torch.nn.ModuleList([encoder, head := torch.nn.Conv2d(encoder.width, 1, 1)]).to(DEVICE)
+    encoder.fine_tunes_in_bfloat16 = runtime.is_cpu_bfloat16 and not recipe.frozen
+    network = torch.nn.ModuleList([encoder, head := torch.nn.Conv2d(encoder.width, 1, 1)]).to(runtime.device)
     samples, starts = [Sample(path, path.stem) for path in folder.iterdir()], [time.perf_counter()]
 
     def prepare(sample):
@@ -85,17 +87,17 @@ def _our_rate(kind, recipe, folder):
 
     def losses(_):
         starts.append(time.perf_counter())
-        grids, _ = feed.grids(
+        feature_maps, _ = images.feature_maps(
             encoder, torch.randint(IMAGES, [recipe.batch_size]).tolist(), recipe.augmentation
         )
-        logits = head(fuse(grids)).mean(dim=(1, 2, 3))
+        logits = head(fuse(feature_maps)).mean(dim=(1, 2, 3))
         return {"loss": functional.binary_cross_entropy_with_logits(logits, torch.zeros_like(logits))}
 
     def score():
         starts.append(time.perf_counter())
         return 0
 
-    feed = Feed(samples, prepare, recipe, upright=True, scratch=folder.parent)
-    optimise(network, losses, score, recipe, IMAGES, 0, folder.parent)
+    images = PreparedImages(samples, prepare, recipe, upright=True, scratch=folder.parent, runtime=runtime)
+    optimise(network, losses, score, recipe, IMAGES, 0, folder.parent, runtime)
     steps, first = (recipe.steps, starts[0]) if recipe.frozen else (recipe.steps - 1, starts[2])
     return steps * recipe.batch_size / (starts[-1] - first)

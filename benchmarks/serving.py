@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import inputs
 from benchmarks.rig import QUIET_PERIOD, storescu
-from models.runtime import fastest_runtime
+from models.runtime import Runtime
 from tests.support import servers
 from tests.support.programs import children, memory_kib
 
@@ -24,7 +24,8 @@ ROUNDS = 3
 
 
 def backlog(rig, kind, gpu=False):
-    workers = fastest_runtime().lanes  # One process a core is the baseline's fastest way through a backlog.
+    # One process a core is the baseline's fastest way through a backlog.
+    workers = Runtime.create().parallel_batches
     count = 1 if rig.small else workers * STUDIES_PER_WORKER[kind] * (5 if gpu else 1)
     studies, rounds = [inputs.study(kind, 2 if rig.small else None) for _ in range(count)], []
     for _ in range(1 if rig.small else ROUNDS):

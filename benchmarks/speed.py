@@ -11,7 +11,7 @@ import click
 
 from benchmarks import commands, learning, serving, stages
 from benchmarks.rig import CORES, Pacs, Rig
-from models.runtime import DEVICE, fastest_precision
+from models.runtime import Runtime
 
 ROWS = {
     **{kind: partial(serving.backlog, kind=kind) for kind in serving.TITLES},
@@ -32,7 +32,8 @@ ROWS = {
 @click.option("--small", is_flag=True, help="Only check that it works. The figures then mean nothing.")
 def main(rows, small):
     """Measure ROWS, or all of them. The machine should be idle."""
-    print(f"Cores: {CORES}. Precision: {fastest_precision()} on {DEVICE}.\n")
+    runtime = Runtime.create()
+    print(f"Cores: {CORES}. Precision: {runtime.precision_name} on {runtime.device}.\n")
     print("| Work | Target | Measured |\n|---|---|---|", flush=True)
     pacs, table = Pacs(), sys.stdout
     try:

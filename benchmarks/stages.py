@@ -1,10 +1,7 @@
 """The rows that say where a still's time goes on one core, and how far that is from the least it could be."""
 
 import time
-from functools import partial
 from io import BytesIO
-from operator import truediv
-from unittest.mock import patch
 
 import torch
 from PIL import Image
@@ -15,8 +12,7 @@ from benchmarks import inputs
 from benchmarks.rig import CORES
 from dicom_node.results.writer import write_results
 from models.findings import Clinical
-from models.nets.products import Product
-from models.runtime import DEVICE, fastest_precision, fastest_runtime
+from models.runtime import Runtime
 from workers.analyst import Analyst, AssessedImage, pictures
 
 CPU_ATTENTION = {
@@ -27,22 +23,17 @@ CPU_ATTENTION = {
 
 
 def stages(rig):
-    if DEVICE.type != "cpu":
-        yield "A still's stages", "", "Not run: set CUDA_VISIBLE_DEVICES to nothing"
-        return
-    fastest_runtime()  # It sets memory and threads up as in a worker.
-    torch.set_num_threads(1)
-    integers = fastest_precision() == torch.int16
-    square = torch.rand(1024, 1024).to(torch.float32 if integers else fastest_precision())
-    products = [square.matmul, Product(square)] if integers else [square.matmul]
-    operations_per_ms = [2 * 1024**3 / _milliseconds(partial(each, square), 10) for each in products]
+    runtime = Runtime.create("cpu", threads=1)
+    square = torch.rand(1024, 1024).to(runtime.precision)
+    operations_per_ms = 2 * 1024**3 / _milliseconds(lambda: square @ square, 10)
     for kind in inputs.STILLS:
-        yield from _of(rig, kind, operations_per_ms)
+        yield from _stages_of(rig, kind, runtime, operations_per_ms)
     torch.set_num_threads(CORES)
 
 
-def _of(rig, kind, operations_per_ms):
-    analyst, images = Analyst(inputs.pipeline_of(kind), rig.bundle(kind)), inputs.study(kind, 1)
+def _stages_of(rig, kind, runtime, operations_per_ms):
+    analyst = Analyst(inputs.pipeline_of(kind), rig.bundle(kind), runtime=runtime)
+    images = inputs.study(kind, 1)
     [path], stream = rig.saved([images]), get_frame(images[0].PixelData, 0, number_of_frames=1)
 
     def decode():
@@ -59,10 +50,10 @@ def _of(rig, kind, operations_per_ms):
 
     yield beside("decoding", _milliseconds(decode), _milliseconds(unpack), "to unpack the JPEG's bits")
     decoded = decode()
-    counts = _operations(lambda: analyst.model.assess_batch(decoded))
+    operations = _operations(lambda: analyst.model.assess_batch(decoded))
     taken = _milliseconds(lambda: analyst.model.assess_batch(decoded), 2 if kind == "paper" else 5)
-    floor = sum(map(truediv, counts, operations_per_ms))
-    yield beside("models", taken, floor, f"for {sum(counts) / 1e9:.0f} billion operations")
+    floor = operations / operations_per_ms
+    yield beside("models", taken, floor, f"for {operations / 1e9:.0f} billion operations")
     if kind != "paper":
         paths = rig.saved([inputs.study(kind, 2 if rig.small else None)])
         assessed = [
@@ -74,14 +65,10 @@ def _of(rig, kind, operations_per_ms):
 
 
 def _operations(work):
-    """In torch's products, and in those of 16-bit integers."""
-    with (
-        FlopCounterMode(display=False, custom_mapping=CPU_ATTENTION) as counter,
-        patch.object(Product, "forward", autospec=True, side_effect=Product.forward) as multiply,
-    ):
+    """Count the floating-point operations of the convolutions and matrix products."""
+    with FlopCounterMode(display=False, custom_mapping=CPU_ATTENTION) as counter:
         work()
-    calls = (call.args for call in multiply.call_args_list)
-    return counter.get_total_flops(), sum(2 * rows.numel() * layer.outputs for layer, rows, *_ in calls)
+    return counter.get_total_flops()
 
 
 def _milliseconds(work, repeats=5):

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
+from models.backbone_files import is_intact
 from models.card import Backbone, BundleError, file_sha256
 
 
 def install(backbone: Backbone) -> None:
     """Put the backbone in the user's cache, unless it lies there intact."""
-    if backbone.path.is_file() and file_sha256(backbone.path) == backbone.sha256:
+    if is_intact(backbone):
         return
     repository = f"timm/{backbone.name}"
     backbone.path.parent.mkdir(parents=True, exist_ok=True)

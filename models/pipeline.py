@@ -25,8 +25,8 @@ from models.findings import (
     Summary,
 )
 from models.nets.encoder import Encoder, fuse, pictures_of, tissue_mean, tissue_of
-from models.nets.streamlining import Streamlinable
-from models.runtime import DEVICE, fastest_precision, fastest_runtime, return_freed_memory
+from models.nets.inference import ConvertibleNetwork
+from models.runtime import Runtime, return_freed_memory
 from models.screen import Screen
 from models.view import View, cut
 
@@ -34,7 +34,7 @@ PictureSource = Callable[[int], Picture | NotAssessed]
 
 
 @dataclass(frozen=True)
-class Subject:
+class MaskedPicture:
     """A picture, and a coarse mask of what a pipeline looks at. Training and serving cut views from it."""
 
     pixels: Pixels
@@ -45,37 +45,51 @@ class Subject:
 
 
 class Batch:
-    """Subjects whose views and features are computed once, however many networks read them."""
+    """A batch computes the views and features of its pictures once, however many networks read them."""
 
-    def __init__(self, subjects: Sequence[Subject]) -> None:
-        self.subjects = subjects
+    def __init__(self, pictures: Sequence[MaskedPicture], runtime: Runtime) -> None:
+        self.pictures = pictures
+        self.runtime = runtime
         self._views: dict[object, list[View]] = {}
-        self._grids: dict[object, tuple[list[Tensor], Tensor]] = {}
+        self._frozen_features: dict[object, tuple[list[Tensor], Tensor]] = {}
 
     def views(self, encoder: Encoder) -> list[View]:
-        spec = encoder.architecture
-        if (key := (spec.input_size, spec.keep_aspect)) not in self._views:
-            self._views[key] = [subject.view(spec) for subject in self.subjects]
+        """Return every picture, cut and scaled for an encoder."""
+        architecture = encoder.architecture
+        key = architecture.input_size, architecture.keep_aspect
+        if key not in self._views:
+            self._views[key] = [picture.view(architecture) for picture in self.pictures]
         return self._views[key]
 
     def encode(self, encoder: Encoder, rows: Sequence[int]) -> tuple[list[View], list[Tensor], Tensor]:
-        """Views, feature grids and tissue masks of some of the subjects."""
-        views = [self.views(encoder)[row] for row in rows]
-        spec = encoder.architecture
-        if not spec.frozen:
-            return views, encoder(pictures_of(views)), tissue_of(views)
-        key = spec.encoder, spec.blocks, spec.input_size, spec.keep_aspect, spec.colour_features
-        if key not in self._grids:
-            self._grids[key] = encoder(pictures_of(self.views(encoder))), tissue_of(self.views(encoder))
-        grids, tissue = self._grids[key]
-        chosen = slice(None) if list(rows) == list(range(len(self.subjects))) else list(rows)
-        return views, [grid[chosen] for grid in grids], tissue[chosen]
+        """Return the views, feature maps and tissue masks of the pictures at `rows`."""
+        all_views = self.views(encoder)
+        views = [all_views[row] for row in rows]
+        network = encoder.architecture
+        if not network.frozen:
+            return views, *self._encode(encoder, views)
+        key = (
+            network.encoder,
+            network.blocks,
+            network.input_size,
+            network.keep_aspect,
+            network.colour_features,
+        )
+        if key not in self._frozen_features:
+            self._frozen_features[key] = self._encode(encoder, all_views)
+        feature_maps, tissue = self._frozen_features[key]
+        # Indexing with a list copies, which a whole batch can do without.
+        chosen = slice(None) if list(rows) == list(range(len(self.pictures))) else list(rows)
+        return views, [each[chosen] for each in feature_maps], tissue[chosen]
+
+    def _encode(self, encoder: Encoder, views: Sequence[View]) -> tuple[list[Tensor], Tensor]:
+        return encoder(pictures_of(views, self.runtime)), tissue_of(views, self.runtime)
 
 
 class Pipeline(ABC):
     """Each package under `models` names its own as `pipeline.PIPELINE`."""
 
-    subject: ClassVar[str]
+    expected_images: ClassVar[str]
     preprocessing: ClassVar[str]
     network_types: ClassVar[Mapping[str, Callable[[Architecture], nn.Module]]]
     optional_weights: ClassVar[tuple[str, ...]]
@@ -88,16 +102,19 @@ class Pipeline(ABC):
         outputs: Collection[str],
         figures: Sequence[Figure] = (),
         generated_only: bool = False,
+        *,
+        runtime: Runtime,
     ) -> None:
         self.screen, self.networks, self.outputs, self.figures = screen, networks, outputs, figures
         self.generated_only = generated_only
-        self.weights = nn.ModuleDict({"screen": screen, **networks}).eval().to(DEVICE)
+        self.runtime = runtime
+        self.weights = nn.ModuleDict({"screen": screen, **networks}).eval().to(runtime.device)
         sizes = [each.architecture.input_size for each in self.weights.modules() if isinstance(each, Encoder)]
         self.working_size = max(WORKING_SIZE, *map(min, sizes))
 
     @staticmethod
     @abstractmethod
-    def find(picture: Picture) -> Subject | NotAssessed: ...
+    def find(picture: Picture) -> MaskedPicture | NotAssessed: ...
 
     @abstractmethod
     def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
@@ -124,37 +141,38 @@ class Pipeline(ABC):
         return self.conclude(outcomes, clinical)
 
     def warm_up(self) -> None:
-        """Have each lane read weights and compile its loops, so that the first study need not wait."""
-        encoder, runtime = self.screen.encoder, fastest_runtime()
-        blank = torch.zeros(1, 3, *encoder.architecture.input_size, device=DEVICE)
-        read = torch.inference_mode()(lambda _: encoder(blank))
-        list(runtime.map(read, range(runtime.lanes * runtime.batch_size)))
+        """Run a blank picture in each thread, so that the first study does not pay for torch's set-up."""
+        encoder = self.screen.encoder
+        blank = torch.zeros(1, 3, *encoder.architecture.input_size, device=self.runtime.device)
+        encode = torch.inference_mode()(lambda _: encoder(blank))
+        list(self.runtime.map(encode, range(self.runtime.parallel_batches * self.runtime.batch_size)))
 
-    def admit(self, picture: Picture) -> Subject | NotAssessed:
+    def admit(self, picture: Picture) -> MaskedPicture | NotAssessed:
         if self.generated_only and not picture.generated:
             return NotAssessed(reason="the model learnt only from generated images, and this one is real")
         return self.find(picture)
 
     def assess(self, pictures: Iterable[Picture | NotAssessed]) -> list[Outcome]:
         """Given a generator, it holds only a few pictures at once, and works while the next are made."""
-        return list(fastest_runtime().map(self.assess_batch, pictures))
+        return list(self.runtime.map(self.assess_batch, pictures))
 
     @torch.inference_mode()
     def assess_batch(self, pictures: Sequence[Picture | NotAssessed]) -> list[Outcome]:
+        """Assess some pictures together, in the calling thread."""
         found = [self.admit(each) if isinstance(each, Picture) else each for each in pictures]
-        subjects = [each for each in found if isinstance(each, Subject)]
-        outcomes = iter(self._assess(Batch(subjects)) if subjects else [])
-        return [next(outcomes) if isinstance(each, Subject) else each for each in found]
+        admitted = [each for each in found if isinstance(each, MaskedPicture)]
+        outcomes = iter(self._screen_and_examine(Batch(admitted, self.runtime)) if admitted else [])
+        return [next(outcomes) if isinstance(each, MaskedPicture) else each for each in found]
 
-    def _assess(self, batch: Batch) -> list[Outcome]:
-        views, grids, tissue = batch.encode(self.screen.encoder, range(len(batch.subjects)))
-        objections = [
-            self.screen.objection(view.sharpness, features, self.subject)
-            for view, features in zip(views, tissue_mean(fuse(grids), tissue), strict=True)
+    def _screen_and_examine(self, batch: Batch) -> list[Outcome]:
+        views, feature_maps, tissue = batch.encode(self.screen.encoder, range(len(batch.pictures)))
+        reasons = [
+            self.screen.reason_to_decline(view.sharpness, features, self.expected_images)
+            for view, features in zip(views, tissue_mean(fuse(feature_maps), tissue), strict=True)
         ]
-        passed = [row for row, objection in enumerate(objections) if not objection]
+        passed = [row for row, reason in enumerate(reasons) if not reason]
         outcomes = iter(self.examine(batch, passed) if passed else [])
-        return [NotAssessed(reason=objection) if objection else next(outcomes) for objection in objections]
+        return [NotAssessed(reason=reason) if reason else next(outcomes) for reason in reasons]
 
 
 def pipeline_type(name: PipelineName) -> type[Pipeline]:
@@ -162,23 +180,26 @@ def pipeline_type(name: PipelineName) -> type[Pipeline]:
     return kind
 
 
-def load(bundle: Bundle, precision: torch.dtype | None = None) -> Pipeline:
-    """Ready to serve, by default in the precision that is fastest here."""
-    pipeline = as_trained(bundle)
-    for module in [each for each in pipeline.weights.modules() if isinstance(each, Streamlinable)]:
-        module.streamline(precision or fastest_precision())
+def load(bundle: Bundle, runtime: Runtime | None = None) -> Pipeline:
+    """Load a bundle, ready to serve. Without a runtime, it takes this machine's fastest."""
+    runtime = runtime or Runtime.create()
+    pipeline = as_trained(bundle, runtime)
+    for network in [each for each in pipeline.weights.modules() if isinstance(each, ConvertibleNetwork)]:
+        network.convert_for_inference(runtime)
         return_freed_memory()
     return pipeline
 
 
-def as_trained(bundle: Bundle) -> Pipeline:
+def as_trained(bundle: Bundle, runtime: Runtime) -> Pipeline:
+    """Load a bundle's networks as training left them: on the runtime's device, but in float32."""
     card, kind = bundle.card, pipeline_type(bundle.card.pipeline)
     try:
         networks = {
             name: kind.network_types[name](architecture) for name, architecture in card.networks.items()
         }
+        generated_only = not card.training_data.real_images
         pipeline = kind(
-            Screen(card.screen), networks, card.outputs, card.figures, not card.training_data.real_images
+            Screen(card.screen), networks, card.outputs, card.figures, generated_only, runtime=runtime
         )
         defaults = {
             name: value

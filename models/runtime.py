@@ -1,65 +1,142 @@
-"""How this machine runs networks: on what, in which precision, and how many pictures at once."""
+"""This module decides where networks run, in which precision, and on how many threads."""
 
 import ctypes
-import os
 import platform
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from models.kernels import hl
+from models.errors import ScopeNodeError
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-MAX_LANES = 4
-"""Each takes memory of its own: half a gigabyte with the largest networks."""
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+MAX_PARALLEL_BATCHES = 4
+"""This many batches may be in work at once. Each takes half a gigabyte with the largest networks."""
 GPU_BATCH_SIZE = 8
 
-
-def fastest_precision() -> torch.dtype:
-    """Of the products. A CPU without instructions for bf16 emulates it, several times slower than fp32."""
-    if DEVICE.type == "cuda":
-        return torch.float16
-    if torch.cpu._is_avx512_bf16_supported():
-        return torch.bfloat16
-    return torch.int16 if hl and torch.backends.cpu.get_cpu_capability() == "AVX2" else torch.float32
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+# These are the numbers of mallopt's options, from malloc.h.
+M_TRIM_THRESHOLD = -1
+M_TOP_PAD = -2
+M_MMAP_THRESHOLD = -3
 
 
-def keep_freed_memory() -> None:
-    """glibc hands each large tensor's pages back at once. Fetching them anew takes a tenth of a pass."""
-    if GLIBC:
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # From malloc.h.
-        for option, megabytes in (trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32):
-            GLIBC.mallopt(option, megabytes << 20)
+class RuntimeChoiceError(ScopeNodeError):
+    """The device, precision or number of threads that was asked for cannot be used."""
 
 
-def return_freed_memory() -> None:
-    """glibc keeps the gaps that replaced weights leave between the others."""
-    if GLIBC:
-        GLIBC.malloc_trim(0)
+class RuntimeSettings(Protocol):
+    """A runtime is built from these three of the node's settings."""
+
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def precision(self) -> str: ...
+
+    @property
+    def threads(self) -> int | None: ...
 
 
-def to_device(array: NDArray[Any]) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(DEVICE, non_blocking=True) if DEVICE.type == "cuda" else tensor
+@dataclass
+class Runtime:
+    """A runtime holds the device, the precision and the threads with which networks run."""
+
+    device: torch.device
+    precision: torch.dtype
+    """Convolutions and matrix products use this type. Everything else is computed in float32."""
+    threads: int
+    batch_size: int = 1
+    """A CPU takes pictures singly: that is as fast as a batch, and no answer depends on another picture."""
+
+    @classmethod
+    def create(cls, device: str = "auto", precision: str = "auto", threads: int | None = None) -> Self:
+        """Build a runtime, and set this process up for it. What is left open becomes the fastest choice."""
+        if threads is not None and threads < 1:
+            raise RuntimeChoiceError(f"threads is {threads}, and must be at least 1.")
+        found = _find_device(device)
+        runtime = cls(
+            found,
+            _find_precision(precision, found),
+            threads or torch.get_num_threads(),
+            GPU_BATCH_SIZE if found.type == "cuda" else 1,
+        )
+        _set_up_thread(found, runtime.threads)
+        _keep_freed_memory()
+        return runtime
+
+    @classmethod
+    def from_settings(cls, settings: RuntimeSettings) -> Self:
+        return cls.create(settings.device, settings.precision, settings.threads)
+
+    @property
+    def precision_name(self) -> str:
+        """Return the precision as the settings and the audit log spell it, such as "bfloat16"."""
+        return str(self.precision).removeprefix("torch.")
+
+    @property
+    def is_cpu_bfloat16(self) -> bool:
+        return self.device.type == "cpu" and self.precision == torch.bfloat16
+
+    @property
+    def parallel_batches(self) -> int:
+        """Return how many batches `map` works on at once, so that each gets an equal share of the threads."""
+        return max(count for count in range(1, MAX_PARALLEL_BATCHES + 1) if self.threads % count == 0)
+
+    def tensor(self, array: NDArray[Any]) -> Tensor:
+        """Return an array as a tensor on the device."""
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cuda":
+            tensor = tensor.pin_memory()  # Only pinned memory can be copied while the GPU computes.
+        return tensor.to(self.device, non_blocking=True)
+
+    def map(
+        self, work: Callable[[Sequence[Item]], Sequence[Answer]], items: Iterable[Item]
+    ) -> Iterator[Answer]:
+        """Apply `work` to batches of items in parallel, and yield the answers in order.
+
+        One thread takes a batch all the way from pixels to findings, so that no core waits for another.
+        Items are read only a few batches ahead.
+        """
+        remaining = iter(items)
+        batches = iter(lambda: list(islice(remaining, self.batch_size)), [])
+        answers = prefetch(self._pool, partial(self._within_memory, work), batches, 2 * self.parallel_batches)
+        return chain.from_iterable(answers)
+
+    def _within_memory(
+        self, work: Callable[[Sequence[Item]], Sequence[Answer]], batch: Sequence[Item]
+    ) -> Sequence[Answer]:
+        """Do the work, and halve the batch size for good whenever the GPU's memory runs out."""
+        try:
+            return work(batch)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+        # This follows the handler, because its traceback holds on to the failed batch's tensors.
+        half = len(batch) // 2
+        self.batch_size = min(self.batch_size, half)
+        return [*self._within_memory(work, batch[:half]), *self._within_memory(work, batch[half:])]
+
+    @cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        set_up = partial(_set_up_thread, self.device, self.threads // self.parallel_batches)
+        return ThreadPoolExecutor(self.parallel_batches, "inference", set_up)
 
 
-def ahead(
+def prefetch(
     pool: Executor, work: Callable[[Item], Answer], items: Iterable[Item], lead: int
 ) -> Iterator[Answer]:
-    """As the pool's own `map`, which would take all items at once."""
+    """Map `work` over items in a pool, at most `lead` ahead. The pool's own `map` reads them all at once."""
     running = deque[Future[Answer]]()
     for item in items:
         running.append(pool.submit(work, item))
@@ -69,52 +146,51 @@ def ahead(
         yield running.popleft().result()
 
 
-@dataclass
-class Runtime:
-    """Lanes are threads. Each takes a batch from pixels to findings, so that no core waits for another."""
-
-    lanes: int
-    cores_per_lane: int
-    batch_size: int
-
-    def map(
-        self, work: Callable[[Sequence[Item]], Sequence[Answer]], items: Iterable[Item]
-    ) -> Iterator[Answer]:
-        """In order. `items` are drawn while the lanes work, but only a few batches ahead."""
-        remaining = iter(items)
-        batches = iter(lambda: list(islice(remaining, self.batch_size)), [])
-        return chain.from_iterable(
-            ahead(self._pool, partial(self._within_memory, work), batches, 2 * self.lanes)
-        )
-
-    def _within_memory(
-        self, work: Callable[[Sequence[Item]], Sequence[Answer]], batch: Sequence[Item]
-    ) -> Sequence[Answer]:
-        try:
-            return work(batch)
-        except torch.OutOfMemoryError:
-            if len(batch) == 1:
-                raise
-        # Outside the handler, whose traceback holds on to the failed batch's tensors.
-        half = len(batch) // 2
-        self.batch_size = min(self.batch_size, half)
-        return [*self._within_memory(work, batch[:half]), *self._within_memory(work, batch[half:])]
-
-    @cached_property
-    def _pool(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(self.lanes, "lane", torch.set_num_threads, (self.cores_per_lane,))
+def return_freed_memory() -> None:
+    """Hand unused memory back to the system. glibc keeps the gaps that converted weights leave."""
+    if GLIBC:
+        GLIBC.malloc_trim(0)
 
 
-@cache
-def fastest_runtime() -> Runtime:
-    """A CPU takes pictures singly: that is as fast as a batch, and no answer can depend on its neighbours."""
-    keep_freed_memory()
-    cores = torch.get_num_threads()
-    if fastest_precision() == torch.int16:
-        # The spare cores go to Halide alone: torch's threads would spin on them between its own loops.
-        lanes = min(cores, MAX_LANES)
-        os.environ["HL_NUM_THREADS"] = str(1 + cores - lanes)
-        return Runtime(lanes, 1, 1)
-    os.environ["HL_NUM_THREADS"] = "1"
-    lanes = max(count for count in range(1, MAX_LANES + 1) if cores % count == 0)
-    return Runtime(lanes, cores // lanes, GPU_BATCH_SIZE if DEVICE.type == "cuda" else 1)
+def _set_up_thread(device: torch.device, threads: int) -> None:
+    """Set the thread count and the current GPU, which torch keeps for each thread separately."""
+    torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from unmapping each large tensor at once. Mapping it again takes a tenth of a pass."""
+    if GLIBC:
+        for option, megabytes in (M_TRIM_THRESHOLD, 256), (M_TOP_PAD, 64), (M_MMAP_THRESHOLD, 32):
+            GLIBC.mallopt(option, megabytes << 20)
+
+
+def _find_device(name: str) -> torch.device:
+    if name == "cpu":
+        return torch.device("cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    if name == "auto":
+        return torch.device(gpus[0] if gpus else "cpu")
+    wanted = "cuda:0" if name == "cuda" else name
+    if wanted in gpus:
+        return torch.device(wanted)
+    if gpus or not name.startswith("cuda"):
+        choices = ", ".join(["auto", "cpu", *gpus])
+        raise RuntimeChoiceError(f'device is "{name}", which this machine lacks. Choose one of {choices}.')
+    if torch.backends.cuda.is_built():
+        cause = "torch finds no usable NVIDIA GPU. Check the driver and CUDA_VISIBLE_DEVICES"
+    else:
+        cause = "this build of torch has no CUDA. Install one that has"
+    raise RuntimeChoiceError(f'device is "{name}", but {cause}, or set device = "cpu".')
+
+
+def _find_precision(name: str, device: torch.device) -> torch.dtype:
+    if name in PRECISIONS:
+        return PRECISIONS[name]
+    if name != "auto":
+        raise RuntimeChoiceError(f'precision is "{name}". Choose one of auto, {", ".join(PRECISIONS)}.')
+    if device.type == "cuda":
+        return torch.float16
+    # A CPU without these instructions emulates bfloat16, which is several times slower than float32.
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32

@@ -27,10 +27,10 @@ class Screen(nn.Module):
         apart = (features[..., None, :] - self.prototypes) / self.scale
         return apart.square().mean(dim=-1).sqrt().amin(dim=-1)
 
-    def objection(self, sharpness: float, features: Tensor, subject: str) -> str | None:
+    def reason_to_decline(self, sharpness: float, features: Tensor, expected_images: str) -> str | None:
         if sharpness < self.min_sharpness:
             return "the image is too blurred"
         # Worded so that features that are not numbers fail.
         if not (self.distance(features) <= self.max_distance and self.other_anatomy(features) <= 0):
-            return f"the image is unlike the {subject} that the model learnt from"
+            return f"the image is unlike the {expected_images} that the model learnt from"
         return None

@@ -8,27 +8,17 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from zipfile import BadZipFile, ZipFile
 
-from models.card import (
-    CARD_FILE,
-    PATIENTS_FILE,
-    WEIGHTS_FILE,
-    Bundle,
-    BundleError,
-    check_installed,
-    file_sha256,
-)
+from models.backbone_files import verified_path
+from models.card import CARD_FILE, PATIENTS_FILE, WEIGHTS_FILE, Bundle, BundleError
 
 BACKBONE_FOLDER = "backbones"
 MAX_UNPACKED_BYTES = 8 * 10**9
 
 
 def pack(bundle: Bundle, archive: Path) -> None:
-    check_installed(bundle.card.backbones)
     files = {name: bundle.folder / name for name in (CARD_FILE, WEIGHTS_FILE)}
     for backbone in bundle.card.backbones:
-        if file_sha256(backbone.path) != backbone.sha256:
-            raise BundleError(f"{backbone.path} is damaged. Run `scopenode models install {backbone.name}`.")
-        files[f"{BACKBONE_FOLDER}/{backbone.path.name}"] = backbone.path
+        files[f"{BACKBONE_FOLDER}/{backbone.path.name}"] = verified_path(backbone)
     archive.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=archive.parent) as folder:
         with ZipFile(partial := Path(folder, "partial"), "w", strict_timestamps=False) as packed:

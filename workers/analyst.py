@@ -40,6 +40,7 @@ from models.findings import (
 
 if TYPE_CHECKING:
     from models.pipeline import Pipeline
+    from models.runtime import Runtime
 
 BATCH_SIZE = 64
 """Images between two writes to the ledger, during which the lanes rest."""
@@ -63,9 +64,19 @@ class AssessedImage(NamedTuple):
 class Analyst:
     """Holds one pipeline's model. Without a usable one, it reports every image as not assessed."""
 
-    def __init__(self, pipeline: PipelineName, bundle_folder: Path, video_sample_rate: float = 1) -> None:
-        from models.pipeline import load  # Imports torch, which takes seconds.
+    def __init__(
+        self,
+        pipeline: PipelineName,
+        bundle_folder: Path,
+        video_sample_rate: float = 1,
+        runtime: "Runtime | None" = None,
+    ) -> None:
+        # These import torch, which takes seconds.
+        from models.pipeline import load
+        from models.runtime import Runtime
 
+        runtime = runtime or Runtime.create()
+        self.precision = runtime.precision_name
         self.pipeline, self.video_sample_rate = pipeline, video_sample_rate
         self.bundle: Bundle | None = None
         self.model: Pipeline | None = None
@@ -73,7 +84,7 @@ class Analyst:
         self._recent = deque[tuple[tuple[Path, int], Pixels]](maxlen=PICTURES_KEPT)
         try:
             bundle = Bundle.open(bundle_folder, pipeline)
-            self.bundle, self.model = bundle, load(bundle)
+            self.bundle, self.model = bundle, load(bundle, runtime)
         except BundleError as error:
             self.fault = str(error)
 
@@ -85,7 +96,7 @@ class Analyst:
         self, paths: Sequence[Path], progress: Callable[[], None] = lambda: None
     ) -> list[list[FrameAssessment]]:
         """Every frame of each file. The next are decoded while the model works, and few are held at once."""
-        from models.runtime import ahead
+        from models.runtime import prefetch
 
         size = self.model.working_size if self.model else WORKING_SIZE
         places: list[tuple[int, int, bool]] = []
@@ -97,7 +108,7 @@ class Analyst:
             return chain([next(frames)], frames)
 
         def decoded() -> Iterator[Picture | NotAssessed]:
-            for index, frames in enumerate(ahead(_DECODERS, begun, paths, DECODERS)):
+            for index, frames in enumerate(prefetch(_DECODERS, begun, paths, DECODERS)):
                 for frame, picture in frames:
                     progress()
                     if index not in thumbnails:

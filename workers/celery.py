@@ -51,6 +51,15 @@ def work(pipeline: PipelineName) -> None:
             log_bug("A worker", error)
 
 
+@signals.worker_init.connect
+def choose_runtime(**_signal: Any) -> None:
+    """Exit before taking any study if the settings ask for a device that this machine lacks."""
+    try:
+        _ = worker.models.runtime
+    except ScopeNodeError as error:  # Celery would log any other exception from a signal, and carry on.
+        sys.exit(f"Error: {error}")
+
+
 @signals.worker_ready.connect
 def load_models(**_: Any) -> None:
     """Start the worker's own tasks and load its models, before the first study and after any fork."""
@@ -62,7 +71,8 @@ def load_models(**_: Any) -> None:
             worker.watchdog.allow(LOADING_SECONDS)
             worker.analyst(pipeline)
         worker.beat(served)
-    log.info("A worker is ready")
+    runtime = worker.models.runtime
+    log.info("A worker is ready, on %s in %s", str(runtime.device), runtime.precision_name)
 
 
 @signals.worker_shutdown.connect

@@ -2,7 +2,8 @@
 
 import logging
 from contextlib import suppress
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from sqlalchemy.orm import Session
 
@@ -12,6 +13,9 @@ from dicom_node.ledger.registry import bundle_store, bundles
 from dicom_node.settings import Settings
 from models.card import BundleError, PipelineName, backbone_cache
 from workers.analyst import Analyst
+
+if TYPE_CHECKING:
+    from models.runtime import Runtime
 
 NOT_LOADED = "it has yet to load the active bundle"
 
@@ -37,7 +41,7 @@ def another_can_serve(session: Session, pipeline: PipelineName) -> bool:
     return active is not None and bool(states & {active.title, NOT_LOADED})
 
 
-def load(settings: Settings, pipeline: PipelineName, checksum: str) -> Analyst:
+def load(settings: Settings, pipeline: PipelineName, checksum: str, runtime: "Runtime") -> Analyst:
     spool, fault = settings.spool, None
     try:
         bundle_store.ready(spool, checksum)
@@ -45,7 +49,7 @@ def load(settings: Settings, pipeline: PipelineName, checksum: str) -> Analyst:
         fault = str(error)
     except OSError as error:
         fault = f"Cannot copy a backbone to {backbone_cache()}: {error.strerror}. Make that folder writable."
-    analyst = Analyst(pipeline, bundle_store.folder(spool, checksum), settings.video_sample_rate)
+    analyst = Analyst(pipeline, bundle_store.folder(spool, checksum), settings.video_sample_rate, runtime)
     if fault:
         analyst.bundle, analyst.model, analyst.fault = None, None, fault
     return analyst
@@ -58,6 +62,13 @@ class ModelCache:
         self.settings, self.ledger = settings, ledger
         self.analysts: dict[PipelineName, dict[str, Analyst]] = {}
 
+    @cached_property
+    def runtime(self) -> "Runtime":
+        """Return the runtime that all of this worker's bundles share."""
+        from models.runtime import Runtime  # It imports torch, which takes seconds.
+
+        return Runtime.from_settings(self.settings)
+
     def active(self, pipeline: PipelineName) -> tuple[Analyst, ActiveBundle]:
         with self.ledger.read() as session:
             current = active_bundle(session, pipeline)
@@ -66,7 +77,7 @@ class ModelCache:
                 bundle_store.active(session, self.settings, pipeline, "worker")
                 current = active_bundle(session, pipeline)
         if current.checksum is None:  # The settings name no bundle, and the analyst will say why.
-            return Analyst(pipeline, self.settings.bundle_folder(pipeline)), current
+            return Analyst(pipeline, self.settings.bundle_folder(pipeline), runtime=self.runtime), current
         return self.analyst(pipeline, current.checksum), current
 
     def analyst(self, pipeline: PipelineName, checksum: str) -> Analyst:
@@ -74,7 +85,8 @@ class ModelCache:
         if known and not known.fault:
             return known
         self._forget_retired(pipeline)
-        analyst = self.analysts[pipeline][checksum] = load(self.settings, pipeline, checksum)
+        analyst = load(self.settings, pipeline, checksum, self.runtime)
+        self.analysts[pipeline][checksum] = analyst
         if analyst.bundle and analyst.model:
             analyst.model.warm_up()
             log.info("The worker has loaded %s", analyst.bundle.card.title)

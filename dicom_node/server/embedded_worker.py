@@ -8,11 +8,22 @@ import sys
 import time
 from contextlib import suppress
 
+from dicom_node.errors import UserError
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.studies import jobs
 from dicom_node.periodic import PausedError
 from dicom_node.settings import Settings
 
+WORKER_SETTINGS = {
+    "data_dir",
+    "spool_dir",
+    "database_url",
+    "bundles",
+    "video_sample_rate",
+    "device",
+    "precision",
+    "threads",
+}
 DRAIN_SECONDS = 10
 SILENCE_SECONDS = 20
 """The worker writes a byte each second. A frozen one may hold the ledger's lock, so it is killed."""
@@ -26,22 +37,13 @@ log = logging.getLogger(__name__)
 class EmbeddedWorker:
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self.ledger = ledger
-        shared = settings.model_dump(
-            mode="json", include={"data_dir", "spool_dir", "database_url", "bundles", "video_sample_rate"}
-        )
-        # Celery's own variables would point this worker, but not the node, at another broker.
-        self.environment = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("SCOPENODE_", "CELERY_"))
-        } | {
-            f"SCOPENODE_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
-            for name, value in shared.items()
-            if value
-        }
+        self.environment = _environment(settings)
         self.process: subprocess.Popen[bytes] | None = None
-        self.started_at = self.heard_at = 0.0
+        self.started_at = 0.0
+        self.heard_at = 0.0
         self.restarts = 0
+        if settings.device.startswith("cuda"):
+            _check_device(self.environment)
 
     def keep_running(self) -> None:
         """Start the worker, and replace it if it has died or frozen."""
@@ -81,15 +83,34 @@ class EmbeddedWorker:
         )
         if self.process.stdout:
             os.set_blocking(self.process.stdout.fileno(), False)
-        self.started_at = self.heard_at = time.monotonic()
+        self.started_at = time.monotonic()
+        self.heard_at = self.started_at
 
     def _fault(self, process: subprocess.Popen[bytes]) -> str | None:
         if (status := process.poll()) is not None:
             return f"stopped with status {status}"
         if process.stdout and process.stdout.read():
             self.heard_at = time.monotonic()
-        return (
-            f"gave no sign of life for {SILENCE_SECONDS} s"
-            if time.monotonic() - self.heard_at > SILENCE_SECONDS
-            else None
-        )
+        if time.monotonic() - self.heard_at > SILENCE_SECONDS:
+            return f"gave no sign of life for {SILENCE_SECONDS} s"
+        return None
+
+
+def _environment(settings: Settings) -> dict[str, str]:
+    """Return the variables that give the worker the node's settings."""
+    # Celery's own variables would point this worker, but not the node, at another broker.
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("SCOPENODE_", "CELERY_"))
+    }
+    for name, value in settings.model_dump(mode="json", include=WORKER_SETTINGS).items():
+        if value:
+            environment[f"SCOPENODE_{name.upper()}"] = value if isinstance(value, str) else json.dumps(value)
+    return environment
+
+
+def _check_device(environment: dict[str, str]) -> None:
+    """Raise an error if the worker will not find its GPU, since no restart would mend that."""
+    command = [sys.executable, "-P", "-m", "workers.check_device"]
+    check = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+    if check.returncode:
+        raise UserError(check.stdout.strip() or f"The check of the GPU ended with status {check.returncode}.")

@@ -1,6 +1,7 @@
 """Settings, from a TOML file, SCOPENODE_* variables and flags. Each overrides the one before."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -57,6 +58,9 @@ class Settings(BaseSettings):
     tls: Tls = Tls()
     rules: tuple[Rule, ...] = ()
     bundles: dict[PipelineName, Path] = {}
+    device: str = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    threads: int | None = Field(None, ge=1, le=1024)
     data_dir: Path = Path("scopenode-data")
     spool_dir: Path | None = None
     purge_after_days: float = Field(30, ge=0, le=36500)
@@ -66,6 +70,13 @@ class Settings(BaseSettings):
     syslog: Syslog | None = None
     database_url: str | None = Field(None, pattern=r"^postgresql(\+psycopg)?://", repr=False)
     broker_url: str | None = Field(None, pattern=r"^rediss?://", repr=False)
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]*))?", device):
+            raise ValueError('write "auto", "cpu", "cuda", or "cuda:1" for the second GPU')
+        return device
 
     @field_validator("destinations")
     @classmethod

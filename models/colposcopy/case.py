@@ -2,14 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
-import torch
-
 from models.colposcopy import wording
-from models.colposcopy.classifier import STAINS, CaseClassifier, clinical_code
+from models.colposcopy.classifier import STAINS, CaseClassifier
 from models.colposcopy.detector import MAX_SITES
 from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
 from models.findings import NO_MODEL, BiopsySite, Clinical, Finding, Outcome, Stain, Summary, percent
-from models.runtime import DEVICE
 
 Findings = dict[int, Finding]
 """By place in the study, from 0."""
@@ -36,10 +33,10 @@ def conclude_case(
     known = ", ".join(f"{name} {value or 'unknown'}" for name, value in clinical.described().items())
     statement = f"{wording.outlines(findings, outputs)} {wording.biopsy_sites(findings, outputs)}".strip()
     summary = Summary(statement, [findings.get(index, each) for index, each in enumerate(outcomes)])
-    if classifier and (objection := classifier.objection(list(best), clinical)):
-        not_assessed[LSIL] = objection
+    if classifier and (reason := classifier.reason_to_decline(list(best), clinical)):
+        not_assessed[LSIL] = reason
         summary = summary.with_changes(
-            statement=f"Probability of LSIL or worse: not assessed, as {objection}. {statement}"
+            statement=f"Probability of LSIL or worse: not assessed, as {reason}. {statement}"
         )
     if not classifier or LSIL in not_assessed:
         return summary.with_changes(
@@ -49,11 +46,7 @@ def conclude_case(
 
     absent = [0.0] * (classifier.width + 1)
     embeddings = [findings[best[stain]].notes["embedding"] if stain in best else absent for stain in STAINS]
-    inputs = [
-        torch.tensor([each], dtype=torch.float32, device=DEVICE)
-        for each in (*embeddings, clinical_code(clinical))
-    ]
-    probability = float(classifier.calibration(classifier(inputs[:-1], inputs[-1])).sigmoid())
+    probability = classifier.probability(embeddings, clinical)
     pictures = ", ".join(
         f"{stain} image {best[stain] + 1}" if stain in best else f"no {stain} image" for stain in STAINS
     )

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from models.findings import Mask, NotAssessed, Picture, Pixels, Stain, Trait
-from models.pipeline import Subject
+from models.pipeline import MaskedPicture
 from models.view import SEARCH_SHAPE, find_field
 
 # Candidate rims, in half heights of the field: offset across, offset down, radius and stretch.
@@ -38,7 +38,7 @@ DARK = 16
 
 
 @dataclass(frozen=True)
-class Colpophotograph(Subject):
+class Colpophotograph(MaskedPicture):
     """Its area is the whole lit field, since a lesion may reach beyond the cervix."""
 
     thumbnail: Pixels
@@ -85,8 +85,8 @@ class Colpophotograph(Subject):
         return cervix & self.area if (cervix & self.area).any() else self.area
 
     @property
-    def close_up(self) -> Subject:
-        return Subject(self.pixels, self.cervix)
+    def close_up(self) -> MaskedPicture:
+        return MaskedPicture(self.pixels, self.cervix)
 
     @cached_property
     def os(self) -> tuple[float, float] | None:

@@ -49,15 +49,21 @@ class CaseClassifier(nn.Module):
         self.fusion = nn.Sequential(nn.Linear(inputs, self.width), nn.ReLU(), nn.Linear(self.width, 1))
         self.calibration = Calibration()
 
-    def embed(self, stain: Stain, grids: Sequence[Tensor], cervix: Tensor) -> Tensor:
+    def embed(self, stain: Stain, feature_maps: Sequence[Tensor], cervix: Tensor) -> Tensor:
         """A picture's features, and a last 1 that says it is there. A missing picture is all zeros."""
-        return nn.functional.pad(self.necks[stain](tissue_mean(fuse(grids), cervix)), (0, 1), value=1)
+        return nn.functional.pad(self.necks[stain](tissue_mean(fuse(feature_maps), cervix)), (0, 1), value=1)
 
     def forward(self, embeddings: Sequence[Tensor], codes: Tensor) -> Tensor:
         logits: Tensor = self.fusion(torch.cat([*embeddings, codes], dim=1))
         return logits[:, 0]
 
-    def objection(self, stains: Sequence[Stain], clinical: Clinical) -> str | None:
+    def probability(self, embeddings: Sequence[Sequence[float]], clinical: Clinical) -> float:
+        """Return one case's calibrated probability of LSIL or worse, from an embedding for each stain."""
+        as_tensor = self.calibration.slope.new_tensor  # It gives float32, on the network's device.
+        logit = self([as_tensor([each]) for each in embeddings], as_tensor([clinical_code(clinical)]))
+        return float(self.calibration(logit).sigmoid())
+
+    def reason_to_decline(self, stains: Sequence[Stain], clinical: Clinical) -> str | None:
         if clinical.cytology in GLANDULAR:
             return f"the cytology is glandular ({clinical.cytology}), which the model never learnt"
         if self.tolerant:

@@ -4,12 +4,15 @@ from collections import OrderedDict
 
 import torch
 from torch import Tensor, nn
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.mask_rcnn import MaskRCNN, MaskRCNNHeads, MaskRCNNPredictor
+from torchvision.ops import FeaturePyramidNetwork
 
 from models.card import Architecture
-from models.colposcopy.box_sampler import BoxSampler
 from models.nets.encoder import Encoder
-from models.nets.streamlining import Streamlinable, streamlined
-from models.runtime import DEVICE
+from models.nets.inference import ConvertibleNetwork, for_inference
+from models.runtime import Runtime
 
 MAX_SITES = 3
 CLASSES = 2
@@ -22,20 +25,16 @@ class Pyramid(nn.Module):
         self.encoder, self.pyramid, self.out_channels = encoder, pyramid, encoder.architecture.width
 
     def forward(self, pictures: Tensor) -> dict[str, Tensor]:
-        levels = OrderedDict((str(level), grid) for level, grid in enumerate(self.encoder(pictures)))
+        levels = OrderedDict(
+            (str(level), feature_map) for level, feature_map in enumerate(self.encoder(pictures))
+        )
         return OrderedDict(self.pyramid(levels))
 
 
-class Detector(Streamlinable):
+class Detector(ConvertibleNetwork):
     """At width 256 its heads and numbers of proposals are torchvision's usual ones; they shrink with it."""
 
     def __init__(self, architecture: Architecture) -> None:
-        # Importing torchvision takes seconds, and most bundles have no detector.
-        from torchvision.models.detection.anchor_utils import AnchorGenerator
-        from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
-        from torchvision.models.detection.mask_rcnn import MaskRCNN, MaskRCNNHeads, MaskRCNNPredictor
-        from torchvision.ops import FeaturePyramidNetwork
-
         super().__init__()
         self.threshold = nn.Buffer(torch.tensor(0.0))
         encoder = Encoder(architecture)
@@ -64,14 +63,11 @@ class Detector(Streamlinable):
             mask_predictor=MaskRCNNPredictor(width, width, CLASSES),
         )
 
-    def streamline(self, precision: torch.dtype) -> None:
+    def convert_for_inference(self, runtime: Runtime) -> None:
+        # Boxes are decoded between these parts, and their coordinates need float32.
         for name in "backbone.pyramid", "rpn.head", "roi_heads.box_head", "roi_heads.mask_head":
-            self.network.set_submodule(name, streamlined(self.network.get_submodule(name), precision))
-        if DEVICE.type == "cpu":
-            heads = self.network.roi_heads
-            heads.box_roi_pool, heads.mask_roi_pool = map(
-                BoxSampler, (heads.box_roi_pool, heads.mask_roi_pool)
-            )
+            part = self.network.get_submodule(name)
+            self.network.set_submodule(name, for_inference(part, runtime.device, runtime.precision))
 
     @property
     def encoder(self) -> Encoder:

@@ -4,10 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional
 
 from models.colposcopy import stain_classifier, wording
@@ -18,7 +15,7 @@ from models.colposcopy.detector import Detector
 from models.colposcopy.outputs import AREAS, HSIL_SITES, PPV, REGION_KINDS
 from models.colposcopy.segmenter import Segmenter
 from models.colposcopy.sites import detected_sites
-from models.colposcopy.stain import Reading, read_stains
+from models.colposcopy.stain import AssignedStain, assign_stains
 from models.colposcopy.stain_classifier import StainClassifier, colour_percentiles
 from models.colposcopy.stain_words import described_stain
 from models.findings import (
@@ -38,17 +35,15 @@ from models.findings import (
     Summary,
 )
 from models.nets.encoder import pictures_of
-from models.pipeline import Batch, PictureSource, Pipeline, Subject
+from models.pipeline import Batch, MaskedPicture, PictureSource, Pipeline
 from models.screen import Screen
 
 MIN_SHARE = 0.005
 """Of the cervix. Anything smaller is a speck."""
-DOUBT = {torch.bfloat16: 0.1, torch.float16: 0.01, torch.int16: 0.01}
-"""How near the threshold a logit is in doubt. The other two round ten times as finely as bf16."""
 
 
 class ColposcopyPipeline(Pipeline):
-    subject = "images of the cervix"
+    expected_images = "images of the cervix"
     preprocessing = (
         "Segmenters and detectors see the lit field without its borders; the classifier sees the cervix."
     )
@@ -73,7 +68,7 @@ class ColposcopyPipeline(Pipeline):
     def classifier(self) -> CaseClassifier | None:
         return cast(CaseClassifier | None, self.networks.get("classifier"))
 
-    def admit(self, picture: Picture) -> Subject | NotAssessed:
+    def admit(self, picture: Picture) -> MaskedPicture | NotAssessed:
         """Read the stain from this picture alone, so that work can start. `reconsider` settles it."""
         found = super().admit(picture)
         if not isinstance(found, Colpophotograph):
@@ -85,8 +80,8 @@ class ColposcopyPipeline(Pipeline):
             basis = BY_DESCRIPTION
         else:
             stain, basis = stain_classifier.CLASSES[self.stain_classifier([colours]).argmax()], BY_COLOUR
-        reading = Reading(stain, basis)
-        return self._unread(reading, colours) or replace(found, stain=stain, traits=reading.traits)
+        assigned = AssignedStain(stain, basis)
+        return self._unread(assigned, colours) or replace(found, stain=stain, traits=assigned.traits)
 
     def reconsider(
         self, outcomes: Sequence[Outcome], picture_at: PictureSource, reviewed: Mapping[int, Stain]
@@ -104,20 +99,20 @@ class ColposcopyPipeline(Pipeline):
         # A stored outcome may lack its colours.
         unmeasured = (index for index, each in enumerate(outcomes) if "colours" not in each.notes)
         assess_again({i: None for i in unmeasured if i in reviewed or isinstance(outcomes[i], Finding)})
-        readings = read_stains(self.stain_classifier, revised, reviewed)
+        assignments = assign_stains(self.stain_classifier, revised, reviewed)
         misread: dict[int, Stain | None] = {}
-        for index, reading in readings.items():
-            stain = cast(Stain, "acetic" if reading.stain == SALINE_OR_ACETIC else reading.stain)
-            if unread := self._unread(reading._replace(stain=stain), revised[index].notes["colours"]):
+        for index, assigned in assignments.items():
+            stain = cast(Stain, "acetic" if assigned.stain == SALINE_OR_ACETIC else assigned.stain)
+            if unread := self._unread(assigned._replace(stain=stain), revised[index].notes["colours"]):
                 revised[index] = unread
             elif stain != revised[index].traits["stain"]:
                 misread[index] = stain
         assess_again(misread)
-        return [_as_read(each, readings.get(index)) for index, each in enumerate(revised)]
+        return [_as_read(each, assignments.get(index)) for index, each in enumerate(revised)]
 
-    def _unread(self, reading: Reading, colours: list[float]) -> NotAssessed | None:
+    def _unread(self, assigned: AssignedStain, colours: list[float]) -> NotAssessed | None:
         """Decline a picture if no network reads its stain."""
-        stain, basis = reading
+        stain, basis = assigned
         if stain not in STAINS:
             reason = f"no model reads {stain} images"
         elif not any(name == "classifier" or name.startswith(stain) for name in self.networks):
@@ -125,11 +120,11 @@ class ColposcopyPipeline(Pipeline):
         else:
             return None
         return NotAssessed(
-            reason=f"{reason} (told by {basis})", traits=reading.traits, notes={"colours": colours}
+            reason=f"{reason} (told by {basis})", traits=assigned.traits, notes={"colours": colours}
         )
 
     def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
-        photographs, views = cast(Sequence[Colpophotograph], batch.subjects), batch.views(self.screen.encoder)
+        photographs, views = cast(Sequence[Colpophotograph], batch.pictures), batch.views(self.screen.encoder)
         findings = {
             row: Finding(
                 statement=wording.NOT_OUTLINED,
@@ -156,22 +151,17 @@ class ColposcopyPipeline(Pipeline):
     def _segment(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
         if not isinstance(segmenter := self.networks.get(f"{stain}_segmenter"), Segmenter):
             return
-        views, grids, _ = batch.encode(segmenter.encoder, rows)
-        threshold, encoder = segmenter.threshold.logit().cpu(), segmenter.encoder
-
-        def logits(grids: Sequence[Tensor]) -> Tensor:
-            return functional.interpolate(segmenter(grids), views[0].tissue.shape, mode="bilinear")[
-                :, 0
-            ].cpu()
-
-        for row, view, each in zip(rows, views, logits(grids), strict=True):
-            if encoder.read_exactly and _is_faint((each - threshold).numpy()[view.tissue], encoder.precision):
-                [each] = logits(encoder(pictures_of([view]), encoder.read_exactly))
-            photograph = cast(Colpophotograph, batch.subjects[row])
-            scores = (each - threshold).sigmoid().numpy() * view.tissue
+        views, feature_maps, _ = batch.encode(segmenter.encoder, rows)
+        threshold = segmenter.threshold.logit().cpu()
+        logit_maps = functional.interpolate(segmenter(feature_maps), views[0].tissue.shape, mode="bilinear")
+        for row, view, logits in zip(rows, views, logit_maps[:, 0].cpu(), strict=True):
+            photograph = cast(Colpophotograph, batch.pictures[row])
+            scores = (logits - threshold).sigmoid().numpy() * view.tissue
             outlined = scores >= 0.5
-            share = float(outlined.sum() / (outlined | (view.place(photograph.cervix) > 127)).sum())
-            if share < MIN_SHARE or float(each.numpy()[view.tissue].max()) < float(segmenter.min_peak):
+            cervix = view.place(photograph.cervix) > 127
+            share = float(outlined.sum() / (outlined | cervix).sum())
+            peak = float(logits.numpy()[view.tissue].max())
+            if share < MIN_SHARE or peak < float(segmenter.min_peak):
                 statement = f"No {AREAS[stain].lower()} outlined"
                 findings[row] = findings[row].with_changes(
                     statement=statement, positive=False, measurements={"lesion_share": 0.0}
@@ -189,17 +179,19 @@ class ColposcopyPipeline(Pipeline):
             return
         for row in rows:  # One at a time: at full size, a batch gains nothing and takes gigabytes.
             view = batch.views(detector.encoder)[row]
-            [detections] = detector.network(list(pictures_of([view])))
-            found = detected_sites(cast(Colpophotograph, batch.subjects[row]), view, detections)
+            [detections] = detector.network(list(pictures_of([view], self.runtime)))
+            found = detected_sites(cast(Colpophotograph, batch.pictures[row]), view, detections)
             sites = [site for site in found if site.confidence >= float(detector.threshold)]
             findings[row] = findings[row].with_changes(sites=self._with_ppv(sites, HSIL_SITES[stain]))
 
     def _embed(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
         if self.classifier is None:
             return
-        close_ups = Batch([cast(Colpophotograph, batch.subjects[row]).close_up for row in rows])
-        _, grids, cervix = close_ups.encode(self.classifier.encoders[stain], range(len(rows)))
-        for row, embedding in zip(rows, self.classifier.embed(stain, grids, cervix).tolist(), strict=True):
+        close_ups = Batch([cast(Colpophotograph, batch.pictures[row]).close_up for row in rows], self.runtime)
+        _, feature_maps, cervix = close_ups.encode(self.classifier.encoders[stain], range(len(rows)))
+        for row, embedding in zip(
+            rows, self.classifier.embed(stain, feature_maps, cervix).tolist(), strict=True
+        ):
             findings[row] = findings[row].with_changes(notes=findings[row].notes | {"embedding": embedding})
 
     def _with_ppv(self, sites: Sequence[BiopsySite], output: str) -> tuple[BiopsySite, ...]:
@@ -207,24 +199,18 @@ class ColposcopyPipeline(Pipeline):
         return tuple(site.model_copy(update={"ppv": ppv}) for site in sites)
 
 
-def _as_read(outcome: Outcome, reading: Reading | None) -> Outcome:
-    if reading is None:
+def _as_read(outcome: Outcome, assigned: AssignedStain | None) -> Outcome:
+    if assigned is None:
         return outcome
-    if reading.stain == SALINE_OR_ACETIC and isinstance(outcome, Finding):
+    if assigned.stain == SALINE_OR_ACETIC and isinstance(outcome, Finding):
         return Finding(
             statement=wording.MAY_PRECEDE_ACID,
             positive=None,
             field_of_view=outcome.field_of_view,
-            traits=reading.traits,
+            traits=assigned.traits,
             notes=outcome.notes,
         )
-    return outcome.with_changes(traits=reading.traits)
-
-
-def _is_faint(logits: NDArray[np.float32], precision: torch.dtype) -> bool:
-    """So much lies near the threshold that rounding could move the outline."""
-    in_doubt = np.mean(np.abs(logits) < DOUBT.get(precision, 0))
-    return bool(in_doubt > max(0.12 * np.mean(logits >= 0), MIN_SHARE / 10))
+    return outcome.with_changes(traits=assigned.traits)
 
 
 PIPELINE = ColposcopyPipeline

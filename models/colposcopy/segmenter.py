@@ -8,12 +8,13 @@ from torch.nn import functional
 
 from models.card import Architecture
 from models.nets.encoder import Encoder, fuse
-from models.nets.streamlining import Streamlinable, streamlined
+from models.nets.inference import ConvertibleNetwork, for_inference
+from models.runtime import Runtime
 
 NO_MIN_PEAK = -100.0
 
 
-class Segmenter(Streamlinable):
+class Segmenter(ConvertibleNetwork):
     """Yuan et al.'s U-Net or, on a frozen encoder, a head small enough for a hundred cases."""
 
     def __init__(self, architecture: Architecture) -> None:
@@ -29,18 +30,20 @@ class Segmenter(Streamlinable):
         # A picture is outlined only if its highest logit reaches this.
         self.min_peak = nn.Buffer(torch.tensor(NO_MIN_PEAK))
 
-    def streamline(self, precision: torch.dtype) -> None:
+    def convert_for_inference(self, runtime: Runtime) -> None:
         if isinstance(self.decoder, UNetDecoder):
-            self.decoder.stages = nn.ModuleList(streamlined(each, precision) for each in self.decoder.stages)
+            self.decoder.stages = nn.ModuleList(
+                for_inference(stage, runtime.device, runtime.precision) for stage in self.decoder.stages
+            )
 
-    def forward(self, grids: Sequence[Tensor]) -> Tensor:
-        """Logits, on the finest grid that the decoder has."""
-        logits: Tensor = self.decoder(grids)
+    def forward(self, feature_maps: Sequence[Tensor]) -> Tensor:
+        """Logits, on the finest feature_map that the decoder has."""
+        logits: Tensor = self.decoder(feature_maps)
         return logits
 
 
 class UNetDecoder(nn.Module):
-    """Climbs from the coarsest grid to the finest, joining each on the way and halving its width."""
+    """Climbs from the coarsest feature_map to the finest, joining each on the way and halving its width."""
 
     def __init__(self, widths: Sequence[int], width: int) -> None:
         super().__init__()
@@ -52,9 +55,9 @@ class UNetDecoder(nn.Module):
             below = inner
         self.score = nn.Conv2d(below, 1, 1)
 
-    def forward(self, grids: Sequence[Tensor]) -> Tensor:
-        features = grids[-1]
-        for stage, skip in zip(self.stages, reversed(grids[:-1]), strict=True):
+    def forward(self, feature_maps: Sequence[Tensor]) -> Tensor:
+        features = feature_maps[-1]
+        for stage, skip in zip(self.stages, reversed(feature_maps[:-1]), strict=True):
             features = stage(
                 torch.cat([functional.interpolate(features, skip.shape[-2:], mode="bilinear"), skip], 1)
             )
@@ -85,9 +88,11 @@ class PatchDecoder(nn.Module):
             nn.Conv2d(width, width, 3, padding=1), nn.GELU(), nn.Conv2d(width, 1, 3, padding=2, dilation=2)
         )
 
-    def forward(self, grids: Sequence[Tensor]) -> Tensor:
+    def forward(self, feature_maps: Sequence[Tensor]) -> Tensor:
         patches = (
-            self.patch(fuse(grids[:-1])) + self.colour(grids[-1]) if self.colour else self.patch(fuse(grids))
+            self.patch(fuse(feature_maps[:-1])) + self.colour(feature_maps[-1])
+            if self.colour
+            else self.patch(fuse(feature_maps))
         )
         logits: Tensor = self.neighbourhood(patches + self.picture(patches))
         return logits

@@ -19,7 +19,7 @@ WHITE_LIGHT = "saline", "acetic"
 SURELY_GREEN = 0.9
 
 
-class Reading(NamedTuple):
+class AssignedStain(NamedTuple):
     stain: str
     basis: str
 
@@ -28,27 +28,27 @@ class Reading(NamedTuple):
         return {"stain": self.stain, "stain_basis": self.basis}
 
 
-def read_stains(
+def assign_stains(
     classifier: StainClassifier, outcomes: Sequence[Outcome], reviewed: Mapping[int, Stain]
-) -> dict[int, Reading]:
+) -> dict[int, AssignedStain]:
     """Read the stain of each picture whose colours were measured, by its place in the case."""
     measured = {index: each for index, each in enumerate(outcomes) if "colours" in each.notes}
     if not measured:
         return {}
     probabilities = classifier([each.notes["colours"] for each in measured.values()]).cpu()
-    readings = {}
+    assignments = {}
     for (index, outcome), chances in zip(measured.items(), probabilities, strict=True):
         described = outcome.traits["stain"] if outcome.traits["stain_basis"] == BY_DESCRIPTION else None
         # A series that is named after acetic acid keeps that name while the filter is switched on.
         is_filtered = described == "acetic" and chances[CLASSES.index("green filter")] >= SURELY_GREEN
         if index in reviewed:
-            readings[index] = Reading(reviewed[index], BY_REVIEW)
+            assignments[index] = AssignedStain(reviewed[index], BY_REVIEW)
         elif described and not is_filtered:
-            readings[index] = Reading(described, BY_DESCRIPTION)
+            assignments[index] = AssignedStain(described, BY_DESCRIPTION)
         else:
-            readings[index] = Reading(CLASSES[chances.argmax()], BY_COLOUR)
+            assignments[index] = AssignedStain(CLASSES[chances.argmax()], BY_COLOUR)
     # An examination begins with saline, under which white areas are not acetowhite.
-    white = [index for index, reading in readings.items() if reading.stain in WHITE_LIGHT]
-    if len(white) > 1 and readings[white[0]].basis == BY_COLOUR:
-        readings[white[0]] = Reading(SALINE_OR_ACETIC, BY_ORDER)
-    return readings
+    white = [index for index, assigned in assignments.items() if assigned.stain in WHITE_LIGHT]
+    if len(white) > 1 and assignments[white[0]].basis == BY_COLOUR:
+        assignments[white[0]] = AssignedStain(SALINE_OR_ACETIC, BY_ORDER)
+    return assignments

@@ -1,87 +1,86 @@
-"""The network that turns pictures into grids of features."""
+"""This module has the encoder, which turns pictures into feature maps, and the ways to pool those."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor
 from torch.nn import functional
 
-from models.card import Architecture, Backbone, BundleError, check_installed, file_sha256
-from models.nets.backbones import FROZEN_BACKBONES
-from models.nets.streamlining import Streamlinable, streamlined
-from models.runtime import DEVICE, fastest_precision, to_device
-from models.view import Shape, View
+from models.card import Architecture, check_installed
+from models.nets import backbones
+from models.nets.inference import ConvertibleNetwork, for_inference
+from models.runtime import Runtime
+from models.view import View
 
-IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406], device=DEVICE).view(3, 1, 1)
-IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225], device=DEVICE).view(3, 1, 1)
 COLOUR_FEATURES = 12
 
-Reader = Callable[[Tensor, Sequence[int]], list[Tensor]]
-"""From normalised pictures to the grids of some blocks."""
+Extract = Callable[[Tensor], list[Tensor]]
 
 
-class TimmReader(nn.Module):
-    def __init__(self, network: Any) -> None:
-        super().__init__()
-        self.network = network
-        self.widths: Sequence[int] = [block["num_chs"] for block in network.feature_info]
+class Encoder(ConvertibleNetwork):
+    """An encoder is a timm network that is either trained with its heads or frozen at public weights."""
 
-    def forward(self, pictures: Tensor, blocks: Sequence[int]) -> list[Tensor]:
-        grids: list[Tensor] = self.network.forward_intermediates(
-            pictures, indices=list(blocks), norm=True, stop_early=True, intermediates_only=True
-        )
-        return grids
-
-
-class Encoder(Streamlinable):
-    read: Reader
-    """Never a module, so that a frozen network stays out of this one's parameters, state and mode."""
-    read_exactly: Reader | None = None
-    """The same in fp32, for a frozen backbone."""
-    precision = torch.float32
+    _extract: Extract | None = None
+    """This is a function and not a module, so that a frozen backbone stays out of the saved weights."""
+    fine_tunes_in_bfloat16 = False
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
-        if architecture.frozen and architecture.backbone:
-            check_installed([architecture.backbone])
-            self.read, widths = _shared(architecture.backbone, torch.float32)
+        self.frozen_backbone = architecture.backbone if architecture.frozen else None
+        if self.frozen_backbone:
+            check_installed([self.frozen_backbone])
+            widths = backbones.public_block_widths(self.frozen_backbone, architecture.input_size)
         else:
-            self.trained = _create(architecture.encoder, architecture.input_size, **architecture.options)
-            reader = TimmReader(self.trained)
-            self.read, widths = reader.forward, reader.widths
+            self.trained = backbones.create_network(
+                architecture.encoder, architecture.input_size, **architecture.options
+            )
+            widths = backbones.block_widths(self.trained)
         self.widths = [widths[block] for block in architecture.blocks]
-        self.widths += [COLOUR_FEATURES] * architecture.colour_features
+        if architecture.colour_features:
+            self.widths.append(COLOUR_FEATURES)
         self.width = sum(self.widths)
 
-    def start_from_backbone(self) -> None:
+    def start_training(self, runtime: Runtime) -> None:
+        """Load the public weights that are to be fine-tuned, if the architecture names any."""
         architecture = self.architecture
         if architecture.backbone and not architecture.frozen:
-            self.trained.load_state_dict(_public_weights(architecture.backbone, architecture.input_size))
+            weights = backbones.public_weights(architecture.backbone, architecture.input_size)
+            self.trained.load_state_dict(weights)
+            self.fine_tunes_in_bfloat16 = runtime.is_cpu_bfloat16
 
-    def streamline(self, precision: torch.dtype) -> None:
-        self.precision = precision
-        if self.architecture.frozen and self.architecture.backbone:
-            self.read_exactly = self.read
-            self.read, _ = _shared(self.architecture.backbone, precision)
+    def convert_for_inference(self, runtime: Runtime) -> None:
+        if self.frozen_backbone:
+            self._extract = self._extractor(runtime.device, runtime.precision)
         else:
-            self.read = streamlined(TimmReader(self.trained), precision).forward
+            extractor = backbones.FeatureExtractor(self.trained, self.architecture.blocks)
+            self._extract = for_inference(extractor, runtime.device, runtime.precision).forward
 
-    def forward(self, pictures: Tensor, read: Reader | None = None) -> list[Tensor]:
-        """From pictures x RGB x rows x columns, in 0 to 1, to a grid for each of the chosen blocks."""
-        spec = self.architecture
-        normalised = ((pictures - IMAGENET_MEAN) / IMAGENET_STD).contiguous(memory_format=torch.channels_last)
-        if self.training and spec.backbone and not spec.frozen and fastest_precision() == torch.bfloat16:
-            # Nearly all the work of fine-tuning is here, and the heads' coordinates need more than bf16.
-            with torch.autocast("cpu", torch.bfloat16):
-                grids = [grid.float() for grid in self.read(normalised, spec.blocks)]
+    def forward(self, pictures: Tensor) -> list[Tensor]:
+        """Return a feature map for each chosen block. `pictures` is batch x RGB x rows x columns, 0 to 1."""
+        mean = pictures.new_tensor(IMAGENET_DEFAULT_MEAN).view(3, 1, 1)
+        deviation = pictures.new_tensor(IMAGENET_DEFAULT_STD).view(3, 1, 1)
+        normalised = ((pictures - mean) / deviation).contiguous(memory_format=torch.channels_last)
+        extract = self._extract or self._extractor(pictures.device, torch.float32)
+        if self.training and self.fine_tunes_in_bfloat16:
+            # Nearly all the work of fine-tuning is here, and the heads' coordinates need more than bfloat16.
+            with torch.autocast(pictures.device.type, torch.bfloat16):
+                feature_maps = [each.float() for each in extract(normalised)]
         else:
-            grids = (read or self.read)(normalised, spec.blocks)
-        return [*grids, colour_features(pictures, like=grids[-1])] if spec.colour_features else grids
+            feature_maps = extract(normalised)
+        if self.architecture.colour_features:
+            return [*feature_maps, colour_features(pictures, like=feature_maps[-1])]
+        return feature_maps
+
+    def _extractor(self, device: torch.device, precision: torch.dtype) -> Extract:
+        """Return the shared frozen backbone for a device and precision, or else the trained one as it is."""
+        blocks = self.architecture.blocks
+        if self.frozen_backbone:
+            size = self.architecture.input_size
+            return backbones.frozen_extractor(self.frozen_backbone, size, blocks, device, precision).forward
+        return backbones.FeatureExtractor(self.trained, blocks).forward
 
 
 def colour_features(pictures: Tensor, like: Tensor) -> Tensor:
@@ -96,62 +95,30 @@ def colour_features(pictures: Tensor, like: Tensor) -> Tensor:
     return torch.cat([mean, spread, *relative], dim=1)
 
 
-def pictures_of(views: Sequence[View]) -> Tensor:
-    return to_device(np.stack([view.pixels for view in views])).permute(0, 3, 1, 2) / 255
+def pictures_of(views: Sequence[View], runtime: Runtime) -> Tensor:
+    """Stack the pixels of some views as an encoder's input."""
+    return runtime.tensor(np.stack([view.pixels for view in views])).permute(0, 3, 1, 2) / 255
 
 
-def tissue_of(views: Sequence[View]) -> Tensor:
-    return to_device(np.stack([view.tissue for view in views]))[:, None].float()
+def tissue_of(views: Sequence[View], runtime: Runtime) -> Tensor:
+    """Stack the tissue masks of some views as batch x 1 x rows x columns."""
+    return runtime.tensor(np.stack([view.tissue for view in views]))[:, None].float()
 
 
-def fuse(grids: Sequence[Tensor]) -> Tensor:
-    """All features on the coarsest grid."""
-    return torch.cat([coarsen(grid, like=grids[-1]) for grid in grids], dim=1)
+def fuse(feature_maps: Sequence[Tensor]) -> Tensor:
+    """Concatenate feature maps at the resolution of the last, which is the coarsest."""
+    return torch.cat([coarsen(each, like=feature_maps[-1]) for each in feature_maps], dim=1)
 
 
 def coarsen(planes: Tensor, like: Tensor) -> Tensor:
+    """Average `planes` down to the rows and columns of `like`."""
     rows, columns = like.shape[-2:]
     if planes.shape[-2:] == (rows, columns):
         return planes
     return functional.adaptive_avg_pool2d(planes, (rows, columns))
 
 
-def tissue_mean(grid: Tensor, tissue: Tensor) -> Tensor:
-    share = coarsen(tissue, like=grid)
-    return (grid * share).sum(dim=(-2, -1)) / share.sum(dim=(-2, -1)).clamp(min=1e-6)
-
-
-def public_network(backbone: Backbone, size: Shape | None = None) -> Any:
-    weights = {"file": str(_intact(backbone))}
-    return _create(backbone.name, size, pretrained=True, pretrained_cfg_overlay=weights)
-
-
-@lru_cache(maxsize=1)
-def _public_weights(backbone: Backbone, size: Shape) -> Any:
-    """A recipe's networks mostly start from the same."""
-    return public_network(backbone, size).state_dict()
-
-
-def _create(name: str, size: Shape | None, **options: Any) -> Any:
-    import timm  # It takes seconds, and the reference bundles do without.
-
-    if name.startswith("vit"):  # Its position embedding depends on the size.
-        options["img_size"] = size
-    return timm.create_model(name, num_classes=0, **options).to(memory_format=torch.channels_last)
-
-
-def _intact(backbone: Backbone) -> Path:
-    check_installed([backbone])
-    if file_sha256(backbone.path) != backbone.sha256:
-        name = backbone.name
-        raise BundleError(f"The backbone {name} is damaged. Run `scopenode models install {name}`.")
-    return backbone.path
-
-
-@cache
-def _shared(backbone: Backbone, precision: torch.dtype) -> tuple[Reader, Sequence[int]]:
-    """A frozen backbone, and the width of each of its blocks."""
-    if kind := FROZEN_BACKBONES.get(backbone.name):
-        return kind(_intact(backbone), precision), kind.widths
-    reader = TimmReader(public_network(backbone)).eval().to(DEVICE)
-    return streamlined(reader, precision).requires_grad_(False).forward, reader.widths
+def tissue_mean(feature_map: Tensor, tissue: Tensor) -> Tensor:
+    """Average a feature map over the tissue, weighting each patch by its share of tissue."""
+    share = coarsen(tissue, like=feature_map)
+    return (feature_map * share).sum(dim=(-2, -1)) / share.sum(dim=(-2, -1)).clamp(min=1e-6)

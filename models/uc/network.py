@@ -43,9 +43,9 @@ class UcNetwork(nn.Module):
         values = calibration.slope, calibration.intercept, self.prevalence, self.indeterminate_to
         return Grader(*map(float, values))
 
-    def forward(self, grids: Sequence[Tensor], tissue: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, feature_maps: Sequence[Tensor], tissue: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The UC feature, the location feature, and the UC feature of each patch."""
-        common = fuse(grids)
+        common = fuse(feature_maps)
         patches = self.uc_branch(common)
         return tissue_mean(patches, tissue), tissue_mean(self.location_branch(common), tissue), patches
 

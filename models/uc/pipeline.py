@@ -23,7 +23,7 @@ from models.findings import (
     Trait,
 )
 from models.nets.encoder import coarsen, tissue_mean
-from models.pipeline import Batch, Pipeline, Subject
+from models.pipeline import Batch, MaskedPicture, Pipeline
 from models.uc import wording
 from models.uc.network import LOCATIONS, UcNetwork
 from models.uc.smoothing import smooth
@@ -41,14 +41,14 @@ EXAMINATION_ACCURACY = "balanced accuracy by examination"
 """The figure that must clear its baseline for an examination to be graded."""
 
 
-class Mucosa(Subject):
+class Mucosa(MaskedPicture):
     def view(self, architecture: Architecture) -> View:
         view = super().view(architecture)
         return replace(view, pixels=np.where(view.tissue[..., None], view.pixels, NEUTRAL_MUCOSA))
 
 
 class UcPipeline(Pipeline):
-    subject = "white-light colonoscopy images"
+    expected_images = "white-light colonoscopy images"
     preprocessing = "The field of view is cut out and scaled; borders and insets are filled with one colour."
     network_types = {"classifier": UcNetwork}  # noqa: RUF012
     optional_weights = ("classifier.examination_calibration.*",)
@@ -64,8 +64,8 @@ class UcPipeline(Pipeline):
 
     def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
         network = self.network
-        views, grids, tissue = batch.encode(network.encoder, rows)
-        uc_features, location_features, patches = network(grids, tissue)
+        views, feature_maps, tissue = batch.encode(network.encoder, rows)
+        uc_features, location_features, patches = network(feature_maps, tissue)
         logits = network.uc_classifier(patches.movedim(1, -1)).movedim(-1, 1)
         probabilities = network.calibration(tissue_mean(logits, tissue))[:, 0].sigmoid()
         grades = (network.severity(uc_features) > network.cut_points).sum(dim=1)

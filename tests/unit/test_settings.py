@@ -31,6 +31,8 @@ def test_every_setting_is_documented():
     [
         ("prot = 104", "prot: no such name"),
         ("port = 70000", "port: Input should be less than or equal to 65535"),
+        ('device = "gpu"', 'device: write "auto", "cpu"'),
+        ('device = "cuda:99"', 'device is "cuda:99"'),
         ("port = ", "is not valid TOML"),
         ("quiet_period = nan", "quiet_period"),
         ('ae_title = "SEVENTEEN_LETTERS"', "1 to 16 ASCII characters"),

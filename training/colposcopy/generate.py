@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from models.findings import Stain
-from training.synthetic.painting import Canvas, Generated
+from training.synthetic.canvas import Canvas, Generated
 
 # Each kind of case: its share, its histology, and the stains under which its lesions show.
 KINDS = [

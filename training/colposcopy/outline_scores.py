@@ -41,7 +41,7 @@ class Comparison:
 
 
 _compared: dict[int, list[Comparison]] = {}
-"""By the identity of an examination, while it lives: figures, devices and exhibits all ask for it."""
+"""By the identity of an examination, while it lives: figures, devices and illustrations all ask for it."""
 
 
 def compare(examined: Sequence[Examined], stain: Stain) -> list[Comparison]:

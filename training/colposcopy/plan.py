@@ -17,7 +17,7 @@ from training.data.manifest import Sample
 from training.fit.task import Plan
 from training.scoring import metrics
 from training.scoring.metrics import Scorer
-from training.scoring.prediction import Examined, Exhibits, Mistake
+from training.scoring.prediction import Examined, Illustrations, Mistake
 
 CALLS = {False: "normal", True: "LSIL+"}
 
@@ -76,7 +76,7 @@ def _colposcopist_figures(examined: Sequence[Examined]) -> list[Figure]:
     return scorer.figures
 
 
-def exhibits(examined: Sequence[Examined], outputs: Sequence[str]) -> Exhibits:
+def illustrations(examined: Sequence[Examined], outputs: Sequence[str]) -> Illustrations:
     cases, charts = _classified(examined), []
     truth, probabilities = [case[1] for case in cases], [case[2] for case in cases]
     if len(set(truth)) > 1:
@@ -108,7 +108,7 @@ def exhibits(examined: Sequence[Examined], outputs: Sequence[str]) -> Exhibits:
         if HSIL_SITES[stain] in outputs and compared:
             best = np.concatenate([each.hsil_iou.max(axis=1, initial=0) for each in compared])
             charts.append(plots.histogram(HSIL_SITES[stain], "IoU of each box with the nearest HSIL", best))
-    return Exhibits(charts, mistakes)
+    return Illustrations(charts, mistakes)
 
 
 PLAN = Plan(
@@ -134,7 +134,7 @@ PLAN = Plan(
         "The rim of the cervix is an estimate, so the outlined share is too.",
     ),
     figures=figures,
-    exhibits=exhibits,
+    illustrations=illustrations,
     omissions={
         "No acetic image": lambda sample: None if sample.stain == "acetic" else sample,
         "No iodine image": lambda sample: None if sample.stain == "iodine" else sample,

@@ -14,7 +14,7 @@ from dicom_node.clinical.spreadsheet import read_table, refuse
 from models.card import Figure
 from models.colposcopy import stain_classifier
 from models.colposcopy.cervix import Colpophotograph, find_colpophotograph
-from models.colposcopy.stain import Reading, read_stains
+from models.colposcopy.stain import AssignedStain, assign_stains
 from models.colposcopy.stain_classifier import CLASSES, StainClassifier, colour_percentiles
 from models.findings import BY_COLOUR, NotAssessed, Picture, Pixels, Stain
 from training.colposcopy.generate import TISSUE, photograph
@@ -62,15 +62,17 @@ class StainTask:
             held_out = names[fold::FOLDS]
             classifier = _fit(own, [self.table[name] for name in names if name not in held_out], seed)
             for name in held_out:
-                case, untagged = self.table[name], Reading("acetic", BY_COLOUR).traits
+                case, untagged = self.table[name], AssignedStain("acetic", BY_COLOUR).traits
                 outcomes = [
                     NotAssessed(
                         reason="", traits=untagged, notes={"colours": colour_percentiles(each.pixels)}
                     )
                     for each in case
                 ]
-                readings = read_stains(classifier, outcomes, {})
-                told += [(name, each.stain, readings[at].stain) for at, each in enumerate(case) if each.stain]
+                assignments = assign_stains(classifier, outcomes, {})
+                told += [
+                    (name, each.stain, assignments[at].stain) for at, each in enumerate(case) if each.stain
+                ]
         return compare_stains(told, " in the colour table")
 
     def _cases(self, rows: Sequence[int]) -> list[Case]:

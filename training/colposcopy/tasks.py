@@ -18,12 +18,12 @@ from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
 from models.colposcopy.segmenter import Segmenter
 from models.findings import Clinical, NotAssessed, Stain
 from models.nets.encoder import coarsen
-from models.runtime import DEVICE
+from models.runtime import Runtime
 from training.data.manifest import Sample, examinations
 from training.data.pictures import lesions_of, picture_of
 from training.data.splits import VALIDATION_EVERY, Split
-from training.fit.feed import Feed, Prepared
 from training.fit.loop import optimise
+from training.fit.prepared_images import PreparedImage, PreparedImages
 from training.fit.task import Task, calibrate, chunks, draw, initialised
 from training.recipe import Augmentation, NetworkRecipe
 from training.scoring import metrics
@@ -36,15 +36,18 @@ Case = dict[Stain, list[int]]
 
 
 class ClassifierTask(Task):
-    def __init__(self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path) -> None:
-        def prepare(sample: Sample) -> Prepared | None:
+    def __init__(
+        self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path, runtime: Runtime
+    ) -> None:
+        def prepare(sample: Sample) -> PreparedImage | None:
             if sample.histology is None or sample.stain not in STAINS:
                 return None
             found = find_colpophotograph(picture_of(sample))
             return None if isinstance(found, NotAssessed) else (found.close_up.view(recipe), None)
 
         self.samples, self.recipe = samples, recipe
-        self.feed = Feed(samples, prepare, recipe, upright=True, scratch=scratch)
+        self.runtime = runtime
+        self.images = PreparedImages(samples, prepare, recipe, upright=True, scratch=scratch, runtime=runtime)
 
     @staticmethod
     def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]:
@@ -52,14 +55,14 @@ class ClassifierTask(Task):
 
     def fit(self, split: Split, seed: int, folder: Path) -> CaseClassifier:
         recipe = self.recipe
-        network = initialised(lambda: CaseClassifier(recipe.architecture), seed)
+        network = initialised(lambda: CaseClassifier(recipe.architecture), seed, self.runtime)
         train, validation = self._cases(network, split.train), self._cases(network, split.validation)
         truth = self._labels(validation).cpu().numpy()
 
         def losses(_: int) -> dict[str, Tensor]:
             cases = draw(train, recipe.batch_size)
             logits = self._logits(network, cases, recipe.augmentation, recipe.input_dropout)
-            weight = torch.tensor(recipe.positive_weight, device=DEVICE)
+            weight = torch.tensor(recipe.positive_weight, device=self.runtime.device)
             return {
                 "case": functional.binary_cross_entropy_with_logits(
                     logits, self._labels(cases), pos_weight=weight
@@ -82,6 +85,7 @@ class ClassifierTask(Task):
             len(train),
             seed,
             folder,
+            self.runtime,
         )
         calibrate(network.calibration, validation_logits(), truth, recipe.balanced)
         return network
@@ -89,10 +93,10 @@ class ClassifierTask(Task):
     def _cases(self, network: CaseClassifier, rows: Sequence[int]) -> list[Case]:
         """Those that the served classifier would assess."""
         cases = []
-        for case in examinations(self.samples, self.feed.usable(rows)):
+        for case in examinations(self.samples, self.images.usable(rows)):
             stained = {stain: [row for row in case if self.samples[row].stain == stain] for stain in STAINS}
             stained = {stain: rows for stain, rows in stained.items() if rows}
-            if not network.objection(list(stained), self.samples[case[0]].clinical):
+            if not network.reason_to_decline(list(stained), self.samples[case[0]].clinical):
                 cases.append(stained)
         if len(self._labels(cases).unique()) < 2:
             raise UserError(
@@ -106,7 +110,7 @@ class ClassifierTask(Task):
 
     def _labels(self, cases: Sequence[Case]) -> Tensor:
         return torch.tensor(
-            [float(self._sample(case).histology != "normal") for case in cases], device=DEVICE
+            [float(self._sample(case).histology != "normal") for case in cases], device=self.runtime.device
         )
 
     def _logits(
@@ -118,20 +122,22 @@ class ClassifierTask(Task):
         ]
         embeddings = []
         for stain in STAINS:
-            embedding = torch.zeros(len(cases), network.width + 1, device=DEVICE)
+            embedding = torch.zeros(len(cases), network.width + 1, device=self.runtime.device)
             if shown := [
                 index for index, case in enumerate(cases) if stain in case and hidden[index] != stain
             ]:
                 rows = [self._pick(cases[index][stain], level) for index in shown]
-                grids, planes = self.feed.grids(network.encoders[stain], rows, level)
-                embedding[shown] = network.embed(stain, grids, planes[:, :1]).float()
+                feature_maps, planes = self.images.feature_maps(network.encoders[stain], rows, level)
+                embedding[shown] = network.embed(stain, feature_maps, planes[:, :1]).float()
             embeddings.append(embedding)
         codes = [clinical_code(_partly_hidden(self._sample(case).clinical, dropout)) for case in cases]
-        logits: Tensor = network(embeddings, torch.tensor(codes, dtype=torch.float32, device=DEVICE))
+        logits: Tensor = network(
+            embeddings, torch.tensor(codes, dtype=torch.float32, device=self.runtime.device)
+        )
         return logits
 
     def _pick(self, rows: list[int], level: Augmentation) -> int:
-        return max(rows, key=self.feed.sharpness.__getitem__) if level == "none" else draw(rows, 1)[0]
+        return max(rows, key=self.images.sharpness.__getitem__) if level == "none" else draw(rows, 1)[0]
 
 
 def _partly_hidden(clinical: Clinical, dropout: float) -> Clinical:
@@ -146,8 +152,10 @@ class OutlinedTask(Task):
 
     needs_grades = False
 
-    def __init__(self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path) -> None:
-        def prepare(sample: Sample) -> Prepared | None:
+    def __init__(
+        self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path, runtime: Runtime
+    ) -> None:
+        def prepare(sample: Sample) -> PreparedImage | None:
             if sample.region is None or sample.stain != _stain(name):
                 return None
             picture = picture_of(sample)
@@ -162,10 +170,11 @@ class OutlinedTask(Task):
             return view, view.place(lesions.numbered, labels=True)
 
         self.name, self.samples, self.recipe = name, samples, recipe
-        self.feed = Feed(samples, prepare, recipe, upright=True, scratch=scratch)
+        self.runtime = runtime
+        self.images = PreparedImages(samples, prepare, recipe, upright=True, scratch=scratch, runtime=runtime)
 
     def rows(self, split: Split) -> tuple[list[int], list[int]]:
-        train, validation = self.feed.usable(split.train), self.feed.usable(split.validation)
+        train, validation = self.images.usable(split.train), self.images.usable(split.validation)
         if not train or not validation:
             raise UserError(
                 f"Too few usable outlines for the {self.name}. Add some, or set it to false in a recipe."
@@ -200,8 +209,8 @@ class SegmenterTask(OutlinedTask):
             network = self._fit(others[spared:], others[:spared], seed, inner)
             for row in set(rows).difference(others):
                 with torch.no_grad():
-                    grids, planes = self.feed.grids(network.encoder, [row], "none")
-                    logits = network(grids)
+                    feature_maps, planes = self.images.feature_maps(network.encoder, [row], "none")
+                    logits = network(feature_maps)
                 tissue, lesion = coarsen(planes, like=logits)[0]
                 if not lesion.any():
                     peaks.append(float(logits[0, 0][tissue > 0].max()))
@@ -209,13 +218,13 @@ class SegmenterTask(OutlinedTask):
 
     def _fit(self, train: list[int], validation: list[int], seed: int, folder: Path) -> Segmenter:
         recipe = self.recipe
-        network = initialised(lambda: Segmenter(recipe.architecture), seed)
+        network = initialised(lambda: Segmenter(recipe.architecture), seed, self.runtime)
         if recipe.validations == 1 and recipe.threshold:  # Nothing is left to choose, so no image is spared.
             train = train + validation
 
         def predict(rows: Sequence[int], level: Augmentation) -> tuple[Tensor, Tensor]:
-            grids, planes = self.feed.grids(network.encoder, rows, level)
-            logits = network(grids).float()
+            feature_maps, planes = self.images.feature_maps(network.encoder, rows, level)
+            logits = network(feature_maps).float()
             return logits, coarsen(planes[:, 1:], like=logits)
 
         def losses(_: int) -> dict[str, Tensor]:
@@ -226,8 +235,10 @@ class SegmenterTask(OutlinedTask):
 
         def dice() -> float:
             """At the best threshold, which thereby joins the checkpoint."""
-            thresholds = (torch.tensor([recipe.threshold]) if recipe.threshold else THRESHOLDS).to(DEVICE)
-            overlap, total = torch.zeros(2, len(thresholds), device=DEVICE)
+            thresholds = (torch.tensor([recipe.threshold]) if recipe.threshold else THRESHOLDS).to(
+                self.runtime.device
+            )
+            overlap, total = torch.zeros(2, len(thresholds), device=self.runtime.device)
             for rows in chunks(validation, 16):
                 logits, lesion = (each.flatten()[:, None] for each in predict(rows, "none"))
                 outlined = logits.sigmoid() >= thresholds
@@ -236,7 +247,7 @@ class SegmenterTask(OutlinedTask):
             network.threshold.copy_(thresholds[scores.argmax()])
             return float(scores.max())
 
-        optimise(network, losses, dice, recipe, len(train), seed, folder)
+        optimise(network, losses, dice, recipe, len(train), seed, folder, self.runtime)
         return network
 
 
@@ -253,22 +264,22 @@ class DetectorTask(OutlinedTask):
 
     def fit(self, split: Split, seed: int, folder: Path) -> Detector:
         recipe, (train, validation) = self.recipe, self.rows(split)
-        detector = initialised(lambda: Detector(recipe.architecture), seed)
+        detector = initialised(lambda: Detector(recipe.architecture), seed, self.runtime)
 
         def losses(_: int) -> dict[str, Tensor]:
-            pictures, planes = self.feed.pictures(draw(train, recipe.batch_size), recipe.augmentation)
+            pictures, planes = self.images.pictures(draw(train, recipe.batch_size), recipe.augmentation)
             return dict(detector.network(list(pictures), [_hsil_target(each[1]) for each in planes]))
 
         def f1() -> float:
             hits = total = 0.0
             for rows in chunks(validation, recipe.batch_size):
-                pictures, planes = self.feed.pictures(rows, "none")
+                pictures, planes = self.images.pictures(rows, "none")
                 for found, each in zip(detector.network(list(pictures)), planes, strict=True):
                     matches = box_iou(found["boxes"], _hsil_target(each[1])["boxes"]) > 0.5
                     hits, total = hits + float(matches.any(dim=0).sum()), total + sum(matches.shape)
             return 2 * hits / max(total, 1)
 
-        optimise(detector, losses, f1, recipe, len(train), seed, folder)
+        optimise(detector, losses, f1, recipe, len(train), seed, folder, self.runtime)
         detector.threshold.fill_(recipe.threshold or 0)
         return detector
 

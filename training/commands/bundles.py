@@ -23,7 +23,7 @@ from models.card import (
 )
 
 if TYPE_CHECKING:
-    from training.commands.site import Site
+    from training.commands.node_bundles import NodeBundles
 
 bundle_argument = click.argument("name", metavar="BUNDLE")
 
@@ -57,7 +57,7 @@ def models() -> None:
 def list_bundles(settings: Settings) -> None:
     """Show the node's bundles, their status and their held-out figures."""
     if _has_node(settings):
-        click.echo(_site(settings).overview())
+        click.echo(_node_bundles(settings).overview())
         return
     click.echo(f"There is no node in {settings.data_dir} yet. A new one starts with these bundles.")
     for bundle in _default_bundles(settings):
@@ -74,7 +74,7 @@ def list_bundles(settings: Settings) -> None:
 @with_settings
 def show(settings: Settings, name: str) -> None:
     """Show a BUNDLE's card, its validations and how it compares in shadow."""
-    click.echo(_site(settings).particulars(name))
+    click.echo(_node_bundles(settings).describe(name))
 
 
 @models.command()
@@ -146,16 +146,18 @@ def thresholds(settings: Settings, name: str) -> None:
 @with_settings
 def validate(settings: Settings, name: str, data: Path, file: Path, approver: str, out: Path | None) -> None:
     """Score a BUNDLE on patients that are new to it. Passing lifts "research use"; failing exits 1."""
-    from training.commands.site import describe_checks
+    from training.commands.node_bundles import describe_checks
     from training.data.manifest import VALIDATION_FILE, read_manifest
     from training.evaluate import validation
     from training.scoring.thresholds import Thresholds
 
-    site = _site(settings)
-    bundle = site.open(name)
+    node_bundles = _node_bundles(settings)
+    bundle = node_bundles.open(name)
     required = Thresholds.read(file, bundle.card)
     samples = read_manifest(data / VALIDATION_FILE if (data / VALIDATION_FILE).is_file() else data)
-    scored = validation.validate(site.ledger, bundle, samples, required, approver, site.actor, out)
+    scored = validation.validate(
+        settings, node_bundles.ledger, bundle, samples, required, approver, node_bundles.actor, out
+    )
     click.echo("\n".join(describe_checks(scored)))
     if out:
         click.echo(f"The page is {out / 'index.html'}")
@@ -170,7 +172,7 @@ def validate(settings: Settings, name: str, data: Path, file: Path, approver: st
 @with_settings
 def withdraw(settings: Settings, name: str, reason: str) -> None:
     """End a BUNDLE's validation, so that its new reports say "research use" again."""
-    click.echo(_site(settings).withdraw(name, reason))
+    click.echo(_node_bundles(settings).withdraw(name, reason))
 
 
 @models.command()
@@ -178,7 +180,7 @@ def withdraw(settings: Settings, name: str, reason: str) -> None:
 @with_settings
 def activate(settings: Settings, name: str) -> None:
     """Have all workers use a BUNDLE from now on."""
-    click.echo(_site(settings).activate(name))
+    click.echo(_node_bundles(settings).activate(name))
 
 
 @models.command()
@@ -186,7 +188,7 @@ def activate(settings: Settings, name: str) -> None:
 @with_settings
 def rollback(settings: Settings, pipeline: PipelineName) -> None:
     """Return a pipeline to the bundle that was active before."""
-    click.echo(_site(settings).roll_back(pipeline))
+    click.echo(_node_bundles(settings).roll_back(pipeline))
 
 
 @models.command()
@@ -198,8 +200,8 @@ def rollback(settings: Settings, pipeline: PipelineName) -> None:
 @with_settings
 def shadow(settings: Settings, name: str, past: int, stop: bool) -> None:
     """Run a BUNDLE beside the active one, and compare the two. It reports and sends nothing."""
-    site = _site(settings)
-    click.echo(site.stop_shadow(name) if stop else site.start_shadow(name, past))
+    node_bundles = _node_bundles(settings)
+    click.echo(node_bundles.stop_shadow(name) if stop else node_bundles.start_shadow(name, past))
 
 
 def _install_bundle(settings: Settings, source: Path) -> None:
@@ -213,14 +215,15 @@ def _install_bundle(settings: Settings, source: Path) -> None:
         _try_out(bundle)
         if not _has_node(settings):
             click.echo(f"There was no node in {settings.data_dir}, so its database is new.")
-        click.echo(_site(settings, create=True).install(bundle))
+        click.echo(_node_bundles(settings, create=True).install(bundle))
 
 
 def _try_out(bundle: Bundle) -> None:
     """So that a bundle which cannot load is never there to be activated."""
     from models.pipeline import load
+    from models.runtime import Runtime
 
-    load(bundle)
+    load(bundle, Runtime.create("cpu"))  # The settings may name a GPU that only the workers have.
 
 
 def _download(backbones: Iterable[Backbone]) -> None:
@@ -240,7 +243,7 @@ def _anywhere(settings: Settings, name: str) -> Bundle:
         for bundle in _default_bundles(settings):
             if name in _names(bundle.card):
                 return bundle
-    return _site(settings).open(name)
+    return _node_bundles(settings).open(name)
 
 
 def _names(card: Card) -> set[str]:
@@ -255,7 +258,7 @@ def _has_node(settings: Settings) -> bool:
     return bool(settings.database_url) or (settings.data_dir / "scopenode.db").is_file()
 
 
-def _site(settings: Settings, create: bool = False) -> "Site":
-    from training.commands.site import Site
+def _node_bundles(settings: Settings, create: bool = False) -> "NodeBundles":
+    from training.commands.node_bundles import NodeBundles
 
-    return Site(settings, create)
+    return NodeBundles(settings, create)

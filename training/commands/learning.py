@@ -3,9 +3,11 @@
 from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from dicom_node.commands.options import config_option
 from dicom_node.errors import UserError
 from dicom_node.settings import Settings
 from dicom_node.settings.toml_file import explaining_faults, read_toml
@@ -14,6 +16,9 @@ from training.bundle_files import write_patients
 from training.commands.bundles import with_settings
 from training.data.manifest import VALIDATION_FILE, Sample, read_manifest, read_manifests, write_manifest
 from training.recipe import About, Recipe
+
+if TYPE_CHECKING:
+    from models.runtime import Runtime
 
 EXISTING = click.Path(exists=True, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -44,6 +49,7 @@ out_option = click.option("--out", required=True, type=FOLDER, help="The folder 
     "--stain-colours", type=EXISTING, help="A table of colours, from which to learn the stains afresh."
 )
 @click.option("--about", type=EXISTING, help="The bundle's name, version and data credits, in TOML.")
+@config_option
 def train(
     pipeline: PipelineName,
     data: tuple[Path, ...],
@@ -53,6 +59,7 @@ def train(
     decline: tuple[Path, ...],
     stain_colours: Path | None,
     about: Path | None,
+    config: Path | None,
 ) -> None:
     """Train a bundle and measure it on held-out patients. Run it again to resume after an interruption."""
     if (out / CARD_FILE).exists():
@@ -62,10 +69,11 @@ def train(
         described = About.model_validate(defaults | (read_toml(about) if about else {}))
     chosen = Recipe.read(pipeline, recipe, **({} if seed is None else {"seed": seed}))
     samples, others = read_manifests(data), read_manifests(decline)
+    runtime = _runtime(config)
 
     from training.fit.trainer import Trainer
 
-    card = Trainer(pipeline, samples, others, chosen, out, stain_colours).train(described)
+    card = Trainer(pipeline, samples, others, chosen, out, runtime, stain_colours).train(described)
     write_patients(out, {each.patient for each in samples} - set(card.training_data.pseudonyms))
     click.echo(
         "\n".join([f"{card.title} is in {out}. {card.method}", *(f"  {each}" for each in card.figures)])
@@ -78,17 +86,20 @@ def train(
 @data_option
 @out_option
 @click.option("--stress", is_flag=True, help="Measure it under colour shifts and with inputs missing, too.")
-def evaluate(bundle: str, data: Path, out: Path, stress: bool) -> None:
+@config_option
+def evaluate(bundle: str, data: Path, out: Path, stress: bool, config: Path | None) -> None:
     """Measure BUNDLE on patients that it has not seen.
 
     BUNDLE is a folder, or uc or colposcopy for a reference bundle.
     """
     opened = Bundle.open(reference_folder(bundle) if bundle in PIPELINES else Path(bundle))
     samples = read_manifest(data)
+    runtime = _runtime(config)
 
+    from models.pipeline import load
     from training.evaluate import evaluation
 
-    for figure in evaluation.evaluate(opened, samples, stress, out):
+    for figure in evaluation.evaluate(opened, load(opened, runtime), samples, stress, out):
         click.echo(figure)
     click.echo(f"The page is {out / 'index.html'}")
 
@@ -101,13 +112,15 @@ def evaluate(bundle: str, data: Path, out: Path, stress: bool) -> None:
     "--labelled", default=0.1, type=click.FloatRange(0, 1, min_open=True, max_open=True), show_default=True
 )
 @click.option("--seeds", default=3, type=click.IntRange(2), show_default=True)
-def experiment(data: Path, out: Path, recipe: str, labelled: float, seeds: int) -> None:
+@config_option
+def experiment(data: Path, out: Path, recipe: str, labelled: float, seeds: int, config: Path | None) -> None:
     """Compare the order-guided UC method with its baselines and ablations, on a share of the labels."""
     chosen, samples = Recipe.read("uc", recipe), read_manifest(data)
+    runtime = _runtime(config)
 
     from training.uc.experiment import Experiment
 
-    click.echo(Experiment(samples, chosen, labelled, out).run(seeds))
+    click.echo(Experiment(samples, chosen, labelled, out, runtime).run(seeds))
     click.echo(f"The tables and the prediction strips are in {out}")
 
 
@@ -215,6 +228,14 @@ def generate(pipeline: PipelineName, out: Path, patients: int, rows: int, seed: 
     manifest = _new_manifest(out)
     write_manifest(manifest, samples := write_examinations(pipeline, patients, rows, seed, out / "images"))
     _describe(samples)
+
+
+def _runtime(config: Path | None) -> "Runtime":
+    settings = Settings.load(config)
+
+    from models.runtime import Runtime
+
+    return Runtime.from_settings(settings)
 
 
 def _new_manifest(folder: Path) -> Path:

@@ -19,7 +19,7 @@ from dicom_node.errors import UserError
 from dicom_node.results.overlay.annotation import annotated, draw_outline
 from models.card import Bundle, Figure
 from models.findings import NotAssessed, Pixels
-from models.pipeline import load
+from models.pipeline import Pipeline
 from training.data.augment import recolour
 from training.data.manifest import Sample
 from training.data.pictures import lesions_of, read_picture
@@ -38,8 +38,11 @@ COLOUR_SHIFTS = {
 }
 
 
-def evaluate(bundle: Bundle, samples: Sequence[Sample], stress: bool, out: Path) -> list[Figure]:
-    card, plan, pipeline = bundle.card, plan_for(bundle.card.pipeline), load(bundle)
+def evaluate(
+    bundle: Bundle, pipeline: Pipeline, samples: Sequence[Sample], stress: bool, out: Path
+) -> list[Figure]:
+    card = bundle.card
+    plan = plan_for(card.pipeline)
     outputs, given = list(card.outputs), len(samples)
     samples = _unseen(bundle, samples)
 
@@ -65,8 +68,8 @@ def evaluate(bundle: Bundle, samples: Sequence[Sample], stress: bool, out: Path)
                 examine(pipeline, samples, range(len(samples)), stain_given=True)
             )
 
-    overall, exhibits = figures(examined), plan.exhibits(examined, outputs)
-    worst = sorted(exhibits.mistakes, key=lambda mistake: -mistake.size)[:MISTAKES_SHOWN]
+    overall, illustrations = figures(examined), plan.illustrations(examined, outputs)
+    worst = sorted(illustrations.mistakes, key=lambda mistake: -mistake.size)[:MISTAKES_SHOWN]
     tables = {"Figures": {"All images": overall}, "By device": by_device, "Under stress": stressed}
     page = Environment(loader=PackageLoader("training", "evaluate"), autoescape=True).get_template(
         "evaluation.html"
@@ -79,7 +82,7 @@ def evaluate(bundle: Bundle, samples: Sequence[Sample], stress: bool, out: Path)
         patients=len({each.patient for each in samples}),
         generated=samples[0].generated,
         tables={title: (list(columns), _rows(columns)) for title, columns in tables.items() if columns},
-        charts=list(map(_chart, exhibits.charts)),
+        charts=list(map(_chart, illustrations.charts)),
         mistakes=[(_picture(mistake), mistake.sample.image.name, mistake.caption) for mistake in worst],
         reasons=Counter(
             each.reason for _, each in outcomes(examined) if isinstance(each, NotAssessed)

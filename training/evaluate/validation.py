@@ -13,6 +13,7 @@ from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.registry import bundles
 from dicom_node.ledger.review import pseudonyms
 from dicom_node.ledger.tables import InstalledBundle, Validation
+from dicom_node.settings import Settings
 from models.card import Bundle, file_sha256
 from training.bundle_files import patients_of
 from training.data.manifest import Sample
@@ -23,6 +24,7 @@ PATIENTS_NAMED = 5
 
 
 def validate(
+    settings: Settings,
     ledger: Ledger,
     bundle: Bundle,
     given: Sequence[Sample],
@@ -37,10 +39,13 @@ def validate(
         _refuse_learnt(session, bundle, samples, hashes)
 
     from models.pipeline import load
+    from models.runtime import Runtime
     from training.evaluate.evaluation import evaluate, figures_of
     from training.scoring.prediction import examine
 
-    pipeline = load(bundle)
+    runtime = Runtime.from_settings(settings)
+    pipeline = load(bundle, runtime)
+    precision = runtime.precision_name
     validation = Validation(
         checksum=bundle.checksum,
         thresholds=thresholds.model_dump(),
@@ -53,11 +58,11 @@ def validate(
         _refuse_scored(session, bundle, samples, hashes, thresholds)
         session.add(validation)
         session.flush()
-        _record(session, "started", validation, actor, thresholds=validation.thresholds)
+        _record(session, "started", validation, actor, precision=precision, thresholds=validation.thresholds)
     click.echo(f"The thresholds are on record. Scoring {len(validation.patients)} patients.", err=True)
 
     if page:
-        figures = evaluate(bundle, samples, stress=False, out=page)
+        figures = evaluate(bundle, pipeline, samples, stress=False, out=page)
     else:
         figures = figures_of(bundle, examine(pipeline, samples, range(len(samples))))
     stains = [str(figure) for figure in figures if figure.output == STAIN]
@@ -65,9 +70,17 @@ def validate(
         click.echo(line)
     with ledger.write() as session:
         session.add(validation)
-        validation.checks = thresholds.checks(figures)
+        validation.checks = [check | {"precision": precision} for check in thresholds.checks(figures)]
         validation.state = "passed" if all(check["met"] for check in validation.checks) else "failed"
-        _record(session, validation.state, validation, actor, checks=validation.checks, stain=stains)
+        _record(
+            session,
+            validation.state,
+            validation,
+            actor,
+            precision=precision,
+            checks=validation.checks,
+            stain=stains,
+        )
     return validation
 
 

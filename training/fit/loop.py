@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 from tqdm import trange
 
 from dicom_node.errors import UserError
-from models.runtime import DEVICE, keep_freed_memory
+from models.runtime import Runtime
 from training import plots
 from training.recipe import NetworkRecipe
 
@@ -29,13 +29,15 @@ def optimise(
     examples: int,
     seed: int,
     folder: Path,
-    mixed_precision: bool = DEVICE.type == "cuda",
+    runtime: Runtime,
 ) -> None:
     """Minimise the sum of `losses(step)`, and leave `network` as it was when `score()` was highest."""
-    keep_freed_memory()
+    device = runtime.device
+    # With bfloat16 on a CPU, only fine-tuned encoders gain, and they switch to it by themselves.
+    mixed_precision = runtime.precision != torch.float32 and not runtime.is_cpu_bfloat16
     optimizer = _optimizer(network, recipe)
     schedule = _schedule(optimizer, recipe)
-    scaler = torch.GradScaler(DEVICE.type, enabled=mixed_precision and DEVICE.type == "cuda")
+    scaler = torch.GradScaler(device.type, enabled=runtime.precision == torch.float16)
     parts: dict[str, Any] = {
         "network": network,
         "optimizer": optimizer,
@@ -51,7 +53,7 @@ def optimise(
     }
     checkpoint = folder / "checkpoint.pt"
     if checkpoint.exists():
-        saved = torch.load(checkpoint, DEVICE, weights_only=True)
+        saved = torch.load(checkpoint, device, weights_only=True)
         progress = saved["progress"]
         for name, part in parts.items():
             part.load_state_dict(saved[name])
@@ -62,7 +64,7 @@ def optimise(
     for step in bar:
         torch.manual_seed(seed * 10_000_019 + step)  # So that a resumed run draws what an unbroken one would.
         network.train()
-        with torch.autocast(DEVICE.type, enabled=mixed_precision):
+        with torch.autocast(device.type, runtime.precision, enabled=mixed_precision):
             terms = losses(step)
         total = torch.stack([term.float() for term in terms.values()]).sum()
         if not total.isfinite():

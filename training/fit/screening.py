@@ -11,10 +11,11 @@ from sklearn.linear_model import LogisticRegression
 from dicom_node.errors import UserError
 from models.findings import NotAssessed
 from models.pipeline import Pipeline
+from models.runtime import Runtime
 from models.screen import PROTOTYPES, Screen
 from training.data.manifest import Sample
 from training.data.pictures import picture_of
-from training.fit.feed import Feed, Prepared
+from training.fit.prepared_images import PreparedImage, PreparedImages
 from training.recipe import NetworkRecipe
 
 MAX_PICTURES = 600
@@ -32,39 +33,42 @@ class ScreenTask:
         recipe: NetworkRecipe,
         upright: bool,
         scratch: Path,
+        runtime: Runtime,
     ) -> None:
         self.recipe, self.reasons = recipe, set[str]()
         self.own, self.others = _some(samples), _some(others)
 
-        def prepare(sample: Sample) -> Prepared | None:
+        def prepare(sample: Sample) -> PreparedImage | None:
             found = pipeline.find(picture_of(sample))
             if isinstance(found, NotAssessed):
                 self.reasons.add(found.reason)
                 return None
             return found.view(recipe), None
 
-        self.feed = Feed([*self.own.values(), *self.others.values()], prepare, recipe, upright, scratch)
+        self.images = PreparedImages(
+            [*self.own.values(), *self.others.values()], prepare, recipe, upright, scratch, runtime
+        )
 
     def fit(self, rows: Sequence[int], seed: int) -> Screen:
         screen, allowed = Screen(self.recipe.architecture), set(rows)
-        own = self.feed.usable(place for place, row in enumerate(self.own) if row in allowed)
+        own = self.images.usable(place for place, row in enumerate(self.own) if row in allowed)
         if len(own) < PROTOTYPES:
             raise UserError(
                 f"Too few images are usable: {'; '.join(sorted(self.reasons))}. Check the pipeline's name."
             )
-        features = self.feed.pooled(screen.encoder, own).flatten(0, 1)
+        features = self.images.pooled(screen.encoder, own).flatten(0, 1)
         scale = features.std(dim=0).clamp(min=1e-6)
         screen.scale.copy_(scale)
         centres = KMeans(PROTOTYPES, random_state=seed).fit(features / scale).cluster_centers_
         screen.prototypes.copy_(torch.tensor(centres) * scale)
         screen.max_distance.fill_(self.recipe.tolerance * screen.distance(features).quantile(0.99))
         screen.min_sharpness.fill_(
-            SHARPNESS_MARGIN * np.quantile([self.feed.sharpness[place] for place in own], 0.02)
+            SHARPNESS_MARGIN * np.quantile([self.images.sharpness[place] for place in own], 0.02)
         )
 
         weight, bias = torch.zeros(1, len(scale)), torch.tensor([-1.0])
-        if others := self.feed.usable(range(len(self.own), len(self.own) + len(self.others))):
-            foreign, mean = self.feed.pooled(screen.encoder, others).flatten(0, 1), features.mean(dim=0)
+        if others := self.images.usable(range(len(self.own), len(self.own) + len(self.others))):
+            foreign, mean = self.images.pooled(screen.encoder, others).flatten(0, 1), features.mean(dim=0)
             regression = LogisticRegression(C=0.01, class_weight="balanced", max_iter=500)
             regression.fit(
                 (torch.cat([features, foreign]) - mean) / scale, [0] * len(features) + [1] * len(foreign)

@@ -16,13 +16,13 @@ from models.card import Figure, PipelineName
 from models.findings import Pixels
 from models.nets.calibration import Calibration
 from models.nets.encoder import Encoder
-from models.runtime import DEVICE
+from models.runtime import Runtime
 from training.data.manifest import Sample
 from training.data.splits import Split
 from training.recipe import NetworkRecipe
 
 if TYPE_CHECKING:
-    from training.scoring.prediction import Examined, Exhibits
+    from training.scoring.prediction import Examined, Illustrations
 
 Module = TypeVar("Module", bound=nn.Module)
 Item = TypeVar("Item")
@@ -33,7 +33,7 @@ class Task(ABC):
 
     @abstractmethod
     def __init__(
-        self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path
+        self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path, runtime: Runtime
     ) -> None: ...
 
     @staticmethod
@@ -64,7 +64,7 @@ class Plan:
     limits: tuple[str, ...]
     figures: Callable[[Sequence["Examined"], Sequence[str]], list[Figure]]
     """An output is served only if the interval of its first figure clears the baseline."""
-    exhibits: Callable[[Sequence["Examined"], Sequence[str]], "Exhibits"]
+    illustrations: Callable[[Sequence["Examined"], Sequence[str]], "Illustrations"]
     omissions: Mapping[str, Callable[[Sample], Sample | None]]
     """Ways in which a real case may lack inputs."""
     obstructions: Mapping[str, Callable[[Pixels], Pixels]] = field(default_factory=dict)
@@ -77,13 +77,13 @@ def plan_for(pipeline: PipelineName) -> Plan:
     return plan
 
 
-def initialised(build: Callable[[], Module], seed: int) -> Module:
+def initialised(build: Callable[[], Module], seed: int, runtime: Runtime) -> Module:
     torch.manual_seed(seed)
     network = build()
     for module in network.modules():
         if isinstance(module, Encoder):
-            module.start_from_backbone()
-    return network.to(DEVICE)
+            module.start_training(runtime)
+    return network.to(runtime.device)
 
 
 def draw(items: Sequence[Item], count: int) -> list[Item]:

@@ -21,6 +21,7 @@ from models.card import (
 )
 from models.findings import Pixels
 from models.pipeline import Pipeline, pipeline_type
+from models.runtime import Runtime
 from training.data.manifest import Sample, pseudonyms_of
 from training.data.splits import Split, Splitter
 from training.fit.screening import ScreenTask
@@ -45,10 +46,12 @@ class Trainer:
         others: Sequence[Sample],
         recipe: Recipe,
         out: Path,
+        runtime: Runtime,
         stain_colours: Path | None = None,
     ) -> None:
         """`others` show other anatomy, which the bundle learns to decline."""
         self.pipeline, self.plan, self.recipe, self.out = pipeline, plan_for(pipeline), recipe, out
+        self.runtime = runtime
         if stain_colours and not self.plan.stain_task:
             raise UserError(f"A {pipeline} bundle reads no stains. Leave out --stain-colours.")
         if unknown := recipe.networks.keys() - self.plan.tasks.keys():
@@ -76,7 +79,7 @@ class Trainer:
             *write_plain_cases(pipeline, recipe.generated_images, recipe.seed, generated),
         ]
         self.tasks = {
-            name: self.plan.tasks[name](name, self.samples, recipe.networks[name], self.folder)
+            name: self.plan.tasks[name](name, self.samples, recipe.networks[name], self.folder, runtime)
             for name in self.outputs
         }
         self.stains = self.plan.stain_task(self.samples, stain_colours) if self.plan.stain_task else None
@@ -90,7 +93,13 @@ class Trainer:
             others += write_plain_cases(other, OTHER_ORGANS, recipe.seed, generated)
         others += write_counter_examples(recipe.generated_counter_examples, recipe.seed, generated)
         self.screen = ScreenTask(
-            pipeline_type(pipeline), self.samples, others, recipe.screen, self.plan.upright, self.folder
+            pipeline_type(pipeline),
+            self.samples,
+            others,
+            recipe.screen,
+            self.plan.upright,
+            self.folder,
+            runtime,
         )
 
     def fit(self, split: Split) -> Pipeline:
@@ -103,7 +112,7 @@ class Trainer:
             networks[self.stains.name] = self.stains.fit(split.train + split.validation, seed)
         outputs = [output for each in self.outputs.values() for output in each]
         return pipeline_type(self.pipeline)(
-            self.screen.fit(split.train + split.validation, seed), networks, outputs
+            self.screen.fit(split.train + split.validation, seed), networks, outputs, runtime=self.runtime
         )
 
     def measure(self) -> tuple[Pipeline, list[Figure], list[int], str]:

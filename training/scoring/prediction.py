@@ -32,7 +32,7 @@ class Mistake(NamedTuple):
     caption: str
 
 
-class Exhibits(NamedTuple):
+class Illustrations(NamedTuple):
     charts: list[Chart]
     mistakes: list[Mistake]
 

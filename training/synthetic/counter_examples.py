@@ -3,7 +3,7 @@
 import numpy as np
 
 from models.findings import Pixels
-from training.synthetic.painting import Canvas
+from training.synthetic.canvas import Canvas
 
 ROWS, COLUMNS = 300, 400
 
@@ -44,4 +44,4 @@ def pattern(rng: np.random.Generator) -> Pixels:
     return canvas.pixels()
 
 
-PAINTERS = tissue_slide, skin, tissue_slide, pattern
+GENERATORS = tissue_slide, skin, tissue_slide, pattern

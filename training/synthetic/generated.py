@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from models.card import PipelineName
 from training.data.manifest import Sample
-from training.synthetic.counter_examples import PAINTERS
-from training.synthetic.painting import Generated
+from training.synthetic.canvas import Generated
+from training.synthetic.counter_examples import GENERATORS
 
 
 def generate(pipeline: PipelineName, positives: Iterable[bool], seed: int) -> Iterator[Generated]:
@@ -36,7 +36,7 @@ def write_counter_examples(count: int, seed: int, folder: Path) -> list[Sample]:
     rng = np.random.default_rng(seed)
     return [
         _write(Generated(paint(rng), {}), folder, f"generated-other-{index}", None)
-        for index, paint in zip(range(count), cycle(PAINTERS))
+        for index, paint in zip(range(count), cycle(GENERATORS))
     ]
 
 

@@ -1,6 +1,6 @@
 """Finds the labelled examinations of a data set, or puts some together where it has only loose stills."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +19,15 @@ class LabelledExamination(NamedTuple):
     mayo: int | None
 
 
+def ordered_examinations(samples: Sequence[Sample], rows: Iterable[int]) -> list[list[int]]:
+    """Group the rows whose capture order is known by examination, in that order."""
+    return examinations(samples, (row for row in rows if samples[row].order is not None))
+
+
 def recorded(samples: Sequence[Sample]) -> list[LabelledExamination]:
     """List the examinations whose capture order is known. One inflamed image makes them active."""
     found = []
-    for rows in examinations(samples, (row for row, each in enumerate(samples) if each.order is not None)):
+    for rows in ordered_examinations(samples, range(len(samples))):
         labelled = [samples[row] for row in rows if samples[row].uc is not None]
         if len(labelled) >= MIN_VIEWS:
             grades = [each.mayo for each in labelled if each.uc]

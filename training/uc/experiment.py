@@ -15,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dicom_node.errors import UserError
+from models.runtime import Runtime
 from training import plots
 from training.data.manifest import Sample
 from training.data.splits import Splitter
@@ -72,18 +73,20 @@ class Run:
 
 
 class Experiment:
-    def __init__(self, samples: Sequence[Sample], recipe: Recipe, labelled_share: float, out: Path) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], recipe: Recipe, labelled_share: float, out: Path, runtime: Runtime
+    ) -> None:
         if not any(each.location and each.order is not None for each in samples):
             raise UserError("The experiment needs the columns location and order. Add them to the manifest.")
         hashes = hashes_of(samples)
         claim(out, [recipe.model_dump_json(), labelled_share], samples, hashes)
         self.share, self.out, self.base = labelled_share, out, recipe.networks["classifier"]
         self.split = Splitter(samples, hashes, recipe).held_out()[0]
-        self.task = UcTask("classifier", samples, self.base, out)
+        self.task = UcTask("classifier", samples, self.base, out, runtime)
         self.truth = self.task.uc
-        self.test = self.task.labelled(self.task.feed.usable(self.split.test))
+        self.test = self.task.labelled(self.task.images.usable(self.split.test))
         # As in the paper's figure 3, training examinations, of which only some labels are given.
-        sequences = self.task.sequences(self.task.labelled(self.task.feed.usable(self.split.train)))
+        sequences = self.task.sequences(self.task.labelled(self.task.images.usable(self.split.train)))
         self.shown = sorted(sequences, key=lambda rows: len(self.truth[rows].unique()) < 2)[:STRIPS]
         self.chosen: dict[str | None, Changes] = {None: {}}
         self.runs: dict[str, list[Run]] = {}
@@ -117,7 +120,7 @@ class Experiment:
             network = task.fit(self.split, seed, folder)
             task.uc = self.truth
             validation, logits = (
-                task.labelled(task.feed.usable(self.split.validation)),
+                task.labelled(task.images.usable(self.split.validation)),
                 task.logits(network, self.test),
             )
             run = Run(

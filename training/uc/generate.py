@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from models.findings import Location, Pixels
-from training.synthetic.painting import Canvas, Generated
+from training.synthetic.canvas import Canvas, Generated
 
 # Colour, folds along the tunnel, how triangular they are, and how plain the vessels are.
 SEGMENTS: dict[Location, tuple[tuple[int, int, int], float, float, float]] = {
@@ -45,7 +45,7 @@ def picture(rng: np.random.Generator, positive: bool) -> Generated:
 def still(rng: np.random.Generator, rows: int, place: Location, activity: float, tint: Any) -> Pixels:
     """Paint one still. `MAYO_FROM` says which grade an activity has."""
     colour, folds, triangular, vessels = SEGMENTS[place]
-    canvas = Canvas(rng, rows, 7 * rows // 6, colour + tint)
+    canvas = Canvas(rng, rows, 7 * rows // 6, np.add(colour, tint))
     canvas.paint((205, 105, 90), 0.25 + 0.2 * canvas.noise(4))
     inflamed = 1 / (1 + np.exp(-2.5 * (activity - 0.7)))
     # What disease must be told from: distance, each patient's vessels, a mottled lining, and residue.

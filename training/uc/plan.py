@@ -15,7 +15,7 @@ from training.data.occlusion import with_inset, with_instrument
 from training.fit.task import Plan
 from training.scoring import metrics
 from training.scoring.metrics import Scorer
-from training.scoring.prediction import Examined, Exhibits, Mistake, findings
+from training.scoring.prediction import Examined, Illustrations, Mistake, findings
 from training.uc.examination_scores import examination_figures
 from training.uc.task import UcTask
 
@@ -55,7 +55,7 @@ def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure
     return uc.figures + mayo.figures + location.figures + examination_figures(examined)
 
 
-def exhibits(examined: Sequence[Examined], outputs: Sequence[str]) -> Exhibits:
+def illustrations(examined: Sequence[Examined], outputs: Sequence[str]) -> Illustrations:
     pairs = findings(examined)
     labelled = [(sample, found) for sample, found in pairs if sample.uc is not None]
     truth, values = [bool(sample.uc) for sample, _ in labelled], [found.value for _, found in labelled]
@@ -77,7 +77,7 @@ def exhibits(examined: Sequence[Examined], outputs: Sequence[str]) -> Exhibits:
         for sample, found in labelled
         if (size := abs(found.value - bool(sample.uc))) > 0.5
     ]
-    return Exhibits(charts, mistakes)
+    return Illustrations(charts, mistakes)
 
 
 def _obstructed(draw: Callable[[Pixels, np.random.Generator], tuple[Pixels, Mask]], pixels: Pixels) -> Pixels:
@@ -98,7 +98,7 @@ PLAN = Plan(
         "Crohn's disease or another colitis.",
     ),
     figures=figures,
-    exhibits=exhibits,
+    illustrations=illustrations,
     omissions={},
     obstructions={
         "With a drawn instrument": partial(_obstructed, with_instrument),

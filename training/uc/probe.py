@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from models.uc.network import LOCATIONS, UcNetwork
 from models.uc.pipeline import LOCATION, MAYO
 from training.data.manifest import Sample
-from training.fit.feed import Feed
+from training.fit.prepared_images import PreparedImages
 from training.recipe import NetworkRecipe
 from training.uc.losses import MISSING
 
@@ -29,7 +29,7 @@ class LabelledImages(Protocol):
 
     samples: Sequence[Sample]
     recipe: NetworkRecipe
-    feed: Feed
+    images: PreparedImages
     uc: Tensor
     mayo: Tensor
     location: Tensor
@@ -49,7 +49,7 @@ def fit_probe(
         mixed_in = np.array([bool(each.generated) for each in samples]) & any(
             not each.generated for each in samples
         )
-        features = task.feed.pooled(network.encoder, known).double().numpy()
+        features = task.images.pooled(network.encoder, known).double().numpy()
         patients = np.array([each.patient for each in samples])
         scores = _ridge(
             layer, features, labels[known].numpy(), targets[known].double().numpy(), patients, mixed_in, seed

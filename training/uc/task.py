@@ -10,20 +10,20 @@ from torch import Tensor
 
 from dicom_node.errors import UserError
 from models.findings import NotAssessed
-from models.runtime import DEVICE
+from models.runtime import Runtime
 from models.uc.examination import evidence_of, examination_score
 from models.uc.network import LOCATIONS, UcNetwork
 from models.uc.pipeline import LOCATION, MAYO, UC, UcPipeline
 from models.uc.smoothing import smooth
-from training.data.manifest import Sample, examinations
+from training.data.manifest import Sample
 from training.data.pictures import picture_of
 from training.data.splits import Split
-from training.fit.feed import Feed, Prepared
 from training.fit.loop import optimise
+from training.fit.prepared_images import PreparedImage, PreparedImages
 from training.fit.task import Task, calibrate, chunks, draw, initialised
 from training.recipe import NetworkRecipe
 from training.uc import losses
-from training.uc.examinations import has_enough, put_together, recorded
+from training.uc.examinations import has_enough, ordered_examinations, put_together, recorded
 from training.uc.losses import MISSING, OrderGuidedNetwork
 from training.uc.probe import fit_probe
 
@@ -35,8 +35,10 @@ SHARED_ERROR = 0.5
 
 
 class UcTask(Task):
-    def __init__(self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path) -> None:
-        def prepare(sample: Sample) -> Prepared | None:
+    def __init__(
+        self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path, runtime: Runtime
+    ) -> None:
+        def prepare(sample: Sample) -> PreparedImage | None:
             found = UcPipeline.find(picture_of(sample))
             return None if isinstance(found, NotAssessed) else (found.view(recipe), None)
 
@@ -44,7 +46,10 @@ class UcTask(Task):
             return torch.tensor([MISSING if value is None else int(value) for value in values])
 
         self.samples, self.recipe = samples, recipe
-        self.feed = Feed(samples, prepare, recipe, upright=False, scratch=scratch)
+        self.runtime = runtime
+        self.images = PreparedImages(
+            samples, prepare, recipe, upright=False, scratch=scratch, runtime=runtime
+        )
         self.uc = labels([each.uc for each in samples])
         self.mayo = labels([each.mayo for each in samples])
         self.location = labels(
@@ -64,15 +69,15 @@ class UcTask(Task):
 
     def fit(self, split: Split, seed: int, folder: Path) -> UcNetwork:
         recipe = self.recipe
-        train, validation = self.feed.usable(split.train), self.feed.usable(split.validation)
-        network = initialised(lambda: OrderGuidedNetwork(UcNetwork(recipe.architecture)), seed)
+        train, validation = self.images.usable(split.train), self.images.usable(split.validation)
+        network = initialised(lambda: OrderGuidedNetwork(UcNetwork(recipe.architecture)), seed, self.runtime)
         if recipe.method == "probe":
             validation, logits = fit_probe(self, network.served, self.labelled(train + validation), seed)
         else:
             labelled, validation = self.labelled(train), self.labelled(validation)
             step = partial(self._losses, network, labelled, train, self.triplets(train))
             score = partial(self.accuracy, network.served, validation)
-            optimise(network, step, score, recipe, len(train), seed, folder)
+            optimise(network, step, score, recipe, len(train), seed, folder, self.runtime)
             logits = self.logits(network.served, validation)
         self._set_decision(network.served, validation, logits)
         self._calibrate_examinations(network.served, validation, logits, seed)
@@ -91,12 +96,12 @@ class UcTask(Task):
         return [run[start : start + 3] for run in self.sequences(rows) for start in range(len(run) - 2)]
 
     def sequences(self, rows: Sequence[int]) -> list[list[int]]:
-        return examinations(self.samples, (row for row in rows if self.samples[row].order is not None))
+        return ordered_examinations(self.samples, rows)
 
     @torch.no_grad()
     def uc_features(self, network: UcNetwork, rows: Sequence[int]) -> Tensor:
-        batches = (self.feed.grids(network.encoder, chunk, "none") for chunk in chunks(rows, 64))
-        return torch.cat([network(grids, planes[:, :1])[0] for grids, planes in batches])
+        batches = (self.images.feature_maps(network.encoder, chunk, "none") for chunk in chunks(rows, 64))
+        return torch.cat([network(feature_maps, planes[:, :1])[0] for feature_maps, planes in batches])
 
     @torch.no_grad()
     def logits(self, network: UcNetwork, rows: Sequence[int]) -> Tensor:
@@ -105,7 +110,7 @@ class UcTask(Task):
 
     def smoothed(self, network: UcNetwork, rows: Sequence[int], logits: Tensor, persistence: float) -> Tensor:
         probabilities = dict(
-            zip(rows, network.calibration(logits.to(DEVICE)).sigmoid().tolist(), strict=True)
+            zip(rows, network.calibration(logits.to(self.runtime.device)).sigmoid().tolist(), strict=True)
         )
         for run in self.sequences(rows):
             own = [probabilities[row] for row in run]
@@ -131,12 +136,18 @@ class UcTask(Task):
             others = [row for triplet in draw(triplets, max(size // 3, 1)) for row in triplet]
         elif recipe.method != "supervised" or recipe.location_weight:
             others = draw(train, size)
-        grids, planes = self.feed.grids(served.encoder, rows + others, recipe.augmentation)
-        uc_features, location_features, _ = served(grids, planes[:, :1])
-        uc, mayo, location = (each[rows + others].to(DEVICE) for each in (self.uc, self.mayo, self.location))
+        feature_maps, planes = self.images.feature_maps(served.encoder, rows + others, recipe.augmentation)
+        uc_features, location_features, _ = served(feature_maps, planes[:, :1])
+        uc, mayo, location = (
+            each[rows + others].to(self.runtime.device) for each in (self.uc, self.mayo, self.location)
+        )
         logits = served.uc_classifier(uc_features)
 
-        weights = len(labelled) / (2 * self.uc[labelled].bincount()).to(DEVICE) if recipe.balanced else None
+        weights = (
+            len(labelled) / (2 * self.uc[labelled].bincount()).to(self.runtime.device)
+            if recipe.balanced
+            else None
+        )
         terms = {"uc": losses.classification_loss(logits, uc, weights)}
         ramp = min(3 * step / recipe.steps, 1)  # Guesses and adversaries are of no use at first.
         if recipe.mayo_weight:
@@ -171,8 +182,8 @@ class UcTask(Task):
         """Pseudo-Label takes its own answer. FixMatch asks a rotated view, and keeps sure answers."""
         if self.recipe.method == "pseudo-label":
             return (logits[:, 0] > 0).long()
-        grids, planes = self.feed.grids(network.encoder, rows, "rotation")
-        probabilities = network.uc_classifier(network(grids, planes[:, :1])[0])[:, 0].sigmoid()
+        feature_maps, planes = self.images.feature_maps(network.encoder, rows, "rotation")
+        probabilities = network.uc_classifier(network(feature_maps, planes[:, :1])[0])[:, 0].sigmoid()
         sure = torch.maximum(probabilities, 1 - probabilities) >= CONFIDENT
         return torch.where(sure, (probabilities > 0.5).long(), MISSING)
 
@@ -191,7 +202,7 @@ class UcTask(Task):
     def _calibrate_examinations(self, network: UcNetwork, rows: list[int], logits: Tensor, seed: int) -> None:
         rng = np.random.default_rng(seed)
         samples = [self.samples[row] for row in rows]
-        probabilities = network.calibration(logits.to(DEVICE)).sigmoid().tolist()
+        probabilities = network.calibration(logits.to(self.runtime.device)).sigmoid().tolist()
         evidence = evidence_of(probabilities, float(network.prevalence))
         labelled, spread = recorded(samples), 0.0
         if not has_enough(labelled):

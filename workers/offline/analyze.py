@@ -38,6 +38,7 @@ def analyze(
     settings = Settings.load(config)
 
     from dicom_node.clinical.records import read_export
+    from workers.analyst import Analyst
     from workers.offline.export import Exporter
     from workers.offline.folders import sort_into_studies
 
@@ -51,8 +52,15 @@ def analyze(
             "Found no image to analyse. Name VL Endoscopic, VL Photographic or Secondary Capture files."
         )
 
+    from models.runtime import Runtime  # It imports torch, which takes seconds.
+
+    runtime = Runtime.from_settings(settings)
     out.mkdir(parents=True, exist_ok=True)
-    exporter, studies = Exporter(settings, exported, out), []
+    exporter = Exporter(settings, exported, out)
+    for name in {files.route.pipeline for files in contents.studies.values() if files.route.pipeline}:
+        folder = settings.bundle_folder(name)
+        exporter.analysts[name] = Analyst(name, folder, settings.video_sample_rate, runtime)
+    studies = []
     for uid, files in contents.studies.items():
         studies.append(exporter.export(files))
         click.echo(f"{uid}: {studies[-1]['summary']}")

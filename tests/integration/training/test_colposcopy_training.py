@@ -15,6 +15,7 @@ from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
 from models.colposcopy.stain_classifier import CLASSES, colour_percentiles
 from models.findings import Clinical, Picture
 from models.pipeline import load
+from models.runtime import Runtime
 from tests.support import servers
 from tests.support.programs import free_port, validation_errors, wait_for
 from tests.support.studies import of_kind, report_text, send
@@ -232,7 +233,7 @@ def test_the_full_size_networks_take_steps_and_serve(scopenode, data, tmp_path):
         screen={"copies": 1, "input_size": [56, 84]},
     )
     samples = read_manifest(data)[:40]
-    trainer = Trainer("colposcopy", samples, [], recipe, tmp_path)
+    trainer = Trainer("colposcopy", samples, [], recipe, tmp_path, Runtime.create())
     normal, diseased = (
         [row for row, each in enumerate(samples) if each.histology == h] for h in ("normal", "HSIL")
     )

@@ -8,6 +8,7 @@ import torch
 
 from dicom_node.errors import UserError
 from models.card import Bundle
+from models.runtime import Runtime
 from tests.support import servers
 from tests.support.programs import BIN, background, free_port, validation_errors, wait_for
 from tests.support.studies import of_kind, report_text, save, send
@@ -151,7 +152,9 @@ def test_a_triplet_never_spans_two_examinations(data, tmp_path):
     samples = [replace(each, patient="one", examination=each.patient) for each in read_manifest(data)[:80]][
         ::-1
     ]
-    task = UcTask("classifier", samples, Recipe.read("uc", "tiny").networks["classifier"], tmp_path)
+    task = UcTask(
+        "classifier", samples, Recipe.read("uc", "tiny").networks["classifier"], tmp_path, Runtime.create()
+    )
     triplets = [[samples[row] for row in triplet] for triplet in task.triplets(range(80))]
     assert len(triplets) > 60
     for first, second, third in triplets:
@@ -179,9 +182,10 @@ def test_one_image_under_two_patients_is_a_leak(data):
         Splitter(samples, hashes_of(samples), Recipe.read("uc", "tiny")).held_out()
 
 
-@pytest.mark.parametrize("mixed_precision", [False, True])
+@pytest.mark.parametrize("precision", ["float32", "float16"])
 @pytest.mark.parametrize("schedule", ["cosine", "plateau", "steps"])
-def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, schedule, mixed_precision):
+def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, schedule, precision):
+    runtime = Runtime.create("cpu", precision)
     changes = {"steps": 30, "validations": 5, "schedule": schedule}
     recipe = Recipe.read("uc", "tiny").networks["classifier"].model_copy(update=changes)
 
@@ -194,12 +198,10 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, schedule, mixed_precisi
                 raise KeyboardInterrupt
             steps.append(step)
             output = network(torch.randn(8, 4))
-            assert (output.dtype != torch.float32) == mixed_precision
+            assert output.dtype == runtime.precision
             return {"square": output.square().mean()}
 
-        optimise(
-            network, losses, lambda: -float(network.weight.norm()), recipe, 48, 1, folder, mixed_precision
-        )
+        optimise(network, losses, lambda: -float(network.weight.norm()), recipe, 48, 1, folder, runtime)
         return network.weight.tolist(), steps[0]
 
     with pytest.raises(KeyboardInterrupt):

@@ -68,6 +68,21 @@ def test_only_a_validation_in_force_lifts_research_use(site, validate, cases, tm
     ]
 
 
+def test_a_validation_runs_in_the_precision_of_the_settings_and_records_it(
+    site, validate, tmp_path, monkeypatch
+):
+    site.run("models", "install", variant(tmp_path / "bundle"))
+    monkeypatch.setenv("SCOPENODE_DEVICE", "cuda:99")
+    assert 'device is "cuda:99"' in validate().stderr
+    assert site.events("bundle.validation") == []
+
+    monkeypatch.setenv("SCOPENODE_DEVICE", "cpu")
+    monkeypatch.setenv("SCOPENODE_PRECISION", "float32")
+    assert validate().exit_code == 0
+    assert [each["precision"] for each in site.events("bundle.validation")] == ["float32", "float32"]
+    assert "The networks ran in float32." in site.run("models", "show", "uc-site")
+
+
 def test_thresholds_are_on_record_before_scoring_and_cannot_then_be_lowered(
     site, validate, cases, tmp_path, monkeypatch
 ):

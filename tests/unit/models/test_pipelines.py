@@ -20,7 +20,7 @@ from tests.support.programs import SHARED, needs_real_images
 from tests.support.studies import picture
 from training.colposcopy.generate import photograph
 from training.data.pictures import read_picture
-from training.synthetic.counter_examples import PAINTERS
+from training.synthetic.counter_examples import GENERATORS
 
 
 def assess(name, *pictures):
@@ -142,7 +142,7 @@ def test_the_clinical_code_is_the_papers():
 def test_grey_pictures_and_other_tissue_are_declined(name):
     grey = np.dstack([cv2.cvtColor(picture(name, True).pixels, cv2.COLOR_RGB2GRAY)] * 3)
     rng = np.random.default_rng(77)
-    outcomes = assess(name, grey, *(paint(rng) for paint in PAINTERS))
+    outcomes = assess(name, grey, *(paint(rng) for paint in GENERATORS))
     assert not any(isinstance(each, Finding) for each in outcomes)
 
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from models.findings import Pixels
 from models.nets.encoder import Encoder, coarsen, fuse, tissue_mean
-from models.runtime import DEVICE, to_device
+from models.runtime import Runtime
 from models.view import View
 from training.data.augment import augment
 from training.data.manifest import Sample
@@ -24,21 +24,23 @@ from training.recipe import Augmentation, NetworkRecipe
 PIXELS_AT_ONCE = 100_000
 """Small pictures are encoded together until they make a batch that is worth its overhead."""
 
-Prepared = tuple[View, Pixels | None]
+PreparedImage = tuple[View, Pixels | None]
 """A view, and the plane of numbered lesions that goes with it."""
 
 
-class Feed:
+class PreparedImages:
     """Views lie in a scratch file, so a data set need not fit in memory. Rows index the samples."""
 
     def __init__(
         self,
         samples: Sequence[Sample],
-        prepare: Callable[[Sample], Prepared | None],
+        prepare: Callable[[Sample], PreparedImage | None],
         recipe: NetworkRecipe,
         upright: bool,
         scratch: Path,
+        runtime: Runtime,
     ) -> None:
+        self.runtime = runtime
         self.recipe, self.upright = recipe, upright
         self.sharpness: dict[int, float] = {}
         self._encoded: dict[tuple[int, int], tuple[list[Tensor], Tensor]] = {}
@@ -61,9 +63,9 @@ class Feed:
         layers = self._layers[list(rows)]
         if self.recipe.occlusion and level != "none":
             layers = np.stack([occluded(each) for each in layers])
-        return augment(to_device(layers), level, self.upright)
+        return augment(self.runtime.tensor(layers), level, self.upright)
 
-    def grids(
+    def feature_maps(
         self, encoder: Encoder, rows: Sequence[int], level: Augmentation
     ) -> tuple[list[Tensor], Tensor]:
         """Features, and two planes: tissue and lesion. A frozen encoder reads each copy only once."""
@@ -72,36 +74,41 @@ class Feed:
             return encoder(pictures), planes.clamp(max=1)
         copies = torch.randint(1 if level == "none" else self.recipe.copies, [len(rows)]).tolist()
         entries = [self._copy(encoder, row, copy) for row, copy in zip(rows, copies, strict=True)]
-        grids = [
-            torch.cat(each).to(DEVICE, torch.float32)
-            for each in zip(*(each[0] for each in entries), strict=True)
+        maps_by_image, planes_by_image = zip(*entries, strict=True)
+        device = self.runtime.device
+        feature_maps = [
+            torch.cat(block).to(device, torch.float32) for block in zip(*maps_by_image, strict=True)
         ]
-        return grids, torch.cat([planes for _, planes in entries]).to(DEVICE, torch.float32)
+        return feature_maps, torch.cat(planes_by_image).to(device, torch.float32)
 
     def pooled(self, encoder: Encoder, rows: Sequence[int]) -> Tensor:
         """Mean features of a frozen encoder: rows x copies x features. The first copy is unaltered."""
         copies, new = self.recipe.copies, [row for row in rows if row not in self._pooled]
         batches = list(chunks(new, max(PIXELS_AT_ONCE // (copies * math.prod(self.recipe.input_size)), 1)))
         for batch in tqdm(batches, "Encoding", disable=None, leave=False):
-            grids, planes = self._encode(encoder, product(batch, range(copies)))
+            feature_maps, planes = self._encode(encoder, product(batch, range(copies)))
             self._pooled.update(
-                zip(batch, tissue_mean(fuse(grids), planes[:, :1]).cpu().split(copies), strict=True)
+                zip(batch, tissue_mean(fuse(feature_maps), planes[:, :1]).cpu().split(copies), strict=True)
             )
         return torch.stack([self._pooled[row] for row in rows])
 
     def _copy(self, encoder: Encoder, row: int, copy: int) -> tuple[list[Tensor], Tensor]:
         if (row, copy) not in self._encoded:
-            grids, planes = self._encode(encoder, [(row, copy)])
+            feature_maps, planes = self._encode(encoder, [(row, copy)])
             self._encoded[row, copy] = (
-                [grid.half().cpu() for grid in grids],
-                coarsen(planes, grids[0]).half().cpu(),
+                [feature_map.half().cpu() for feature_map in feature_maps],
+                coarsen(planes, feature_maps[0]).half().cpu(),
             )
         return self._encoded[row, copy]
 
     def _encode(self, encoder: Encoder, copies: Iterable[tuple[int, int]]) -> tuple[list[Tensor], Tensor]:
         """A copy depends on its row and number alone, so a resumed run sees the same ones."""
         altered = []
-        with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.autocast(DEVICE.type, enabled=False):
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.no_grad(),
+            torch.autocast(self.runtime.device.type, enabled=False),
+        ):
             for row, copy in copies:
                 torch.default_generator.manual_seed(1000 * row + copy)
                 altered.append(self.pictures([row], self.recipe.augmentation if copy else "none"))

@@ -17,7 +17,7 @@ from models.findings import percent
 from training.bundle_files import patients_of, write_patients
 
 
-class Site:
+class NodeBundles:
     def __init__(self, settings: Settings, create: bool = False) -> None:
         self.ledger = Ledger(settings, create=create)
         self.spool = self.ledger.open_spool().root
@@ -98,7 +98,7 @@ class Site:
                 paragraphs.append("\n".join(lines))
         return "\n\n".join(paragraphs)
 
-    def particulars(self, name: str) -> str:
+    def describe(self, name: str) -> str:
         with self.ledger.read() as session:
             bundle = bundles.find(session, name)
             card, summary = bundle.card, bundles.shadow_summary(session, bundle)
@@ -121,10 +121,14 @@ class Site:
 
 
 def describe_checks(validation: Validation) -> list[str]:
-    return [
+    """Return a line for each threshold of a validation, and one for the precision where it is on record."""
+    lines = [
         f"{'met    ' if check['met'] else 'NOT MET'}  {check['requirement']}: {check['measured']}"
         for check in validation.checks
     ]
+    if validation.checks and (precision := validation.checks[0].get("precision")):
+        lines.append(f"The networks ran in {precision}.")
+    return lines
 
 
 def _heading(session: Session, bundle: InstalledBundle) -> str:

@@ -1,0 +1,76 @@
+"""This module converts a trained network so that it gives the same answers with less work."""
+
+from abc import ABC, abstractmethod
+from itertools import pairwise
+from typing import Any
+
+import torch
+from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from models.runtime import Runtime
+
+IN_ORDER = nn.Sequential, ResNet, BasicBlock, Bottleneck
+"""In these modules, each batch norm takes the output of the convolution that is declared before it."""
+
+
+class ConvertibleNetwork(nn.Module, ABC):
+    """A convertible network knows which of its layers are heavy, and may run in 16 bits."""
+
+    @abstractmethod
+    def convert_for_inference(self, runtime: Runtime) -> None:
+        """Speed up the network's own heavy layers. It can then no longer be trained or saved."""
+
+
+class Autocast(nn.Module):
+    """This wrapper runs a network's convolutions and matrix products in 16 bits.
+
+    It returns float32, so that coordinates and probabilities are never computed in 16 bits.
+    """
+
+    def __init__(self, network: nn.Module, device: torch.device, precision: torch.dtype) -> None:
+        super().__init__()
+        self.network = network
+        self.device_type = device.type
+        self.precision = precision
+        for layer in network.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                layer.to(self.precision)  # Otherwise autocast would cast the weights in every pass.
+
+    def forward(self, *inputs: Any) -> Any:
+        with torch.autocast(self.device_type, self.precision):
+            outputs = self.network(*inputs)
+        return _as_float32(outputs)
+
+
+def for_inference(network: nn.Module, device: torch.device, precision: torch.dtype) -> nn.Module:
+    """Return a network with folded batch norms, channels last and the given precision.
+
+    `network` is changed in place, and must be in evaluation mode.
+    """
+    _fold_batch_norms(network)
+    network.to(device).to(memory_format=torch.channels_last)
+    return network if precision == torch.float32 else Autocast(network, device, precision)
+
+
+def _fold_batch_norms(network: nn.Module) -> None:
+    for parent in [each for each in network.modules() if isinstance(each, IN_ORDER)]:
+        for (name, layer), (next_name, next_layer) in pairwise(list(parent.named_children())):
+            # Subclasses do more, such as an activation, which folding would lose.
+            if type(layer) is nn.Conv2d and type(next_layer) is nn.BatchNorm2d:
+                parent.set_submodule(name, fuse_conv_bn_eval(layer, next_layer))
+                parent.set_submodule(next_name, nn.Identity())
+
+
+def _as_float32(value: Any) -> Any:
+    """Convert a tensor, or a dictionary, list or tuple of them."""
+    if isinstance(value, Tensor):
+        converted = value.float()
+        # An overflow must be an error, because a score that is not a number would read as "normal".
+        if value.dtype == torch.float16 and not converted.sum().isfinite():
+            raise FloatingPointError("the network's values are too large for float16")
+        return converted
+    if isinstance(value, dict):
+        return {key: _as_float32(each) for key, each in value.items()}
+    return type(value)(map(_as_float32, value))
