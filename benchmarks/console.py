@@ -116,7 +116,7 @@ def rows_of(number, rng):
         found = {"position": position + 1, "pipeline": pipeline, "doubt": rng.random(), "outcome": FINDING}
         yield ReportedFrame, place | found
         if number % 10 == 0:
-            yield Review, place | {"uc": True, "reviewer": "benchmark", "reviewed_at": moment}
+            yield Review, place | {"labels": {"uc": True}, "reviewer": "benchmark", "reviewed_at": moment}
         event = {"at": moment.isoformat(), "action": "image.stored", "actor": "node", "detail": "{}"}
         yield AuditEvent, event | {"id": row, "study_uid": uid, "previous_hash": str(row), "hash": f"h{row}"}
         if position < 3:

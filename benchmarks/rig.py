@@ -18,7 +18,7 @@ from pynetdicom.status import Status
 from benchmarks import inputs
 from dicom_node.network.clients.association import TUNING, application_entity
 from dicom_node.results.filing import FORMATS
-from models.card import reference_folder
+from models.plugins import reference_folder
 from tests.support import servers
 from tests.support.plain import untrained_paper_bundle
 from tests.support.programs import BIN, ROOT, background, free_port, program, run, wait_for, wait_for_port

@@ -7,15 +7,12 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, Self
 
 import platformdirs
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from models.errors import ScopeNodeError
-
-PipelineName = Literal["uc", "colposcopy"]
-PIPELINES: tuple[PipelineName, ...] = get_args(PipelineName)
 
 CARD_FILE = "card.json"
 WEIGHTS_FILE = "weights.safetensors"
@@ -139,7 +136,7 @@ class Card(Section):
     format: Literal[1] = 1
     name: Label
     version: Label
-    pipeline: PipelineName
+    pipeline: Label
     outputs: dict[str, str]
     """What is served, and what it means."""
     limits: tuple[str, ...]
@@ -182,7 +179,7 @@ class Bundle:
     """SHA-256 of the card, which holds the checksums of all weights."""
 
     @classmethod
-    def open(cls, folder: Path, pipeline: PipelineName | None = None, checksum: str | None = None) -> Self:
+    def open(cls, folder: Path, pipeline: str | None = None, checksum: str | None = None) -> Self:
         """Read the card, and check that the weights beside it are the ones that it describes."""
         remedy = "Copy the whole bundle again, or train a new one with `scopenode train`."
         try:
@@ -209,10 +206,6 @@ class Bundle:
     def copy_to(self, folder: Path) -> None:
         copy_checked(self.folder / WEIGHTS_FILE, folder / WEIGHTS_FILE, self.card.weights_sha256)
         copy_checked(self.folder / CARD_FILE, folder / CARD_FILE, self.checksum)
-
-
-def reference_folder(pipeline: PipelineName) -> Path:
-    return Path(__file__).parent / pipeline / "reference"
 
 
 def backbone_cache() -> Path:

@@ -13,11 +13,12 @@ Pixels = NDArray[np.uint8]
 """Rows x columns x RGB."""
 Mask = NDArray[np.bool_]
 
-Measure = Literal["uc_probability", "uc_probability_in_context", "lesion_share", "lsil_probability"]
-Trait = Literal["location", "mayo", "stain", "stain_basis"]
-RegionKind = Literal["uc_evidence", "acetowhite", "iodine_negative"]
-BiopsySiteKind = Literal["acetowhite", "hsil"]
-"""No pipeline suggests an acetowhite site, but stored reports hold some."""
+# A pipeline's spec lists the names that it uses for each of these four.
+Measure = str
+Trait = str
+RegionKind = str
+BiopsySiteKind = str
+
 Activity = Literal["active", "none", "indeterminate"]
 Extent = Literal["E1", "E2", "E3"]
 

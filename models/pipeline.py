@@ -1,10 +1,10 @@
 """What every pipeline does, and how one is loaded from its bundle."""
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from importlib import import_module
 from typing import ClassVar
 
 import torch
@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from models.card import WEIGHTS_FILE, Architecture, Bundle, BundleError, Figure, PipelineName
+from models.card import WEIGHTS_FILE, Architecture, Bundle, BundleError, Figure
 from models.findings import (
     NOTHING_ASSESSED,
     WORKING_SIZE,
@@ -27,6 +27,7 @@ from models.findings import (
 from models.nets.encoder import Encoder, fuse, pictures_of, tissue_mean, tissue_of
 from models.nets.inference import ConvertibleNetwork
 from models.runtime import Runtime, return_freed_memory
+from models.plugins import SPECS, PipelineName
 from models.screen import Screen
 from models.view import View, cut
 
@@ -87,7 +88,7 @@ class Batch:
 
 
 class Pipeline(ABC):
-    """Each package under `models` names its own as `pipeline.PIPELINE`."""
+    """A pipeline turns pictures into findings. Its spec names the subclass."""
 
     expected_images: ClassVar[str]
     preprocessing: ClassVar[str]
@@ -176,7 +177,7 @@ class Pipeline(ABC):
 
 
 def pipeline_type(name: PipelineName) -> type[Pipeline]:
-    kind: type[Pipeline] = import_module(f"models.{name}.pipeline").PIPELINE
+    kind: type[Pipeline] = pkgutil.resolve_name(SPECS[name].implementation)
     return kind
 
 

@@ -1,5 +1,6 @@
 """A recipe is a TOML file that fixes everything about a training run but its data. See docs/training.md."""
 
+from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -7,7 +8,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from dicom_node.errors import UserError
 from dicom_node.settings.toml_file import explaining_faults, read_toml
-from models.card import BACKBONES, Architecture, Label, PipelineName, Section, Source
+from models.card import BACKBONES, Architecture, Label, Section, Source
+from models.plugins import PipelineName, training_package
 
 Augmentation = Literal["none", "rotation", "weak", "colour", "device"]
 
@@ -105,8 +107,12 @@ def merged(base: Any, changes: Any) -> Any:
     return base | {key: merged(base.get(key), value) for key, value in changes.items()}
 
 
+def _recipe_folder(pipeline: PipelineName) -> Path:
+    return Path(str(resources.files(training_package(pipeline)))) / "recipes"
+
+
 def _inherited(pipeline: PipelineName, name: str, own_only: bool = False) -> dict[str, Any]:
-    own = {path.stem: path for path in sorted((Path(__file__).parent / pipeline / "recipes").glob("*.toml"))}
+    own = {path.stem: path for path in sorted(_recipe_folder(pipeline).glob("*.toml"))}
     if name not in own and (own_only or not Path(name).is_file()):
         raise UserError(f"There is no recipe {name}. The {pipeline} recipes are {', '.join(own)}.")
     values = read_toml(own.get(name) or Path(name))

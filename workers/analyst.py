@@ -22,7 +22,7 @@ from dicom_node.imaging.samples import DecodeError
 from dicom_node.imaging.sampling import sample
 from dicom_node.results import patient_study
 from dicom_node.results.assessment import FrameAssessment, Still, StudyAssessment
-from models.card import Bundle, BundleError, PipelineName
+from models.card import Bundle, BundleError
 from models.findings import (
     BY_REVIEW,
     NO_MODEL,
@@ -37,6 +37,7 @@ from models.findings import (
     Stain,
     Summary,
 )
+from models.plugins import PipelineName
 
 if TYPE_CHECKING:
     from models.pipeline import Pipeline

@@ -19,8 +19,8 @@ from dicom_node.ledger.node_status import BugRecorder
 from dicom_node.logs import protect_patient_data
 from dicom_node.periodic import PeriodicTask
 from dicom_node.settings import Settings
-from models.card import PIPELINES, PipelineName
 from models.errors import ScopeNodeError
+from models.plugins import PIPELINES, PipelineName
 from workers.watchdog import LOADING_SECONDS
 from workers.worker import Worker
 

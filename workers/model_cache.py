@@ -11,7 +11,8 @@ from dicom_node.ledger import heartbeats
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.registry import bundle_store, bundles
 from dicom_node.settings import Settings
-from models.card import BundleError, PipelineName, backbone_cache
+from models.card import BundleError, backbone_cache
+from models.plugins import PipelineName
 from workers.analyst import Analyst
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import clinical, findings, jobs
 from dicom_node.ledger.tables import Image, ShadowRun, Study, now
 from dicom_node.results.assessment import FRAMES, StudyAssessment
-from models.card import PipelineName
+from models.plugins import PipelineName
 from workers import image_files
 from workers.analyst import BATCH_SIZE, AssessedImage
 from workers.image_files import DamagedImagesError

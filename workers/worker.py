@@ -19,8 +19,8 @@ from dicom_node.ledger.studies.jobs import Lease, LeaseLostError
 from dicom_node.ledger.tables import Image, Job, State, Study, now
 from dicom_node.results.assessment import FRAMES, FrameAssessment
 from dicom_node.settings import Settings
-from models.card import PipelineName
 from models.findings import NotAssessed
+from models.plugins import PipelineName
 from workers import image_files, model_cache, shadow
 from workers.analyst import BATCH_SIZE, Analyst
 from workers.image_files import DamagedImagesError

@@ -33,8 +33,9 @@ from dicom_node.network.clients.connect import probe
 from dicom_node.network.scp.server import addresses
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination, Sender
-from models.card import PIPELINES, Bundle, PipelineName, check_installed
+from models.card import Bundle, check_installed
 from models.errors import ScopeNodeError
+from models.plugins import PIPELINES, PipelineName
 
 LOW_SPACE_BYTES = 10 * 10**9
 EXPIRY_NOTICE = timedelta(days=30)

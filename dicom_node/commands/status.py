@@ -14,7 +14,7 @@ from dicom_node.commands.output import local_time, print_table
 from dicom_node.ledger.studies import identity
 from dicom_node.ledger.tables import Delivery, Image, State, Study
 from dicom_node.settings import Settings
-from models.card import PIPELINES
+from models.plugins import PIPELINES
 
 
 @click.command()

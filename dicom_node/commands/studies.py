@@ -18,7 +18,7 @@ from dicom_node.ledger.studies.selection import Action, Selection
 from dicom_node.ledger.tables import State
 from dicom_node.settings import Settings
 from dicom_node.typed_dates import typed_days
-from models.card import PIPELINES
+from models.plugins import PIPELINES
 
 
 @dataclass(frozen=True)

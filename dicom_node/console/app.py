@@ -35,6 +35,7 @@ from dicom_node.console.rendering import render
 from dicom_node.errors import cause, is_outage, log_bug
 from dicom_node.network.ingest import Ingest
 from models.errors import ScopeNodeError
+from models.spec import LabelError
 
 DESCRIPTION = (
     "All that the console does, as JSON. Send a token from `scopenode users token` in the header "
@@ -113,6 +114,8 @@ def _explain(request: Request, error: Exception) -> Response:
             for fault in error.errors()[:20]
         ]
         status, detail = 422, "\n".join(faults).encode(errors="replace").decode()
+    elif isinstance(error, LabelError):
+        status, detail = 422, str(error)
     elif isinstance(error, ScopeNodeError):
         status, detail = 400, str(error)
     elif is_outage(error):

@@ -16,7 +16,7 @@ from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.registry import bundles
 from dicom_node.ledger.tables import AuditEvent, Delivery, Job, State, Study, now
 from dicom_node.settings import Settings
-from models.card import PIPELINES
+from models.plugins import PIPELINES
 
 EVENTS = [
     "image.stored",

@@ -14,11 +14,10 @@ from dicom_node.console.api.studies import GROUPS, Search
 from dicom_node.console.auth.access import Administrator, Anyone, Reviewer, Viewer
 from dicom_node.console.reference import operations
 from dicom_node.console.rendering import render
-from dicom_node.ledger.review.reviews import QUESTIONS
 from dicom_node.ledger.tables import State
 from dicom_node.ledger.tables.accounts import Role
-from models.card import PipelineName
 from models.findings import Cytology, Hpv, Zone
+from models.plugins import SPECS, PipelineName
 
 MONTHS_SHOWN = 12
 CLINICAL_FIELDS = {
@@ -91,7 +90,7 @@ def next_to_review(visitor: Reviewer, pipeline: PipelineName = "uc", skip: Skip 
 def review_a_study(study_id: Id, visitor: Reviewer, skip: Skip | None = None) -> Response:
     """With `skip`, a verdict leads on to the most uncertain image of any study; without, to the next one."""
     found = studies.read_a_study(study_id, visitor)
-    if found.route not in QUESTIONS or found.needs_choice or all(frame.purged for frame in found.frames):
+    if found.route not in SPECS or found.needs_choice or all(frame.purged for frame in found.frames):
         raise HTTPException(
             400, f"Study {study_id} cannot be reviewed: it is held, or its images are purged."
         )

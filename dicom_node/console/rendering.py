@@ -12,11 +12,12 @@ from dicom_node import __version__
 from dicom_node.console.auth.access import Visitor
 from dicom_node.results import codes
 from models.findings import percent
+from models.plugins import SPECS
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-EXAMINATIONS = {"uc": "Colonoscopy", "colposcopy": "Colposcopy"}
+EXAMINATIONS = {name: spec.title for name, spec in SPECS.items()}
 
 
 def render(page: str, visitor: Visitor | None, status: int = 200, /, **values: Any) -> HTMLResponse:
@@ -69,5 +70,10 @@ def _environment() -> "Environment":
         "time": _time,
         "with_code": _with_code,
     }
-    environment.globals |= {"codes": codes, "examinations": EXAMINATIONS, "version": __version__}
+    environment.globals |= {
+        "codes": codes,
+        "specs": SPECS,
+        "examinations": EXAMINATIONS,
+        "version": __version__,
+    }
     return environment

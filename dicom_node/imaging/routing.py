@@ -1,29 +1,30 @@
-"""Decides which pipeline a study needs. What is unclear is held for a person, never guessed."""
+"""Routing decides which pipeline a study needs. What is unclear is held for a person, never guessed."""
 
 import re
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from pydicom import Dataset
 
 from dicom_node.imaging.headers import text
 from dicom_node.imaging.indication import mentions
 from dicom_node.settings import Rule
-from models.card import PipelineName
-
-RouteTarget = Literal[PipelineName, "hold", "unknown"]
+from models.plugins import SPECS, PipelineName
 
 
 class Route(NamedTuple):
-    target: RouteTarget
+    """A route says where an image or a study goes, and why."""
+
+    target: str
+    """The target is a pipeline's name, "hold" or "unknown"."""
     reason: str
 
     @property
     def pipeline(self) -> PipelineName | None:
-        return None if self.target == "hold" or self.target == "unknown" else self.target
+        return None if self.target in ("hold", "unknown") else self.target
 
     def joined_by(self, other: "Route") -> "Route":
-        """A study's route, once another of its images has been routed."""
+        """Return a study's route, once another of its images has been routed."""
         if other.target in ("unknown", self.target) or self.target == "hold":
             return self
         if self.target == "unknown" or other.target == "hold":
@@ -31,9 +32,10 @@ class Route(NamedTuple):
         return Route("hold", "its images belong to different pipelines")
 
 
-UNKNOWN = Route("unknown", "nothing in its headers says colonoscopy or colposcopy")
+EXAMINATIONS = " or ".join(spec.title.lower() for spec in SPECS.values())
+UNKNOWN = Route("unknown", f"nothing in its headers says {EXAMINATIONS}")
 
-# In order of trust.
+# The most trusted evidence comes first.
 EVIDENCE = {
     "anatomy code": ["AnatomicRegionSequence", "PrimaryAnatomicStructureSequence"],
     "body part": ["BodyPartExamined"],
@@ -48,24 +50,17 @@ EVIDENCE = {
 }
 
 
-def _signs(words: str, codes: str) -> re.Pattern[str]:
-    return re.compile(rf"{words}|\b({'|'.join(codes.split())})\b", re.IGNORECASE)
+def _signs(words: str, codes: Sequence[str]) -> re.Pattern[str]:
+    whole_codes = (rf"\b{re.escape(code)}\b" for code in codes)
+    return re.compile("|".join([words, *whole_codes]), re.IGNORECASE)
 
 
-# Words, then SNOMED CT codes and their older SNOMED RT forms. "Cervical" is left out: it also means the neck.
-SIGNS: dict[PipelineName, re.Pattern[str]] = {
-    "uc": _signs(
-        r"[ck]olo(no)?s[ck]op|sigmoid|\bre[ck]t(um|os[ck]op)|\b(as|des)cendingcolon|transversecolon|\bcolon\b"
-        r"|\bca?ecum\b|large ?(intestine|bowel)",
-        "71854001 9040008 485005 32622004 60184004 34402009 32713005 14742008 73761001 "
-        "T-59300 T-59470 T-59600 T-59000",
-    ),
-    "colposcopy": _signs(r"[ck]olpos[ck]op|\bcervix\b", "71252005 392003006 T-83200"),
-}
+SIGNS = {name: _signs(spec.routing_words, spec.routing_codes) for name, spec in SPECS.items()}
 UPPER_GI = _signs(
     r"gastros[ck]op|esophag|ösophag|stomach|duoden|\b(egd|ogd|ögd|oegd|ercp)\b|upper ?(gi|gastro|endo)",
-    "69695003 32849002 38848004 62834003 T-57000 T-56000 T-58200 T-50110",
+    ["69695003", "32849002", "38848004", "62834003", "T-57000", "T-56000", "T-58200", "T-50110"],
 )
+UPPER_GI_PIPELINES = {name for name, signs in SIGNS.items() if signs.search("gastroscopy")}
 
 
 def ignoring_rule(dataset: Dataset, rules: Sequence[Rule]) -> str | None:
@@ -78,20 +73,25 @@ def route(dataset: Dataset, rules: Sequence[Rule], called: PipelineName | None =
     """Route one image. `called` is the pipeline of the AE title that the sender called, if it has one."""
     index, rule = _first_rule(dataset, rules)
     vouched_for = rule.when if rule else {}
-    evidence = {
-        name: " ".join(text(dataset, keyword) for keyword in keywords if keyword not in vouched_for).replace(
-            "_", " "
-        )
-        for name, keywords in EVIDENCE.items()
-    }
+    evidence = {}
+    for name, keywords in EVIDENCE.items():
+        values = (text(dataset, keyword) for keyword in keywords if keyword not in vouched_for)
+        evidence[name] = " ".join(values).replace("_", " ")
+    if rule:
+        chosen = Route("hold" if rule.pipeline == "ignore" else rule.pipeline, f"site rule {index} applies")
+    elif called:
+        chosen = Route(called, "by called AE title")
+    else:
+        chosen = _by_signs(evidence)
     # A PACS often forwards all endoscopy to one AE title, and devices keep the last body part.
     for name, words in evidence.items():
-        if UPPER_GI.search(words):
-            return Route("hold", f"its {name} says gastroscopy, for which there is no model")
-    if rule:
-        return Route("hold" if rule.pipeline == "ignore" else rule.pipeline, f"site rule {index} applies")
-    if called:
-        return Route(called, "by called AE title")
+        if UPPER_GI.search(words) and chosen.target not in UPPER_GI_PIPELINES:
+            objection = "but not all signs agree" if UPPER_GI_PIPELINES else "for which there is no model"
+            return Route("hold", f"its {name} says gastroscopy, {objection}")
+    return chosen
+
+
+def _by_signs(evidence: dict[str, str]) -> Route:
     for name, words in evidence.items():
         match [pipeline for pipeline, signs in SIGNS.items() if signs.search(words)]:
             case [pipeline]:

@@ -7,7 +7,7 @@ from celery import Celery
 from kombu.transport import filesystem
 
 from dicom_node.settings import Settings
-from models.card import PIPELINES
+from models.plugins import PIPELINES
 
 TASK = "scopenode.work"
 

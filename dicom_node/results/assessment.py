@@ -10,8 +10,9 @@ from pydicom import Dataset
 from dicom_node.clinical.alerts import alerts
 from dicom_node.imaging.headers import frame_count, number
 from dicom_node.results.codes import DISCLAIMER, NOT_VALIDATED
-from models.card import Bundle, PipelineName
+from models.card import Bundle
 from models.findings import Clinical, Finding, Outcome, Pixels, Summary
+from models.plugins import SPECS, PipelineName
 
 
 class FrameAssessment(BaseModel):
@@ -101,7 +102,7 @@ class StudyAssessment:
 
     @property
     def alerts(self) -> list[str]:
-        return alerts(self.clinical) if self.pipeline == "colposcopy" else []
+        return alerts(self.clinical) if SPECS[self.pipeline].takes_clinical_data else []
 
     @property
     def statement(self) -> str:

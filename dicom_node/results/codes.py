@@ -1,14 +1,14 @@
-"""How each pipeline's findings are named, coded and coloured."""
+"""These codes and fixed sentences are shared by all results. Each pipeline's spec adds its own codes."""
 
 from typing import NamedTuple
 
 from pydicom.sr.coding import Code
 
-from models.card import PipelineName
-from models.findings import Activity, BiopsySiteKind, Extent, Location, Measure, RegionKind, Trait
+from models.findings import Activity, Extent, Location
+from models.plugins import SPECS
+from models.spec import PRIVATE_SCHEME
 
-SCHEME = "99SCOPENODE"
-"""For what neither DICOM nor SNOMED CT has a code for."""
+SCHEME = PRIVATE_SCHEME
 
 RESEARCH_USE = "research use"
 NOT_VALIDATED = f"For {RESEARCH_USE}: this model has not been validated at this site."
@@ -29,25 +29,16 @@ class Segment(NamedTuple):
     is_lesion: bool
 
 
-EXAMINATIONS: dict[PipelineName, Examination] = {
-    "uc": Examination("Colonoscopy", "COLON", Code("71854001", "SCT", "Colon")),
-    "colposcopy": Examination("Colposcopy", "CERVIX", Code("71252005", "SCT", "Cervix")),
+EXAMINATIONS = {
+    name: Examination(spec.title, spec.body_part, Code(*spec.anatomy)) for name, spec in SPECS.items()
 }
-
-MEASURES: dict[Measure, Code] = {
-    "uc_probability": Code("UC-PROBABILITY", SCHEME, "Probability of active inflammation"),
-    "uc_probability_in_context": Code(
-        "UC-IN-CONTEXT", SCHEME, "Probability of inflammation, given the neighbouring images"
-    ),
-    "lesion_share": Code("LESION-SHARE", SCHEME, "Outlined share of the cervix"),
-    "lsil_probability": Code("LSIL-PROBABILITY", SCHEME, "Probability of LSIL or worse, for the whole case"),
-}
-
-TRAITS: dict[Trait, Code] = {
-    "location": Code("LOCATION", SCHEME, "Location"),
-    "mayo": Code("MAYO", SCHEME, "Mayo endoscopic subscore"),
-    "stain": Code("STAIN", SCHEME, "Stain"),
-    "stain_basis": Code("STAIN-BASIS", SCHEME, "Stain told by"),
+MEASURES = {name: Code(*code) for spec in SPECS.values() for name, code in spec.measurements.items()}
+TRAITS = {name: Code(*code) for spec in SPECS.values() for name, code in spec.traits.items()}
+SITES = {kind: Code(*code) for spec in SPECS.values() for kind, code in spec.biopsy_sites.items()}
+SEGMENTS = {
+    kind: Segment(each.label, Code(*each.category), Code(*each.type), each.colour, each.is_lesion)
+    for spec in SPECS.values()
+    for kind, each in spec.segments.items()
 }
 
 ACTIVITY = Code("ACTIVITY", SCHEME, "Endoscopic activity")
@@ -68,35 +59,6 @@ LOCATIONS: dict[Location, Code] = {
     "right colon": Code("RIGHT-COLON", SCHEME, "Right colon: caecum to transverse colon"),
     "left colon": Code("LEFT-COLON", SCHEME, "Left colon: descending and sigmoid colon"),
     "rectum": Code("34402009", "SCT", "Rectum"),
-}
-
-SITES: dict[BiopsySiteKind, Code] = {
-    "acetowhite": Code("AW-SITE", SCHEME, "Acetowhite site"),
-    "hsil": Code("HSIL-SITE", SCHEME, "Suspected HSIL site"),
-}
-
-SEGMENTS: dict[RegionKind, Segment] = {
-    "uc_evidence": Segment(
-        "Model evidence for UC, not a lesion outline",
-        Code("85756007", "SCT", "Tissue"),
-        Code("UC-EVIDENCE", SCHEME, "Model evidence for ulcerative colitis"),
-        (80, 200, 255),
-        is_lesion=False,
-    ),
-    "acetowhite": Segment(
-        "Acetowhite area",
-        Code("49755003", "SCT", "Morphologically Abnormal Structure"),
-        Code("ACETOWHITE", SCHEME, "Acetowhite area"),
-        (0, 230, 160),
-        is_lesion=True,
-    ),
-    "iodine_negative": Segment(
-        "Iodine-negative area",
-        Code("49755003", "SCT", "Morphologically Abnormal Structure"),
-        Code("IODINE-NEGATIVE", SCHEME, "Iodine-negative area"),
-        (0, 230, 160),
-        is_lesion=True,
-    ),
 }
 
 ALGORITHM_NAME = Code("111001", "DCM", "Algorithm Name")

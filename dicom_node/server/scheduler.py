@@ -16,7 +16,7 @@ from dicom_node.ledger.studies import dispatch, jobs, outbox, quiet_period
 from dicom_node.ledger.tables import Delivery, Job, State, Study, now
 from dicom_node.periodic import PausedError, PeriodicTask
 from dicom_node.settings import Settings
-from models.card import PIPELINES
+from models.plugins import PIPELINES
 
 REMINDER_SECONDS = 2
 MAX_WAKE_UPS = 64

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import click
 from pydantic import Field, field_validator, model_validator
@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from dicom_node.errors import UserError
 from dicom_node.settings.peers import AeTitle, Destination, Host, Port, Sender, Syslog, Table, Tls
 from dicom_node.settings.toml_file import explaining_faults, read_toml
-from models.card import PipelineName, reference_folder
+from models.plugins import PIPELINES, PipelineName, one_of, reference_folder
 
 Words = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 
@@ -21,7 +21,7 @@ class Rule(Table):
     """Applies to an image if each attribute in `when` contains one of its words."""
 
     when: dict[str, Words] = Field(min_length=1)
-    pipeline: Literal[PipelineName, "hold", "ignore"]
+    pipeline: Annotated[str, one_of(*PIPELINES, "hold", "ignore")]
 
     @field_validator("when", mode="before")
     @classmethod

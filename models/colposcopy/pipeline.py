@@ -211,6 +211,3 @@ def _as_read(outcome: Outcome, assigned: AssignedStain | None) -> Outcome:
             notes=outcome.notes,
         )
     return outcome.with_changes(traits=assigned.traits)
-
-
-PIPELINE = ColposcopyPipeline

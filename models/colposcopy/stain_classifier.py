@@ -12,8 +12,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from models.card import WEIGHTS_FILE, reference_folder
+from models.card import WEIGHTS_FILE
 from models.findings import Pixels, Stain
+from models.plugins import reference_folder
 
 NAME = "stain"
 """Its weights have this prefix in a bundle."""

@@ -146,6 +146,3 @@ def _evidence(view: View, logits: Tensor, tissue: Tensor) -> Region:
     inside = coarsen(tissue, like=local)[0] > 0.5
     excess = (local - local[inside].quantile(1 - EVIDENCE_SHARE)) / local[inside].std().clamp(min=1e-6)
     return Region.from_scores("uc_evidence", view.box, (excess.sigmoid() * inside).cpu().numpy())
-
-
-PIPELINE = UcPipeline

@@ -19,6 +19,7 @@ from dicom_node.network.ingest import Ingest
 from dicom_node.settings import Settings
 from tests.support.programs import program
 from tests.support.studies import study, uncompressed
+from training.demo import studies as demo_studies
 
 PASSWORD = "a few plain words"
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -33,9 +34,11 @@ def clinic_studies():
         StudyDate="20240315",
     )
     uncompressed(colonoscopy[-1], np.zeros((240, 320, 3), np.uint8))
-    colposcopy = study(
-        "colposcopy", [False, True], PatientName="TEST^CERVIX", PatientID="000200", AccessionNumber="A7"
-    )
+    saline, _, acetic, _ = demo_studies.colposcopy()
+    colposcopy = [saline, acetic]
+    for image in colposcopy:
+        image.update({"PatientName": "TEST^CERVIX", "PatientID": "000200", "AccessionNumber": "A7"})
+        image.AcquisitionContextSequence = []
     unknown = study(
         "uc", [False], PatientName=MARKUP, PatientID="100%", StudyDescription="", BodyPartExamined=""
     )

@@ -2,8 +2,9 @@
 
 from functools import cache
 
-from models.card import Bundle, reference_folder
+from models.card import Bundle
 from models.pipeline import load
+from models.plugins import reference_folder
 
 
 @cache

@@ -3,11 +3,12 @@
 import torch
 from safetensors.torch import save_file
 
-from models.card import CARD_FILE, WEIGHTS_FILE, Bundle, file_sha256, reference_folder
+from models.card import CARD_FILE, WEIGHTS_FILE, Bundle, file_sha256
 from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
 from models.colposcopy.pipeline import ColposcopyPipeline
 from models.pipeline import as_trained
 from models.runtime import Runtime
+from models.plugins import reference_folder
 from models.screen import Screen
 
 

@@ -13,7 +13,8 @@ from dicom_node.ledger.studies.intake import IncomingImage, Origin
 from dicom_node.ledger.tables import AuditEvent, Study
 from dicom_node.network.ingest import Ingest
 from dicom_node.settings import Settings
-from models.card import CARD_FILE, reference_folder
+from models.card import CARD_FILE
+from models.plugins import reference_folder
 from tests.support.studies import encoded
 from workers.worker import Worker
 
@@ -74,7 +75,7 @@ class Site:
         with self.ledger.write() as session:
             study = session.get_one(Study, study_id)
             frame = findings.frames(session, study)[position - 1]
-            reviews.enter(session, study, [frame], reviews.Labels(**labels), "reviewer")
+            reviews.enter(session, study, [frame], labels, "reviewer")
 
     def rows(self, *columns):
         with self.ledger.read() as session:

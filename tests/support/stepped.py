@@ -25,8 +25,9 @@ from dicom_node.network.ingest import IncomingObject, Ingest
 from dicom_node.network.reconciliation import reconcile_waiting
 from dicom_node.periodic import PeerError
 from dicom_node.settings import Settings
-from models.card import Bundle, reference_folder
+from models.card import Bundle
 from models.findings import WORKING_SIZE, Box, Finding, Picture, Region, Summary
+from models.plugins import reference_folder
 from tests.support.studies import encoded, of_kind, uncompressed
 from training.synthetic.wrapping import as_study
 from workers.analyst import Analyst

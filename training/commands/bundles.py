@@ -11,16 +11,8 @@ import click
 from dicom_node.commands.options import config_option, data_dir_option
 from dicom_node.errors import UserError
 from dicom_node.settings import Settings
-from models.card import (
-    BACKBONES,
-    PIPELINES,
-    Backbone,
-    Bundle,
-    Card,
-    PipelineName,
-    copy_backbones,
-    reference_folder,
-)
+from models.card import BACKBONES, Backbone, Bundle, Card, copy_backbones
+from models.plugins import PIPELINES, PipelineName, reference_folder
 
 if TYPE_CHECKING:
     from training.commands.node_bundles import NodeBundles

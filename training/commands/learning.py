@@ -11,7 +11,8 @@ from dicom_node.commands.options import config_option
 from dicom_node.errors import UserError
 from dicom_node.settings import Settings
 from dicom_node.settings.toml_file import explaining_faults, read_toml
-from models.card import CARD_FILE, PIPELINES, Bundle, PipelineName, reference_folder
+from models.card import CARD_FILE, Bundle
+from models.plugins import PIPELINES, TRAINABLE_PIPELINES, PipelineName, reference_folder
 from training.bundle_files import write_patients
 from training.commands.bundles import with_settings
 from training.data.manifest import VALIDATION_FILE, Sample, read_manifest, read_manifests, write_manifest
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 EXISTING = click.Path(exists=True, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
-pipeline_argument = click.argument("pipeline", type=click.Choice(PIPELINES))
+pipeline_argument = click.argument("pipeline", type=click.Choice(TRAINABLE_PIPELINES))
 data_option = click.option("--data", required=True, type=EXISTING, help="A manifest, or its folder.")
 out_option = click.option("--out", required=True, type=FOLDER, help="The folder to write to.")
 
@@ -130,7 +131,7 @@ def dataset() -> None:
 
 
 @dataset.command()
-@pipeline_argument
+@click.argument("pipeline", type=click.Choice(PIPELINES))
 @out_option
 @click.option(
     "--set-aside",

@@ -12,8 +12,9 @@ from dicom_node.ledger.registry import bundle_store, bundles, shadow
 from dicom_node.ledger.registry.bundles import ShadowSummary
 from dicom_node.ledger.tables import InstalledBundle, Validation
 from dicom_node.settings import Settings
-from models.card import PIPELINES, Bundle, PipelineName
+from models.card import Bundle
 from models.findings import percent
+from models.plugins import PIPELINES, PipelineName
 from training.bundle_files import patients_of, write_patients
 
 

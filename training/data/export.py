@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 import cv2
 from pydicom import Dataset
@@ -27,12 +27,13 @@ from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import findings
 from dicom_node.ledger.studies.clinical import record_of
 from dicom_node.ledger.studies.findings import ListedFrame
-from dicom_node.ledger.tables import Image, Pseudonym, Review, State, Study
-from models.card import PipelineName
+from dicom_node.ledger.tables import Image, Pseudonym, State, Study
 from models.colposcopy.stain_words import described_stain
-from models.findings import BY_DESCRIPTION, Picture, Pixels, Stain
+from models.findings import BY_DESCRIPTION, Pixels, Stain
+from models.plugins import SPECS, PipelineName
+from models.spec import Labels
 from training.data.drafts import carry_over, is_draft, write_draft
-from training.data.manifest import VALIDATION_FILE, Sample, write_manifest
+from training.data.manifest import HEADINGS, VALIDATION_FILE, Sample, write_manifest
 from training.data.redaction import redacted
 
 SHORTER_SIDE = 1000
@@ -59,6 +60,7 @@ class Export:
     ) -> None:
         """`earlier` is an export whose corrected outlines are to be kept."""
         self.ledger, self.spool, self.pipeline, self.out = ledger, spool, pipeline, out
+        self.spec = SPECS[pipeline]
         outlines = earlier.glob("images/*/*.json") if earlier else ()
         self.corrected = {_identity(path): path for path in outlines if not is_draft(path)}
         if earlier and not self.corrected:
@@ -102,20 +104,21 @@ class Export:
         routed = select(
             Study,
             exists().where(Image.study_id == Study.id, ~Image.purged).label("has_images"),
-            exists().where(Review.study_id == Study.id).label("has_reviews"),
-            exists().where(Review.study_id == Study.id, Review.uc.is_(True)).label("has_uc"),
         ).where(Study.route == self.pipeline)
         with self.ledger.read() as session:
-            for study, has_images, has_reviews, has_uc in session.execute(routed.order_by(Study.id)).all():
+            for study, has_images in session.execute(routed.order_by(Study.id)).all():
                 if study.state in UNSETTLED or study.hold or not has_images:
                     left_out[f"studies {study.state if has_images else 'purged'}"] += 1
                     continue
                 histology = record_of(session, study).histology
+                reviewed = findings.labels(session, study).values()
+                has_reviews = bool(reviewed)
+                is_positive = any(each.labels.get(self.spec.main_label) is True for each in reviewed)
                 if reviewed_only and not (has_reviews or histology):
                     left_out["studies without labels"] += 1
                     continue
                 studies.append(study)
-                kind = f"{bool(histology)} {histology} {bool(has_reviews)} {bool(has_uc)}"
+                kind = f"{bool(histology)} {histology} {has_reviews} {is_positive}"
                 kinds[patient_of(study)] = max(kind, kinds.get(patient_of(study), ""))
         if not studies:
             remedy = f"Left out: {describe(left_out)}" if left_out else "Send some, or run `scopenode pull`"
@@ -159,14 +162,14 @@ class Export:
                 device=self.devices[study.device],
                 generated=text(header, "SyntheticData") == "YES" or None,
             )
-            if label := labels.get((frame.image.id, frame.frame)):
-                sample = replace(
-                    sample, uc=label.uc, mayo=label.mayo, location=label.location, stain=label.stain
-                )
-            if self.pipeline == "colposcopy":
-                sample = self._outlined(sample, frame, Picture(pixels, caption(header)))
+            if review := labels.get((frame.image.id, frame.frame)):
+                sample = _with_labels(sample, review.labels)
+            if "stain" in self.spec.questions:
+                sample = _with_stain(sample, frame, caption(header))
+            if self._takes_outline(sample):
+                sample = self._outlined(sample, frame, pixels)
             samples.append(sample)
-        if self.pipeline == "colposcopy":
+        if self.spec.takes_clinical_data:
             known = records.combined(records.from_headers(headers), record.inputs).model_dump()
             known |= {"age": known["age"] and min(known["age"], OLDEST_AGE), "histology": record.histology}
             samples = [replace(sample, **known) for sample in samples]
@@ -188,23 +191,38 @@ class Export:
             except FileNotFoundError:
                 yield from ((frame, Dataset(), "missing from the spool, or damaged") for frame in waiting)
 
-    def _outlined(self, sample: Sample, frame: ListedFrame, picture: Picture) -> Sample:
-        """With the stain that serving would assume, where no reviewer named it, and a labelme file."""
+    def _takes_outline(self, sample: Sample) -> bool:
+        outlines_lesions = any(segment.is_lesion for segment in self.spec.segments.values())
+        return outlines_lesions and sample.stain not in ("saline", "green filter")
+
+    def _outlined(self, sample: Sample, frame: ListedFrame, pixels: Pixels) -> Sample:
+        """Give a sample its labelme file: a corrected outline if there is one, or else the model's."""
         found = frame.finding
-        traits = frame.outcome.traits if frame.outcome else {}
-        if not sample.stain and traits.get("stain") in get_args(Stain):
-            is_guess = traits["stain_basis"] != BY_DESCRIPTION
-            sample = replace(sample, stain=cast(Stain, traits["stain"]), stain_guessed=is_guess or None)
-        elif not sample.stain:
-            sample = replace(sample, stain=described_stain(picture.caption))
-        if sample.stain in ("saline", "green filter"):
-            return sample
         region = sample.image.with_suffix(".json")
         if corrected := self.corrected.pop(_identity(region), None):
             carry_over(corrected, region, sample.image)
         else:
-            write_draft(region, sample.image, found.region if found else None, *picture.pixels.shape[:2])
+            write_draft(region, sample.image, found.region if found else None, *pixels.shape[:2])
         return replace(sample, region=region)
+
+
+def _with_labels(sample: Sample, labels: Labels) -> Sample:
+    columns: dict[str, Any] = {name: value for name, value in labels.items() if name in HEADINGS}
+    others = tuple(
+        (name, value) for name, value in labels.items() if name not in HEADINGS and value is not None
+    )
+    return replace(sample, **columns, plug_in_labels=others)
+
+
+def _with_stain(sample: Sample, frame: ListedFrame, image_caption: str) -> Sample:
+    """Give a sample the stain that serving assumed, unless a reviewer has named it."""
+    if sample.stain:
+        return sample
+    traits = frame.outcome.traits if frame.outcome else {}
+    if traits.get("stain") in get_args(Stain):
+        is_guess = traits["stain_basis"] != BY_DESCRIPTION
+        return replace(sample, stain=cast(Stain, traits["stain"]), stain_guessed=is_guess or None)
+    return replace(sample, stain=described_stain(image_caption))
 
 
 def describe(left_out: Counter[str]) -> str:

@@ -15,6 +15,7 @@ from dicom_node.clinical.spreadsheet import identifier, read_table, refuse
 from dicom_node.clinical.vocabulary import Spellings
 from dicom_node.errors import UserError
 from models.findings import Clinical, Cytology, Hpv, Location, Stain, Zone
+from models.spec import LabelValue
 from training.data.drafts import is_draft
 
 Part = Literal["train", "validation", "test"]
@@ -49,6 +50,8 @@ class Sample:
     impression: Histology | None = None
     draft: bool = field(default=False, repr=False)
     """Its outline is still the model's own, and so is left out. This is no column."""
+    plug_in_labels: tuple[tuple[str, LabelValue], ...] = field(default=(), repr=False)
+    """An export writes each of these labels of a plug-in as a further column."""
 
     @property
     def labelled(self) -> bool:
@@ -160,8 +163,12 @@ def write_manifest(path: Path, samples: Sequence[Sample]) -> None:
             return f"./{os.path.relpath(value.resolve(), path.parent.resolve())}"
         return int(value) if isinstance(value, bool) else value
 
-    rows = [{name: cell(value) for name, value in asdict(sample).items()} for sample in samples]
+    rows = []
+    for sample in samples:
+        values = asdict(sample) | dict(sample.plug_in_labels)
+        rows.append({name: cell(value) for name, value in values.items()})
     used = [name for name in HEADINGS if any(row[name] not in (None, "") for row in rows)]
+    used += sorted({name for sample in samples for name, _ in sample.plug_in_labels})
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, used, extrasaction="ignore")

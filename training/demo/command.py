@@ -15,8 +15,10 @@ from pydicom import Dataset
 
 from dicom_node.errors import UserError
 from dicom_node.settings import Settings
-from models.card import PIPELINES, Bundle, PipelineName, check_installed, reference_folder
+from models.card import Bundle, check_installed
+from models.plugins import PipelineName, reference_folder
 
+DEMO_PIPELINES = ("uc", "colposcopy")
 BUNDLES = Path(__file__).parent / "bundles"
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 
@@ -25,7 +27,7 @@ SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 @click.option(
     "--images", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Your own pictures."
 )
-@click.option("--as", "pipeline", type=click.Choice(PIPELINES), help="The kind of study that they show.")
+@click.option("--as", "pipeline", type=click.Choice(DEMO_PIPELINES), help="The kind of study that they show.")
 @click.option(
     "--out", default="scopenode-demo", type=click.Path(file_okay=False, path_type=Path), show_default=True
 )
@@ -35,10 +37,10 @@ def demo(images: Path | None, pipeline: PipelineName | None, out: Path) -> None:
     At a terminal, the node's console then stays up until you press Ctrl+C.
     """
     if images and not pipeline:
-        raise UserError(f"--images needs the kind of study. Add --as {' or --as '.join(PIPELINES)}.")
-    kinds = [pipeline] if pipeline else PIPELINES
+        raise UserError(f"--images needs the kind of study. Add --as {' or --as '.join(DEMO_PIPELINES)}.")
+    kinds = [pipeline] if pipeline else DEMO_PIPELINES
     # Real pictures need the reference bundles. The demo's own have more networks, but know no patient.
-    folders = {kind: reference_folder(kind) if images else BUNDLES / kind for kind in PIPELINES}
+    folders = {kind: reference_folder(kind) if images else BUNDLES / kind for kind in DEMO_PIPELINES}
     for kind in kinds:
         check_installed(Bundle.open(folders[kind], kind).card.backbones)
 

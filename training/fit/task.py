@@ -12,11 +12,12 @@ from numpy.typing import ArrayLike
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
-from models.card import Figure, PipelineName
+from models.card import Figure
 from models.findings import Pixels
 from models.nets.calibration import Calibration
 from models.nets.encoder import Encoder
 from models.runtime import Runtime
+from models.plugins import PipelineName, training_package
 from training.data.manifest import Sample
 from training.data.splits import Split
 from training.recipe import NetworkRecipe
@@ -73,7 +74,7 @@ class Plan:
 
 
 def plan_for(pipeline: PipelineName) -> Plan:
-    plan: Plan = import_module(f"training.{pipeline}.plan").PLAN
+    plan: Plan = import_module(f"{training_package(pipeline)}.plan").PLAN
     return plan
 
 

@@ -8,20 +8,11 @@ import click
 from safetensors.torch import save_file
 
 from dicom_node.errors import UserError
-from models.card import (
-    CARD_FILE,
-    PIPELINES,
-    WEIGHTS_FILE,
-    Card,
-    Figure,
-    PipelineName,
-    TrainingData,
-    check_installed,
-    file_sha256,
-)
+from models.card import CARD_FILE, WEIGHTS_FILE, Card, Figure, TrainingData, check_installed, file_sha256
 from models.findings import Pixels
 from models.pipeline import Pipeline, pipeline_type
 from models.runtime import Runtime
+from models.plugins import TRAINABLE_PIPELINES, PipelineName
 from training.data.manifest import Sample, pseudonyms_of
 from training.data.splits import Split, Splitter
 from training.fit.screening import ScreenTask
@@ -89,7 +80,7 @@ class Trainer:
         )
         self.unseen_others = [each for each in others if each.patient in held_out]
         others = [each for each in others if each.patient not in held_out]
-        for other in set(PIPELINES) - {pipeline}:
+        for other in set(TRAINABLE_PIPELINES) - {pipeline}:
             others += write_plain_cases(other, OTHER_ORGANS, recipe.seed, generated)
         others += write_counter_examples(recipe.generated_counter_examples, recipe.seed, generated)
         self.screen = ScreenTask(

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from models.card import PipelineName
+from models.plugins import PipelineName, training_package
 from training.data.manifest import Sample
 from training.synthetic.canvas import Generated
 from training.synthetic.counter_examples import GENERATORS
@@ -19,7 +19,7 @@ from training.synthetic.counter_examples import GENERATORS
 
 def generate(pipeline: PipelineName, positives: Iterable[bool], seed: int) -> Iterator[Generated]:
     """Plain cases, unrelated to each other."""
-    picture = import_module(f"training.{pipeline}.generate").picture
+    picture = import_module(f"{training_package(pipeline)}.generate").picture
     rng = np.random.default_rng(seed)
     return (picture(rng, positive) for positive in positives)
 
@@ -43,7 +43,7 @@ def write_counter_examples(count: int, seed: int, folder: Path) -> list[Sample]:
 def write_examinations(
     pipeline: PipelineName, count: int, rows: int, seed: int, folder: Path
 ) -> list[Sample]:
-    examination = import_module(f"training.{pipeline}.generate").examination
+    examination = import_module(f"{training_package(pipeline)}.generate").examination
     return [
         _write(picture, folder, f"generated-{seed}-{index}", order)
         for index in tqdm(range(count), "Generating", disable=None, leave=False)

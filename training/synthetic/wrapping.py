@@ -11,8 +11,8 @@ from pydicom.uid import JPEGBaseline8Bit, VLEndoscopicImageStorage, VLPhotograph
 
 from dicom_node.imaging.headers import dataset
 from dicom_node.results.codes import EXAMINATIONS
-from models.card import PipelineName
 from models.findings import Pixels
+from models.plugins import PipelineName
 
 DEVICES = {
     "uc": ("Colonoscopy", "ES", VLEndoscopicImageStorage),

@@ -8,7 +8,7 @@ import click
 from dicom_node.commands.options import config_option
 from dicom_node.errors import UserError
 from dicom_node.settings import Settings
-from models.card import PIPELINES, PipelineName
+from models.plugins import PIPELINES, PipelineName
 
 
 @click.command()

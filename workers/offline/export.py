@@ -8,8 +8,9 @@ from dicom_node.clinical.records import Key, key
 from dicom_node.results.assessment import FrameAssessment, Still
 from dicom_node.results.writer import write_results
 from dicom_node.settings import Settings
-from models.card import PipelineName, file_sha256
+from models.card import file_sha256
 from models.findings import WORKING_SIZE, Clinical, Finding, Inflammation, NotAssessed, Picture
+from models.plugins import PipelineName
 from workers.analyst import Analyst, AssessedImage, in_capture_order, pictures
 from workers.offline.folders import StudyFiles
 

@@ -12,7 +12,7 @@ from dicom_node.imaging.identity import Conflict, Identity
 from dicom_node.imaging.image_file import open_image
 from dicom_node.imaging.routing import UNKNOWN, Route, ignoring_rule, route
 from dicom_node.settings import Rule
-from models.card import PipelineName
+from models.plugins import PipelineName
 
 
 @dataclass

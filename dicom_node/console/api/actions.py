@@ -13,7 +13,7 @@ from dicom_node.ledger.studies import actions, erasure, selection
 from dicom_node.ledger.studies.selection import Action, Selection
 from dicom_node.ledger.tables import State
 from dicom_node.typed_dates import typed_days
-from models.card import PipelineName
+from models.plugins import PipelineName
 
 MAX_NAMED = 10_000
 REFUSALS_SHOWN = 3

@@ -15,7 +15,7 @@ from dicom_node.ledger.heartbeats import SILENCE
 from dicom_node.ledger.tables import Delivery, Heartbeat, Job, now
 from dicom_node.network.clients.connect import probe
 from dicom_node.settings.peers import Destination, Sender
-from models.card import PIPELINES
+from models.plugins import PIPELINES
 
 router = APIRouter(tags=["Monitoring"])
 

@@ -10,7 +10,8 @@ from dicom_node.console.api import Answer, Body, Done, Line, Time
 from dicom_node.console.auth.access import Administrator, Viewer
 from dicom_node.ledger.registry import bundles
 from dicom_node.ledger.tables import InstalledBundle, Study
-from models.card import Card, PipelineName
+from models.card import Card
+from models.plugins import PipelineName
 
 Checksum = Annotated[str, Path(pattern=r"^[0-9a-f]{6,64}$")]
 

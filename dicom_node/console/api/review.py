@@ -7,14 +7,14 @@ from pydantic import Field
 from sqlalchemy import select
 
 from dicom_node.console.api import Answer, Body, Done, Id
+from dicom_node.console.api.labels import GivenLabels
 from dicom_node.console.api.studies import FrameRow, find, frame_row
 from dicom_node.console.auth.access import Reviewer
 from dicom_node.ledger.review import reviews
-from dicom_node.ledger.review.reviews import Labels
 from dicom_node.ledger.studies import findings
 from dicom_node.ledger.studies.findings import OUTCOME, ListedFrame
 from dicom_node.ledger.tables import Image, ReportedFrame, Study
-from models.card import PipelineName
+from models.plugins import PipelineName
 
 router = APIRouter(tags=["Review"])
 
@@ -31,7 +31,7 @@ class Place(Body):
 
 class ReviewRequest(Body):
     frames: list[Place] = Field(min_length=1, max_length=10_000)
-    labels: Labels
+    labels: GivenLabels
 
 
 class Mark(Body):
@@ -45,7 +45,7 @@ def list_images_to_review(
     skip: Annotated[int, Query(ge=0, le=100_000)] = 0,
     limit: Annotated[int, Query(ge=1, le=200)] = 24,
 ) -> list[Offer]:
-    """Those without a review_request, the model's most uncertain first. For reviewers."""
+    """Those without an answer, the model's most uncertain first. For reviewers."""
     waiting = (
         select(ReportedFrame, Image, Study.study_uid)
         .join(Image, Image.id == ReportedFrame.image_id)
@@ -59,7 +59,9 @@ def list_images_to_review(
             Offer(
                 study_id=row.study_id,
                 frame=frame_row(
-                    ListedFrame(row.position, image, row.frame, OUTCOME.validate_json(row.outcome)), None
+                    ListedFrame(row.position, image, row.frame, OUTCOME.validate_json(row.outcome)),
+                    None,
+                    pipeline,
                 ),
             )
             for row, image, _ in found
@@ -72,14 +74,15 @@ def list_images_to_review(
 def label_images(study_id: Id, review_request: ReviewRequest, visitor: Reviewer) -> list[FrameRow]:
     """Give some of a study's frames the same labels. A corrected stain gives a new report. For reviewers."""
     places = {(place.image_id, place.frame) for place in review_request.frames}
+    labels = review_request.model_dump(exclude_unset=True)["labels"]
     with visitor.ledger.write() as session:
         study = find(session, study_id)
         frames = [each for each in findings.frames(session, study) if (each.image.id, each.frame) in places]
         if len(frames) < len(places):
             raise HTTPException(404, f"Study {study_id} has no such image or frame.")
-        reviews.enter(session, study, frames, review_request.labels, visitor.actor)
+        reviews.enter(session, study, frames, labels, visitor.actor)
         reviewed = findings.labels(session, study)
-        return [frame_row(each, reviewed[each.image.id, each.frame]) for each in frames]
+        return [frame_row(each, reviewed[each.image.id, each.frame], study.route) for each in frames]
 
 
 @router.post("/studies/{study_id}/training")

@@ -13,6 +13,7 @@ from sqlalchemy.orm import Session
 
 from dicom_node.clinical.records import Record
 from dicom_node.console.api import MAX_ID, PRINTABLE, Answer, Id, Time
+from dicom_node.console.api.labels import ReviewRow, review_row
 from dicom_node.console.auth.access import Viewer
 from dicom_node.ledger import audit
 from dicom_node.ledger.audit import reasons
@@ -20,8 +21,9 @@ from dicom_node.ledger.studies import clinical, findings, identity, lifecycle, o
 from dicom_node.ledger.studies.findings import ListedFrame, Particulars
 from dicom_node.ledger.tables import Conclusion, Delivery, Image, Report, Result, Review, State, Study
 from dicom_node.typed_dates import typed_days
-from models.card import PipelineName
-from models.findings import BiopsySite, Location, Measure, NotAssessed, RegionKind, Stain, Trait
+from models.findings import BiopsySite, Measure, NotAssessed, RegionKind, Trait
+from models.plugins import SPECS, PipelineName
+from models.spec import LabelValue
 
 Group = Literal["attention", "in progress", "done"]
 GROUPS: dict[Group, set[State]] = {
@@ -79,16 +81,6 @@ class Worklist(Answer):
     """Of all studies, whatever the search."""
 
 
-class ReviewRow(Answer):
-    uc: bool | None
-    mayo: int | None
-    location: Location | None
-    stain: Stain | None
-    unclear: bool
-    reviewer: str
-    reviewed_at: Time
-
-
 class FrameRow(Answer):
     position: int
     """In capture order, from 1."""
@@ -105,6 +97,8 @@ class FrameRow(Answer):
     traits: dict[Trait, str] = Field({})
     outline: RegionKind | None = None
     sites: Sequence[BiopsySite] = ()
+    suggested_labels: dict[str, LabelValue | None] = Field({})
+    """The model's answer amounts to these labels, which a reviewer can confirm."""
 
 
 class ReportRow(Answer):
@@ -203,7 +197,7 @@ def read_a_study(study_id: Id, visitor: Viewer) -> StudyDetail:
             ],
             particulars=Particulars.model_validate_json(conclusion.particulars) if conclusion else None,
             frames=[
-                frame_row(each, reviewed.get((each.image.id, each.frame)))
+                frame_row(each, reviewed.get((each.image.id, each.frame)), study.route)
                 for each in findings.frames(session, study)
             ],
             clinical=clinical.record_of(session, study),
@@ -243,19 +237,21 @@ def states_of(name: State | Group) -> set[State]:
     return {name} if isinstance(name, State) else GROUPS[name]
 
 
-def frame_row(frame: ListedFrame, review: Review | None) -> FrameRow:
+def frame_row(frame: ListedFrame, review: Review | None, pipeline: str) -> FrameRow:
     said: dict[str, Any] = {"statement": "No current report covers this image"}
     if finding := frame.finding:
         said = dict(finding) | {"assessed": True, "outline": finding.region and finding.region.kind}
     elif isinstance(frame.outcome, NotAssessed):
         said = {"statement": f"Not assessed: {frame.outcome.reason}"}
+    if frame.outcome and pipeline in SPECS:
+        said["suggested_labels"] = SPECS[pipeline].model_labels(frame.outcome)
     return FrameRow(
         position=frame.position,
         image_id=frame.image.id,
         sop_instance_uid=frame.image.sop_instance_uid,
         frame=frame.frame,
         purged=frame.image.purged,
-        review=ReviewRow.model_validate(review) if review else None,
+        review=review_row(review, pipeline) if review else None,
         **said,
     )
 

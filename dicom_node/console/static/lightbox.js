@@ -55,16 +55,12 @@ function show() {
   document.dispatchEvent(new Event("shown"));
 }
 
-function described(review) {
-  if (!review) return [];
-  const uc = review.mayo !== null ? `Mayo ${review.mayo}` : { true: "active UC", false: "no active UC" }[review.uc];
-  return [uc, review.location, review.stain, review.unclear && "unclear"].filter(Boolean);
-}
+const described = (review) => review?.summary ?? [];
 
 export function showLabels() {
   for (const link of links()) {
-    const labels = described(frameOf(link).review).map((words) => words.replace(/active | colon/, ""));
-    one(".labelled", link).textContent = labels.join(" · ");
+    const labels = described(frameOf(link).review);
+    one(".labelled", link).textContent = labels.join(" · ").replace(/(no )?active UC · (?=Mayo)|active | colon/g, "");
   }
   show();
 }

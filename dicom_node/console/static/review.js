@@ -5,7 +5,8 @@ import { current, frameOf, go, isShortcut, links, neighbour, showLabels } from "
 
 const { url, pipeline, skip } = one("#review").dataset;
 const followsQueue = skip !== "";
-const STAINS = ["saline", "acetic", "iodine", "green filter"];
+const labelNames = all("[data-label]").map((group) => group.dataset.label);
+const completesReview = (name) => name === "unclear" || Boolean(one(`[data-label="${name}"][data-completes]`));
 
 let anchor = null; // Where a run of images starts.
 let saving = false;
@@ -17,10 +18,10 @@ function selected() {
 
 // What confirming would save. Null where the model made no call.
 function modelsLabels() {
-  const { positive, traits, review } = frameOf(current());
-  if (pipeline !== "uc") return STAINS.includes(traits.stain) ? { stain: traits.stain } : null;
-  if (positive === null) return null;
-  return { uc: positive, mayo: traits.mayo && Number(traits.mayo), location: review?.location ?? traits.location };
+  const { suggested_labels: suggested, review } = frameOf(current());
+  if (!Object.keys(suggested).length) return null;
+  // A label that the reviewer has already given, such as the location, stays.
+  return Object.fromEntries(Object.entries(suggested).filter(([name]) => completesReview(name) || review?.[name] == null));
 }
 
 function showChoices() {
@@ -70,11 +71,11 @@ async function save(labels, thenAdvance) {
 
 for (const button of all("[data-labels]")) {
   const labels = JSON.parse(button.dataset.labels);
-  button.onclick = () => save(labels, !labels.location);
+  button.onclick = () => save(labels, Object.keys(labels).some(completesReview));
 }
 one("#confirm").onclick = () => save(modelsLabels(), true);
 one("#skip").onclick = () => saving || advance(current(), 1);
-one("#clear").onclick = () => save(pipeline === "uc" ? { uc: null, mayo: null, location: null } : { stain: null }, false);
+one("#clear").onclick = () => save(Object.fromEntries(labelNames.map((name) => [name, null])), false);
 
 let keepsRun = false; // For a touch screen, which has no Shift key.
 one("#run").onclick = () => {

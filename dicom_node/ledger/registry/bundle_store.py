@@ -9,7 +9,8 @@ from sqlalchemy.orm import Session
 from dicom_node.ledger.registry import bundles
 from dicom_node.ledger.tables import InstalledBundle
 from dicom_node.settings import Settings
-from models.card import PIPELINES, Backbone, Bundle, BundleError, PipelineName, copy_backbones
+from models.card import Backbone, Bundle, BundleError, copy_backbones
+from models.plugins import PIPELINES, PipelineName
 
 
 def folder(spool: Path, checksum: str) -> Path:

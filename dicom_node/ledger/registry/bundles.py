@@ -14,7 +14,8 @@ from dicom_node.errors import UserError
 from dicom_node.ledger import audit
 from dicom_node.ledger.audit import reasons
 from dicom_node.ledger.tables import Activation, InstalledBundle, ShadowRun
-from models.card import PIPELINES, Bundle, PipelineName
+from models.card import Bundle
+from models.plugins import PIPELINES, PipelineName
 
 DIFFERENCES_LISTED = 20
 

@@ -8,8 +8,8 @@ from sqlalchemy.orm import Session
 
 from dicom_node.ledger.registry import bundles
 from dicom_node.ledger.tables import Image, InstalledBundle, Report, ShadowRun, now
-from models.card import PipelineName
 from models.findings import NO_MODEL
+from models.plugins import PipelineName
 
 LEASE = timedelta(minutes=5)
 

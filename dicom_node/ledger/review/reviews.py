@@ -1,105 +1,115 @@
-"""What clinicians say of single images. These labels train and validate models.
+"""A review holds the labels that a clinician gives one image. They train and validate models.
 
 Only a corrected stain changes a report, since it decides which network reads the image.
 """
 
 from collections.abc import Sequence
-from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
 from sqlalchemy import update
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit
 from dicom_node.ledger.studies import findings, lifecycle
-from dicom_node.ledger.studies.findings import ListedFrame, labels
+from dicom_node.ledger.studies.findings import ListedFrame
 from dicom_node.ledger.tables import Conclusion, ReportedFrame, Review, Study, now
-from models.findings import BY_REVIEW, Finding, Location, Outcome, Stain
+from models.findings import BY_REVIEW
+from models.plugins import SPECS
+from models.spec import LabelError, Labels, PipelineSpec
 
-QUESTIONS = {"uc": {"uc", "mayo", "location", "unclear"}, "colposcopy": {"stain", "unclear"}}
-
-
-class Labels(BaseModel):
-    """A label that is left out stays as it is; null removes it."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    uc: bool | None = None
-    mayo: Literal[0, 1, 2, 3] | None = None
-    location: Location | None = None
-    stain: Stain | None = None
-    unclear: bool = False
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.mayo is not None:
-            if self.uc == (self.mayo == 0):
-                raise ValueError("active UC means Mayo 1 or more")
-            self.uc = self.mayo > 0
-        if self.unclear and (self.uc is not None or self.stain):
-            raise ValueError("an image that is unclear has no verdict")
-        return self
+UNCLEAR = "unclear"
+"""Every pipeline has this label, by which a reviewer says that the image does not show the answer."""
 
 
 def enter(
     session: Session, study: Study, frames: Sequence[ListedFrame], given: Labels, reviewer: str
 ) -> None:
-    """Label some of a study's frames alike, and keep the study for training."""
-    values = given.model_dump(exclude_unset=True)
-    if foreign := values.keys() - QUESTIONS.get(study.route, set()):
-        raise UserError(f"Study {study.id} takes no label for {' or '.join(sorted(foreign))}.")
-    if any(each.image.purged for each in frames):
+    """Label some of a study's frames alike, and keep the study for training.
+
+    A label that is left out stays as it is, and None removes one.
+    """
+    spec = _checked_spec(study, given)
+    if any(frame.image.purged for frame in frames):
         raise UserError(f"The images of study {study.id} were purged. Send it again to review it.")
-    current, judges = labels(session, study), bool(values.keys() & {"uc", "stain", "unclear"})
-    for each in frames:
-        place = each.image.id, each.frame
-        review = current.setdefault(place, Review(image_id=place[0], frame=place[1], study_id=study.id))
-        if judges and review.unclear != given.unclear:
-            review.uc, review.stain, review.unclear = None, None, given.unclear
-        for name, value in values.items():
-            setattr(review, name, value)
-        if review.mayo is not None and review.uc != (review.mayo > 0):
-            review.mayo = None
-        review.reviewer, review.reviewed_at = reviewer, now()
+    given = spec.reconcile_labels({}, given)
+    changes_answer = UNCLEAR in given or any(name in given for name in _completing_labels(spec))
+    is_stain_corrected = False
+    reviews = findings.labels(session, study)
+    for frame in frames:
+        blank = Review(image_id=frame.image.id, frame=frame.frame, study_id=study.id, labels={})
+        review = reviews.setdefault((frame.image.id, frame.frame), blank)
+        if changes_answer:
+            review.unclear = bool(given.get(UNCLEAR))
+        _apply(spec, review, given)
+        review.reviewer = reviewer
+        review.reviewed_at = now()
         session.add(review)
-        if judges:
-            if not _rests_on_review(each):  # Else the model's own answer is no longer at hand.
-                review.agrees = _agrees(review, each.outcome)
-            doubt = findings.doubt(each.outcome) if each.outcome and not review.is_verdict else None
-            session.execute(
-                update(ReportedFrame).filter_by(study_id=study.id, position=each.position).values(doubt=doubt)
-            )
+        if changes_answer:
+            _compare_with_model(session, spec, review, frame)
+            is_stain_corrected |= _corrects_stain(review, frame)
     if conclusion := session.get(Conclusion, study.id):
-        compared = [review.agrees for review in current.values() if review.agrees is not None]
-        conclusion.compared, conclusion.agreed = len(compared), sum(compared)
-    places = [[each.image.sop_instance_uid, each.frame] for each in frames]
-    audit.record(session, "review.entered", study.study_uid, reviewer, frames=places, **values)
+        compared = [review.agrees for review in reviews.values() if review.agrees is not None]
+        conclusion.compared = len(compared)
+        conclusion.agreed = sum(compared)
+    places = [[frame.image.sop_instance_uid, frame.frame] for frame in frames]
+    audit.record(session, "review.entered", study.study_uid, reviewer, frames=places, **given)
     keep_for_training(session, study, True, reviewer)
-    is_corrected = any(_corrects_stain(current[each.image.id, each.frame], each) for each in frames)
-    if judges and is_corrected and not lifecycle.obstacle(session, study):
+    if is_stain_corrected and not lifecycle.obstacle(session, study):
         lifecycle.reopen(session, study, reviewer)
 
 
 def keep_for_training(session: Session, study: Study, keep: bool, actor: str) -> None:
+    """Set whether a study is kept for training, which stops it from expiring."""
     if study.for_training != keep:
         study.for_training = keep
         audit.record(session, "study.marked", study.study_uid, actor, for_training=keep)
 
 
-def _rests_on_review(frame: ListedFrame) -> bool:
+def _checked_spec(study: Study, given: Labels) -> PipelineSpec:
+    """Return the spec of the study's pipeline, if it has all the labels that were given."""
+    if not (spec := SPECS.get(study.route)):
+        raise UserError(f"Study {study.id} has no pipeline, so it takes no labels.")
+    if foreign := given.keys() - spec.questions.keys() - {UNCLEAR}:
+        raise UserError(f"Study {study.id} takes no label for {' or '.join(sorted(foreign))}.")
+    for name, question in spec.questions.items():
+        choices = [choice.value for choice in question.choices]
+        if given.get(name) not in (None, *choices):
+            raise LabelError(f"{name} must be one of: {', '.join(map(str, choices))}.")
+    if given.get(UNCLEAR) and any(given.get(name) is not None for name in _completing_labels(spec)):
+        raise LabelError("An image that is unclear cannot also have an answer.")
+    return spec
+
+
+def _completing_labels(spec: PipelineSpec) -> list[str]:
+    return [name for name, question in spec.questions.items() if question.completes_review]
+
+
+def _apply(spec: PipelineSpec, review: Review, given: Labels) -> None:
+    labels = {**review.labels, **spec.reconcile_labels(review.labels, given)}
+    removed = [UNCLEAR, *_completing_labels(spec)] if review.unclear else [UNCLEAR]
+    review.labels = {
+        name: value for name, value in labels.items() if value is not None and name not in removed
+    }
+
+
+def _compare_with_model(session: Session, spec: PipelineSpec, review: Review, frame: ListedFrame) -> None:
+    """Note whether the reviewer agrees with the model, and whether the image still waits for review."""
+    # Where the report already follows a review, the model's own answer is no longer at hand.
+    if not _follows_review(frame):
+        models_answer = spec.model_labels(frame.outcome).get(spec.main_label) if frame.outcome else None
+        answer = review.labels.get(spec.main_label)
+        review.agrees = None if None in (answer, models_answer) else answer == models_answer
+    priority = findings.review_priority(spec, frame.outcome, review) if frame.outcome else None
+    reported = update(ReportedFrame).filter_by(study_id=review.study_id, position=frame.position)
+    session.execute(reported.values(doubt=priority))
+
+
+def _follows_review(frame: ListedFrame) -> bool:
     return bool(frame.outcome and frame.outcome.traits.get("stain_basis") == BY_REVIEW)
 
 
 def _corrects_stain(review: Review, frame: ListedFrame) -> bool:
-    if not (frame.outcome and (review.stain or _rests_on_review(frame))):
+    stain = review.labels.get("stain")
+    if not (frame.outcome and (stain or _follows_review(frame))):
         return False
-    return review.stain != frame.outcome.traits.get("stain")
-
-
-def _agrees(review: Review, outcome: Outcome | None) -> bool | None:
-    if outcome and review.stain and "stain" in outcome.traits:
-        return review.stain in outcome.traits["stain"].split(" or ")
-    if not isinstance(outcome, Finding) or None in (review.uc, outcome.positive):
-        return None
-    return review.uc == outcome.positive
+    return stain != frame.outcome.traits.get("stain")

@@ -12,8 +12,9 @@ from dicom_node.ledger import audit
 from dicom_node.ledger.studies import lifecycle
 from dicom_node.ledger.tables import ClinicalRecord, Study
 from models.findings import Clinical
+from models.plugins import SPECS
 
-PIPELINE = "colposcopy"
+PIPELINES_WITH_CLINICAL_DATA = [name for name, spec in SPECS.items() if spec.takes_clinical_data]
 FEW = 20
 
 Change = Literal["inputs", "histology"] | None
@@ -21,7 +22,7 @@ Change = Literal["inputs", "histology"] | None
 
 def record_of(session: Session, study: Study) -> Record:
     """All that is on file, with the histology. Models get `on_file`."""
-    row = session.get(ClinicalRecord, _key(study)) if study.route == PIPELINE else None
+    row = session.get(ClinicalRecord, _key(study)) if study.route in PIPELINES_WITH_CLINICAL_DATA else None
     return Record.model_validate_json(row.values) if row else Record()
 
 
@@ -40,7 +41,9 @@ def enter(session: Session, records: Mapping[Key, Record], file_sha256: str, act
         session, "clinical.imported", actor=actor, sha256=file_sha256, rows=len(records), changed=len(changed)
     )
     reopened = 0
-    routed = select(Study.id, Study.accession_number, Study.patient_id).where(Study.route == PIPELINE)
+    routed = select(Study.id, Study.accession_number, Study.patient_id).where(
+        Study.route.in_(PIPELINES_WITH_CLINICAL_DATA)
+    )
     if len(changed) <= FEW:  # A laboratory posts single results all day, while intake waits for the ledger.
         alike = (Study.accession_number.icontains(number, autoescape=True) for number, _ in changed)
         routed = routed.where(or_(Study.accession_number.regexp_match("[^ -~]"), *alike))
@@ -53,7 +56,7 @@ def enter(session: Session, records: Mapping[Key, Record], file_sha256: str, act
 
 def correct(session: Session, study: Study, record: Record, actor: str) -> bool:
     """Replace what is on file for one study. Returns whether it gets a new report."""
-    if study.route != PIPELINE:
+    if study.route not in PIPELINES_WITH_CLINICAL_DATA:
         raise UserError(f"Study {study.id} is not a colposcopy, so it takes no clinical data.")
     change = _store(session, session.get(ClinicalRecord, _key(study)), _key(study), record, merge=False)
     return bool(change) and _follow(session, study, change, actor, None)

@@ -1,4 +1,4 @@
-"""What a study's newest report says, frame by frame, in a form that the console can show and sort."""
+"""The ledger keeps what a study's newest report says of each frame, so that the console can show it."""
 
 from collections.abc import Sequence
 from datetime import date
@@ -10,16 +10,20 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from dicom_node.ledger.tables import Conclusion, Image, ReportedFrame, Review, Study
-from models.findings import SALINE_OR_ACETIC, Finding, Measure, Outcome, Stain
+from models.findings import Finding, Measure, Outcome, Stain
+from models.plugins import SPECS
+from models.spec import PipelineSpec
 
 if TYPE_CHECKING:
     from dicom_node.results.assessment import StudyAssessment
 
 OUTCOME: TypeAdapter[Outcome] = TypeAdapter(Outcome)
+NOT_ASSESSED_PRIORITY = 0.25
+"""An image that the model declined comes after the close calls, and before those that it is sure of."""
 
 
 class Particulars(BaseModel):
-    """What a report says beside its summary."""
+    """These are the things that a report says beside its summary."""
 
     model: str
     examined: date | None = None
@@ -30,11 +34,13 @@ class Particulars(BaseModel):
 
 
 class ListedFrame(NamedTuple):
+    """A listed frame is one picture of a study, with what the newest report says of it."""
+
     position: int
     image: Image
     frame: int
     outcome: Outcome | None
-    """None until a report covers it."""
+    """It is None until a report covers the frame."""
 
     @property
     def finding(self) -> Finding | None:
@@ -42,11 +48,12 @@ class ListedFrame(NamedTuple):
 
 
 def record(session: Session, study: Study, assessment: "StudyAssessment") -> None:
-    """Call it in the transaction that records the report."""
+    """Store a report's findings. Call it in the transaction that records the report."""
     from dicom_node.imaging.headers import written_date  # Imports pydicom, which most commands do without.
 
     image_ids = {PurePath(image.path).name: image.id for image in _images(session, study)}
     reviewed = labels(session, study)
+    spec = SPECS[assessment.pipeline]
     session.execute(delete(ReportedFrame).where(ReportedFrame.study_id == study.id))
     for still in assessment.stills:
         image_id = image_ids[still.path.name]
@@ -58,11 +65,12 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
                 image_id=image_id,
                 frame=still.frame,
                 pipeline=assessment.pipeline,
-                doubt=doubt(still.outcome) if still.decoded and not (review and review.is_verdict) else None,
+                doubt=review_priority(spec, still.outcome, review) if still.decoded else None,
                 outcome=still.outcome.with_changes(notes={}).model_dump_json(),
             )
         )
-    summary, examined = assessment.summary, written_date(assessment.stills[0].header, "StudyDate")
+    summary = assessment.summary
+    examined = written_date(assessment.stills[0].header, "StudyDate")
     particulars = Particulars(
         model=" ".join(assessment.model),
         examined=examined,
@@ -85,22 +93,19 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
 
 
 def forget(session: Session, study: Study) -> None:
-    """For a study whose images are purged or whose reports are withdrawn. Its tallies stay."""
+    """Delete the findings of a study that is purged or withdrawn. Its counts by device stay."""
     session.execute(delete(ReportedFrame).where(ReportedFrame.study_id == study.id))
 
 
-def doubt(outcome: Outcome) -> float:
-    """An image that the model declined comes after the close calls, and before those that it is sure of."""
-    if not isinstance(outcome, Finding):
-        return 0.25
-    if "uc_probability" in outcome.measurements:
-        closeness = 1 - abs(2 * outcome.value - 1)
-        return (closeness + (outcome.positive is None)) / 2
-    return {SALINE_OR_ACETIC: 1.0, "acetic": 0.5}.get(outcome.traits.get("stain", ""), 0.3)
+def review_priority(spec: PipelineSpec, outcome: Outcome, review: Review | None) -> float | None:
+    """Return a frame's priority in the review queue, from 0 to 1, or None if it has been reviewed."""
+    if review and (review.unclear or spec.main_label in review.labels):
+        return None
+    return spec.uncertainty(outcome) if isinstance(outcome, Finding) else NOT_ASSESSED_PRIORITY
 
 
 def frames(session: Session, study: Study) -> list[ListedFrame]:
-    """In capture order. Images that no report covers follow, in the order of their arrival."""
+    """List a study's frames in capture order. Images that no report covers follow, as they arrived."""
     images = {image.id: image for image in _images(session, study)}
     reported = select(ReportedFrame).where(ReportedFrame.study_id == study.id).order_by("position")
     listed = [
@@ -119,12 +124,15 @@ def _images(session: Session, study: Study) -> Sequence[Image]:
 
 def reviewed_stains(session: Session, study: Study) -> dict[tuple[str, int], Stain]:
     """Return the stains that reviewers gave, by the image's checksum and the frame number."""
-    reviews = select(Image.sha256, Review.frame, Review.stain).join(Image, Image.id == Review.image_id)
-    rows = session.execute(reviews.where(Review.study_id == study.id, Review.stain.is_not(None)))
-    return {(sha256, frame): cast(Stain, stain) for sha256, frame, stain in rows}
+    reviews = select(Image.sha256, Review.frame, Review.labels).join(Image, Image.id == Review.image_id)
+    return {
+        (sha256, frame): cast(Stain, given["stain"])
+        for sha256, frame, given in session.execute(reviews.where(Review.study_id == study.id))
+        if "stain" in given
+    }
 
 
 def labels(session: Session, study: Study) -> dict[tuple[int, int], Review]:
-    """By `Image.id` and frame number."""
+    """Return a study's reviews, by `Image.id` and frame number."""
     reviews = session.query(Review).where(Review.study_id == study.id)
     return {(review.image_id, review.frame): review for review in reviews}

@@ -3,21 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from sqlalchemy import String, bindparam, delete, exists, insert, select, update
 from sqlalchemy.orm import Session
 
 from dicom_node.imaging.headers import Header
 from dicom_node.imaging.identity import Conflict, Identity
-from dicom_node.imaging.routing import Route, RouteTarget
+from dicom_node.imaging.routing import Route
 from dicom_node.ledger import audit, node_status
 from dicom_node.ledger.spool import Spool, Stored
 from dicom_node.ledger.studies import erasure, identity, lifecycle, origins, quiet_period
 from dicom_node.ledger.tables import Arrival, Hold, Image, State, Study, StudyIdentity, TrainingPull, now
 from dicom_node.results import patient_study
 from dicom_node.settings import Settings
-from models.card import PIPELINES
+from models.plugins import PIPELINES
 
 # These statements are built once, since they run for every image.
 _STUDY = select(Study).where(Study.study_uid == bindparam("uid"))
@@ -268,7 +268,7 @@ class _Intake:
     def _join_route(self) -> None:
         """Let the new image's headers change the study's route."""
         study = self.study
-        before = Route(cast(RouteTarget, study.route), study.route_reason)
+        before = Route(study.route, study.route_reason)
         after = before.joined_by(self.incoming.route)
         if after != before:
             lifecycle.set_route(self.session, study, *after)

@@ -13,7 +13,7 @@ from dicom_node.ledger import audit, node_status
 from dicom_node.ledger.studies import deliveries
 from dicom_node.ledger.tables import Hold, Image, Job, State, Study, now
 from dicom_node.settings import Settings
-from models.card import PIPELINES
+from models.plugins import PIPELINES
 
 ANY_STATE = frozenset(State)
 

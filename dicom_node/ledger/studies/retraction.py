@@ -16,8 +16,8 @@ from dicom_node.results.assessment import StudyAssessment
 from dicom_node.results.filing import Filing, ResultFile
 from dicom_node.results.sr import rejection
 from dicom_node.results.writer import write_results
-from models.card import PIPELINES
 from models.findings import Summary
+from models.plugins import PIPELINES
 
 WITHDRAWAL_SUMMARY = "The earlier reports are withdrawn."
 

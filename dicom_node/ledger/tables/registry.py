@@ -8,7 +8,8 @@ from sqlalchemy import JSON, ForeignKey, String
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from dicom_node.ledger.tables.base import Base, now
-from models.card import Card, PipelineName
+from models.card import Card
+from models.plugins import PipelineName
 
 
 class InstalledBundle(Base):

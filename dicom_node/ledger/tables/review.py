@@ -1,16 +1,16 @@
-"""The tables of what reports found in each frame, and of what reviewers said."""
+"""These tables hold what reports found in each frame, and what reviewers said."""
 
 from datetime import datetime
 
-from sqlalchemy import ForeignKey, Index, String
+from sqlalchemy import JSON, ForeignKey, Index
 from sqlalchemy.orm import Mapped, mapped_column
 
 from dicom_node.ledger.tables.base import Base
-from models.findings import Location, Stain
+from models.spec import LabelValue
 
 
 class Conclusion(Base):
-    """One row a study, with tallies that the index alone can sum by device and month."""
+    """A conclusion sums up a study's newest report. Its index holds all the counts by device and month."""
 
     __tablename__ = "conclusion"
     __table_args__ = (
@@ -24,16 +24,18 @@ class Conclusion(Base):
     device: Mapped[str]
     pipeline: Mapped[str]
     month: Mapped[str]
-    """Of the examination, as 2025-03."""
+    """This is the month of the examination, such as 2025-03."""
     images: Mapped[int]
     not_assessed: Mapped[int]
     compared: Mapped[int] = mapped_column(default=0)
-    """Images on which both the model and a reviewer made a call."""
+    """This counts the images for which both the model and a reviewer gave an answer."""
     agreed: Mapped[int] = mapped_column(default=0)
     particulars: Mapped[str]
 
 
 class ReportedFrame(Base):
+    """A reported frame holds what a study's newest report says of one frame."""
+
     __tablename__ = "reported_frame"
     __table_args__ = (Index(None, "pipeline", "doubt"),)
 
@@ -43,38 +45,34 @@ class ReportedFrame(Base):
     frame: Mapped[int]
     pipeline: Mapped[str]
     doubt: Mapped[float | None]
-    """From 0 to 1: its place in the queue for review. None if it is not in the queue."""
+    """The review queue is ordered by this number from 0 to 1. None keeps the frame out of the queue."""
     outcome: Mapped[str]
 
 
 class Review(Base):
-    """The current labels of one frame. The audit log keeps the earlier ones."""
+    """A review holds the current labels of one frame. The audit log keeps the earlier ones."""
 
     __tablename__ = "review"
 
     image_id: Mapped[int] = mapped_column(ForeignKey("image.id"), primary_key=True)
     frame: Mapped[int] = mapped_column(primary_key=True)
     study_id: Mapped[int] = mapped_column(ForeignKey("study.id"), index=True)
-    uc: Mapped[bool | None]
-    mayo: Mapped[int | None]
-    location: Mapped[Location | None] = mapped_column(String)
-    stain: Mapped[Stain | None] = mapped_column(String)
+    labels: Mapped[dict[str, LabelValue]] = mapped_column(JSON, server_default="{}")
+    """The names and values are those of the pipeline's spec."""
     unclear: Mapped[bool] = mapped_column(default=False)
     """The reviewer could not tell. It is then no label, but leaves the queue."""
     agrees: Mapped[bool | None]
-    """With the model as the reviewer saw it: a later one may have been trained on this very label."""
+    """This compares with the model that the reviewer saw: a later one may have learnt this very label."""
     reviewer: Mapped[str]
     reviewed_at: Mapped[datetime]
 
-    @property
-    def is_verdict(self) -> bool:
-        return self.unclear or self.uc is not None or self.stain is not None
-
 
 class Pseudonym(Base):
+    """A pseudonym stands for one patient in every exported data set."""
+
     __tablename__ = "pseudonym"
 
     patient: Mapped[str] = mapped_column(primary_key=True)
     pseudonym: Mapped[str] = mapped_column(unique=True)
     set_aside: Mapped[bool]
-    """For validation, in every export, so that no later bundle learns from them."""
+    """Every export keeps such a patient for validation, so that no later bundle learns from them."""

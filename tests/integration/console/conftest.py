@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -6,13 +7,16 @@ from tests.support import servers
 from tests.support.consoles import Console, clinic_studies
 from tests.support.programs import free_port, wait_for
 from tests.support.studies import send
+from training.demo.command import BUNDLES
 
 
 @pytest.fixture(scope="session")
 def clinic(tmp_path_factory):
     """The folder of a real node that has dealt with a few studies, and each study's number by its name."""
     folder, studies = tmp_path_factory.mktemp("clinic"), clinic_studies()
-    with servers.node(folder, "--destination", f"PACS@127.0.0.1:{free_port()}") as node:
+    # Unlike the reference, the demo's bundle suggests biopsy sites.
+    bundles = {"SCOPENODE_BUNDLES": json.dumps({"colposcopy": str(BUNDLES / "colposcopy")})}
+    with servers.node(folder, "--destination", f"PACS@127.0.0.1:{free_port()}", env=bundles) as node:
         for images in studies.values():
             send(node.port, images)
         uids = {name: images[0].StudyInstanceUID for name, images in studies.items()}

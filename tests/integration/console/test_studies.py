@@ -38,10 +38,11 @@ def test_the_worklist_finds_studies_as_people_type_them(console):
 
 def test_a_study_shows_what_its_report_says_and_never_calls_a_gap_normal(console):
     study = console.program("viewer").get(f"/api/studies/{console.studies['colonoscopy']}").json()
-    assert "in 2 of 4 assessed images. Not assessed: 1 of 5" in study["summary"]
+    assert study["summary"].startswith("Active inflammation seen")
+    assert study["summary"].endswith("Not assessed: 1 of 5 images.")
     assert [frame["positive"] for frame in study["frames"]] == [False, False, True, True, None]
     assert study["frames"][-1]["statement"].startswith("Not assessed: ")
-    assert study["particulars"]["model"] == "uc-reference 1"
+    assert study["particulars"]["model"] == "uc-reference 2"
     assert study["particulars"]["examined"] == "2024-03-15"
     assert study["received_at"].endswith("Z")
     assert not study["validated"]
@@ -50,7 +51,7 @@ def test_a_study_shows_what_its_report_says_and_never_calls_a_gap_normal(console
 def test_overlays_lie_where_the_model_put_them(console):
     client, number = console.program("viewer"), console.studies["colposcopy"]
     with console.ledger.read() as session:
-        frame = findings.frames(session, session.get(Study, number))[0]
+        frame = findings.frames(session, session.get(Study, number))[1]
     picture, outline, sites = (
         Image.open(BytesIO(client.get(f"/api/images/{frame.image.id}/frames/1{layer}").content))
         for layer in ["", "/outline", "/sites"]

@@ -51,7 +51,7 @@ def test_no_row_file_or_free_page_keeps_the_patient(
     command("clinical", tmp_path / "lab.csv")
     with node.ledger.write() as session:
         study = session.get_one(Study, 1)
-        reviews.enter(session, study, findings.frames(session, study), reviews.Labels(mayo=1), "test")
+        reviews.enter(session, study, findings.frames(session, study), {"mayo": 1}, "test")
         pseudonyms.assign(session, {pseudonyms.patient_of(study): ""}, 0)
         if url:
             session.execute(text("ANALYZE"))

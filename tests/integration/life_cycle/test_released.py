@@ -63,8 +63,9 @@ def test_all_that_was_stored_goes_on(
     assert node.rows(Study.accession_number, Study.state) == list(zip(NAMES, STATES, strict=True))
     assert [
         len(node.rows(each))
-        for each in (Account.name, Review.mayo, ClinicalRecord.values, InstalledBundle.title)
+        for each in (Account.name, Review.labels, ClinicalRecord.values, InstalledBundle.title)
     ] == [1, 1, 1, 3]
+    assert node.rows(Review.labels) == [({"uc": True, "mayo": 2},)]
     assert "The study is retracted" in command("status", "retracted")
     files = node.files()
     node.pass_days(29)  # Their clock starts with the upgrade.

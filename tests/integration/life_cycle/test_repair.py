@@ -16,7 +16,8 @@ from dicom_node.network.ingest import CANNOT_UNDERSTAND, PROCESSING_FAILURE
 from dicom_node.results import seg
 from dicom_node.results.encoding import encode
 from dicom_node.settings import Settings
-from models.card import Bundle, reference_folder
+from models.card import Bundle
+from models.plugins import reference_folder
 from tests.support.stepped import small_study
 from tests.support.studies import cited, encoded, report_text
 from workers import analyst

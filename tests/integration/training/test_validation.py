@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from dicom_node.errors import UserError
 from dicom_node.ledger.review import pseudonyms
 from dicom_node.ledger.tables import Report
-from models.card import Bundle, reference_folder
+from models.card import Bundle
+from models.plugins import reference_folder
 from tests.support.sites import Site, variant
 from tests.support.studies import study
 from training.data.manifest import write_manifest

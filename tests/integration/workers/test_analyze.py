@@ -10,7 +10,7 @@ from PIL import Image
 from pydicom import dcmread
 from pydicom.encaps import encapsulate
 
-from models.card import reference_folder
+from models.plugins import reference_folder
 from tests.support.clips import as_clip
 from tests.support.programs import program, run, validation_errors
 from tests.support.studies import cited, of_kind, picture, report_text, save, study, uncompressed

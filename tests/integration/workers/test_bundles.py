@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from dicom_node.ledger.registry import bundle_store, shadow
 from dicom_node.ledger.tables import Image, Report, Result
 from dicom_node.settings import Settings
-from models.card import CARD_FILE, WEIGHTS_FILE, Bundle, file_sha256, reference_folder
+from models.card import CARD_FILE, WEIGHTS_FILE, Bundle, file_sha256
+from models.plugins import reference_folder
 from tests.support.sites import Site, variant
 from tests.support.studies import study
 from workers.worker import Worker

@@ -10,7 +10,7 @@ from dicom_node.imaging.headers import dataset
 from dicom_node.ledger.review import reviews
 from dicom_node.ledger.studies import findings
 from dicom_node.ledger.tables import Study
-from models.card import reference_folder
+from models.plugins import reference_folder
 from tests.support.clips import as_clip
 from tests.support.stepped import Pacs, SteppedNode
 from tests.support.studies import picture, report_text, save, study, uncompressed
@@ -114,7 +114,7 @@ def test_a_corrected_stain_leads_to_a_new_report_and_a_confirmed_one_does_not(tm
         with node.ledger.write() as session:
             reviewed = session.get_one(Study, 1)
             frame = findings.frames(session, reviewed)[position - 1]
-            reviews.enter(session, reviewed, [frame], reviews.Labels(stain=stain), "reviewer")
+            reviews.enter(session, reviewed, [frame], {"stain": stain}, "reviewer")
         node.run()
         return [each.summary.partition(".")[0] for each in node.study().reports]
 

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from models.card import PIPELINES, Architecture, Bundle, reference_folder
+from models.card import Architecture, Bundle
 from models.colposcopy.cervix import find_colpophotograph
 from models.colposcopy.classifier import clinical_code
 from models.findings import Clinical, Finding, Picture, Region
+from models.plugins import PIPELINES, reference_folder
 from models.uc.smoothing import smooth
 from models.view import SEARCH_SHAPE, cut, resize
 from tests.support.models import reference
