@@ -94,7 +94,8 @@ def test_an_image_that_crashes_the_decoder_is_not_assessed(site):
     [report] = (
         each for each in of_kind(stored(), "SR") if each.StudyInstanceUID == images[0].StudyInstanceUID
     )
-    assert "in 1 of 1 assessed images. Not assessed: 1 of 2" in report_text(report)
+    assert "Not assessed: 1 of 2 images" in report_text(report)
+    assert "look inflamed: 1 of 1 assessed" in report_text(report)
 
 
 def test_a_bug_turns_the_node_red_and_is_not_blamed_on_the_sender(site):

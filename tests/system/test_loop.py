@@ -117,7 +117,7 @@ def test_a_hospital_goes_from_its_pacs_to_its_own_validated_model(hospital, scop
         [report] = wait_for(lambda: of_kind(pacs.instances(live), "SR"))
         assert "uc-site" in report_text(report)
         assert "research use" not in f"{report.SeriesDescription} {report_text(report)}".lower()
-        assert re.search(r"Signs of active ulcerative colitis in \d+ of", report_text(report))
+        assert re.search(r"Images that look inflamed: [1-9]\d* of", report_text(report))
 
         page.goto(f"/studies/{node.study(images[0].StudyInstanceUID).id}")
         expect(page.locator(".report")).to_contain_text("Validated model")

@@ -202,7 +202,8 @@ def test_a_clip_among_stills_is_analysed_and_a_broken_one_is_named(site, tmp_pat
     site.node.wait_for_state(clip.StudyInstanceUID, "delivered")
     results = stored_in(site, clip.StudyInstanceUID)[0]
     [report] = of_kind(results, "SR")
-    assert "2 of 3 assessed images. Not assessed: 1 of 4" in report_text(report)
+    assert "Not assessed: 1 of 4 images" in report_text(report)
+    assert "look inflamed: 2 of 3 assessed" in report_text(report)
     assert "Video was sampled: 97 frames were not examined" in report_text(report)
     [seg] = (each for each in of_kind(results, "SEG") if clip.SOPInstanceUID in cited(each))
     assert {26 <= each.value <= 50 for each in seg.iterall() if each.keyword == "ReferencedFrameNumber"} == {

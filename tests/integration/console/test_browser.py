@@ -57,18 +57,18 @@ def test_review_by_keyboard(console, browser):
 
     with console.ledger.read() as session:
         saved = findings.labels(session, session.get(Study, number))
-    assert [(each.uc, each.mayo, each.location, each.unclear) for _, each in sorted(saved.items())] == [
-        (False, 0, "left colon", False),
-        (True, 2, "left colon", False),
-        (True, None, "left colon", False),
-        (False, None, None, False),
-        (None, None, None, True),
+    assert [(each.labels, each.unclear) for _, each in sorted(saved.items())] == [
+        ({"uc": False, "mayo": 0, "location": "left colon"}, False),
+        ({"uc": True, "mayo": 2, "location": "left colon"}, False),
+        ({"uc": True, "location": "left colon"}, False),
+        ({"uc": False}, False),
+        ({}, True),
     ]
 
 
 def test_overlays_switch_and_forms_save(console, browser):
     with page_at(browser, console.add_person("administrator")) as page:
-        page.goto(f"/studies/{console.studies['colposcopy']}")
+        page.goto(f"/studies/{console.studies['colposcopy']}#2")
         expect(page.locator("#stage img:visible")).to_have_count(3)
         page.get_by_label("Biopsy sites").uncheck()
         expect(page.locator("#stage img:visible")).to_have_count(2)

@@ -122,7 +122,7 @@ def test_a_study_without_a_mask_does_not_read_as_normal(analyze):
     assert of_kind(results, "SEG") == []
     [report], [page] = of_kind(results, "SR"), of_kind(results, "OT")
     for words in report_text(report), page.ImageComments:
-        assert "outlined nothing" in words
+        assert "No acetowhite area outlined" in words
         assert "does not exclude disease" in words
 
 

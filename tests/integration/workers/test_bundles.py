@@ -48,7 +48,7 @@ def test_a_running_worker_follows_activation_and_roll_back(site, candidate):
     used = [checksum for (checksum,) in site.rows(Report.bundle_checksum)]
     assert used == [REFERENCE.checksum, candidate.checksum, REFERENCE.checksum]
     changes = [(each["action"], each["bundle"]) for each in site.events("bundle.") if "replaces" in each]
-    assert changes == [("bundle.activated", "uc-site 1"), ("bundle.rolled_back", "uc-reference 1")]
+    assert changes == [("bundle.activated", "uc-site 1"), ("bundle.rolled_back", "uc-reference 2")]
     assert "no earlier bundle" in site.refusal("models", "rollback", "uc")
 
 
@@ -98,9 +98,9 @@ def test_a_worker_elsewhere_needs_only_the_database_and_the_spool(
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty-cache"))
     (tmp_path / "mount").symlink_to(site.data_dir / "spool")
     remote = Site(scopenode, tmp_path / "remote", spool_dir=tmp_path / "mount")
-    remote.report(study(positives=[True]))
+    remote.report(study(positives=[True] * 4))
 
-    assert "Signs of active" in site.rows(Report.summary)[0][0]
+    assert "Active inflammation seen" in site.rows(Report.summary)[0][0]
     assert [each["bundle"] for each in site.events("inference")] == ["uc-site 1"]
     assert "Studies compared: 1, with a different answer: 0" in site.run("models", "show", "uc-reference")
 
@@ -118,7 +118,7 @@ def test_a_worker_without_the_backbone_leaves_studies_to_one_that_has_it(site, t
         lacking.work("uc")
         assert not lacking.work("uc")
         assert site.worker.work("uc")
-        assert [each["bundle"] for each in site.events("inference")] == ["uc-reference 1"] * 2
+        assert [each["bundle"] for each in site.events("inference")] == ["uc-reference 2"] * 2
 
         site.worker.beat([])
         site.receive(study(positives=[True]))
@@ -142,17 +142,16 @@ def test_a_candidate_in_shadow_is_compared_and_reports_nothing(site, tmp_path):
         weights["classifier.calibration.intercept"] += 100
 
     site.run("models", "install", with_weights(variant(tmp_path / "candidate"), alarmist))
-    site.report(study(positives=[True]))
+    site.report(study(positives=[True] * 4))
     assert "on 1 earlier" in site.run("models", "shadow", "uc-site", "--past", 10)
-    site.report(study(positives=[False]))
+    site.report(study(positives=[False] * 4))
 
     shown = site.run("models", "show", "uc-site")
     assert "Studies compared: 2, with a different answer: 1" in shown
-    assert "both assessed: 2 of 2, with the same call: 50%" in shown
-    assert "Study 2\n    active: The model found no clear sign" in shown
-    assert (
-        site.rows(Report.bundle_checksum) == site.rows(Image.bundle_checksum) == [(REFERENCE.checksum,)] * 2
-    )
+    assert "both assessed: 8 of 8, with the same call: 50%" in shown
+    assert "Study 2\n    active: No active inflammation" in shown
+    assert site.rows(Report.bundle_checksum) == [(REFERENCE.checksum,)] * 2
+    assert site.rows(Image.bundle_checksum) == [(REFERENCE.checksum,)] * 8
     results = [site.worker.spool.root / path for (path,) in site.rows(Result.path)]
     assert set(results) == set((site.worker.spool.root / "results").iterdir())
     assert not any("uc-site" in str(dcmread(path)) for path in results)

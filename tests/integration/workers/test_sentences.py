@@ -9,7 +9,7 @@ from pydicom import dcmread
 from dicom_node.imaging.headers import dataset
 from dicom_node.ledger.review import reviews
 from dicom_node.ledger.studies import findings
-from dicom_node.ledger.tables import Study
+from dicom_node.ledger.tables import Report, Study
 from models.plugins import reference_folder
 from tests.support.clips import as_clip
 from tests.support.stepped import Pacs, SteppedNode
@@ -116,7 +116,7 @@ def test_a_corrected_stain_leads_to_a_new_report_and_a_confirmed_one_does_not(tm
             frame = findings.frames(session, reviewed)[position - 1]
             reviews.enter(session, reviewed, [frame], {"stain": stain}, "reviewer")
         node.run()
-        return [each.summary.partition(".")[0] for each in node.study().reports]
+        return [summary.partition(".")[0] for (summary,) in node.rows(Report.summary)]
 
     node.run(study("colposcopy", [True, True]))
 

@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import select, update
 
 from dicom_node.ledger.studies import jobs, quiet_period
-from dicom_node.ledger.tables import Job, Report, Study, now
+from dicom_node.ledger.tables import Conclusion, Job, Report, Study, now
 from dicom_node.settings import Settings
 from tests.support.sites import receive
 from tests.support.studies import study
@@ -56,7 +56,7 @@ def test_a_draft_is_dropped_if_another_image_comes(worker):
     worker.work("uc")
     receive(worker, [late])
     worker.work("uc")
-    assert "1 of 2" in rows(worker, Report.summary)[0].summary
+    assert rows(worker, Conclusion.images) == [(2,)]
     assert len(list((worker.spool.root / "results").glob("*-sr-*"))) == 1
 
 
@@ -121,9 +121,8 @@ def test_an_image_that_arrives_while_the_report_is_written_is_not_left_out(worke
     monkeypatch.setattr(analyst, "conclude", interrupted)
     worker.work("uc")
 
-    [(version, summary)] = rows(worker, Report.version, Report.summary)
-    assert version == 1
-    assert "1 of 2" in summary
+    assert rows(worker, Report.version) == [(1,)]
+    assert rows(worker, Conclusion.images) == [(2,)]
     assert len(list((worker.spool.root / "results").glob("*-sr-*"))) == 1
 
 
