@@ -26,8 +26,8 @@ from models.findings import (
 )
 from models.nets.encoder import Encoder, fuse, pictures_of, tissue_mean, tissue_of
 from models.nets.inference import ConvertibleNetwork
-from models.runtime import Runtime, return_freed_memory
 from models.plugins import SPECS, PipelineName
+from models.runtime import Runtime, return_freed_memory
 from models.screen import Screen
 from models.view import View, cut
 

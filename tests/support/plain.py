@@ -7,8 +7,8 @@ from models.card import CARD_FILE, WEIGHTS_FILE, Bundle, file_sha256
 from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
 from models.colposcopy.pipeline import ColposcopyPipeline
 from models.pipeline import as_trained
-from models.runtime import Runtime
 from models.plugins import reference_folder
+from models.runtime import Runtime
 from models.screen import Screen
 
 

@@ -16,8 +16,8 @@ from models.card import Figure
 from models.findings import Pixels
 from models.nets.calibration import Calibration
 from models.nets.encoder import Encoder
-from models.runtime import Runtime
 from models.plugins import PipelineName, training_package
+from models.runtime import Runtime
 from training.data.manifest import Sample
 from training.data.splits import Split
 from training.recipe import NetworkRecipe

@@ -11,8 +11,8 @@ from dicom_node.errors import UserError
 from models.card import CARD_FILE, WEIGHTS_FILE, Card, Figure, TrainingData, check_installed, file_sha256
 from models.findings import Pixels
 from models.pipeline import Pipeline, pipeline_type
-from models.runtime import Runtime
 from models.plugins import TRAINABLE_PIPELINES, PipelineName
+from models.runtime import Runtime
 from training.data.manifest import Sample, pseudonyms_of
 from training.data.splits import Split, Splitter
 from training.fit.screening import ScreenTask

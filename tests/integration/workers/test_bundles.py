@@ -101,7 +101,7 @@ def test_a_worker_elsewhere_needs_only_the_database_and_the_spool(
     remote.report(study(positives=[True] * 4))
 
     assert "Active inflammation seen" in site.rows(Report.summary)[0][0]
-    assert [each["bundle"] for each in site.events("inference")] == ["uc-site 1"]
+    assert [each["bundle"] for each in site.events("inference")] == ["uc-site 1"] * 4
     assert "Studies compared: 1, with a different answer: 0" in site.run("models", "show", "uc-reference")
 
 

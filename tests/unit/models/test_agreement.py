@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from models.card import Bundle, reference_folder
+from models.card import Bundle
 from models.findings import Clinical, Finding, Picture
 from models.pipeline import load
+from models.plugins import reference_folder
 from models.runtime import Runtime
 from tests.support.plain import plain_pipeline
 from tests.support.programs import SHARED, needs_real_images

@@ -12,12 +12,13 @@ from torch import nn
 from dicom_node.ledger.database import Ledger
 from dicom_node.server.embedded_worker import EmbeddedWorker
 from dicom_node.settings import Settings
-from models.card import BACKBONES, PIPELINES, Architecture, Bundle, reference_folder
+from models.card import BACKBONES, Architecture, Bundle
 from models.findings import Finding, Picture
 from models.nets.backbones import FeatureExtractor, frozen_extractor, public_network
 from models.nets.encoder import Encoder
 from models.nets.inference import for_inference
 from models.pipeline import load
+from models.plugins import PIPELINES, reference_folder
 from models.runtime import Runtime, RuntimeChoiceError
 from tests.support.programs import run
 from tests.support.studies import picture, save, study
