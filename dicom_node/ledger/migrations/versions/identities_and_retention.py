@@ -1,4 +1,7 @@
-"""Adds identities, origins, typed reasons and expiry, and fills them from the audit log and the spool."""
+"""This revision adds identities, origins, typed reasons and expiry.
+
+It fills them from the audit log and the spool.
+"""
 
 import hashlib
 import json
@@ -67,6 +70,7 @@ def upgrade() -> None:
 
 
 def flag(name: str, default: bool = False) -> sa.Column[bool]:
+    """Return a Boolean column that is never null."""
     return sa.Column(name, sa.Boolean(), server_default=sa.true() if default else sa.false(), nullable=False)
 
 
@@ -180,6 +184,7 @@ def convert_states() -> None:
 
 
 def convert_study(study: Any, spool: Path, titles: list[str]) -> None:
+    """Fill the new tables and columns for one study."""
     images = rows("SELECT * FROM image WHERE study_id = :id ORDER BY id", id=study.id)
     reports = rows("SELECT * FROM report WHERE study_id = :id ORDER BY version", id=study.id)
     results = rows(
@@ -213,15 +218,20 @@ def convert_identities(
     current = next(own, None) or from_row(study)
     ids: dict[Identity, int] = {}
 
-    def row_of(found: tuple[Identity, Path | None] | None) -> int:
+    def identity_row(found: tuple[Identity, Path | None] | None) -> int:
         values, path = found or current
         if values not in ids:
-            is_same_patient = not values.conflict_with(current[0])
+            if not ids:
+                status = "current"
+            elif values.conflict_with(current[0]):
+                status = "other"
+            else:
+                status = "former"
             run(
                 f"INSERT INTO study_identity (study_id, status, salt, patient_study, {', '.join(IDENTITY)}) "
                 f"VALUES (:study_id, :status, :salt, :encoded, :{', :'.join(IDENTITY)})",
                 study_id=study.id,
-                status="current" if not ids else "former" if is_same_patient else "other",
+                status=status,
                 salt=secrets.token_hex(16),
                 encoded=encode(attributes_in(path) if path else attributes_of(study, values)),
                 **asdict(values),
@@ -229,25 +239,26 @@ def convert_identities(
             [(ids[values],)] = rows("SELECT max(id) FROM study_identity")
         return ids[values]
 
-    current_id = row_of(current)
+    current_id = identity_row(current)
     run("UPDATE image SET identity_id = :current WHERE study_id = :id", current=current_id, id=study.id)
     for image in images:
         found = of_images[image.id]
         if found is None and image.conflict in ("patient", "corrected"):
             found = Identity(name="UNKNOWN"), None  # It must never pass for the study's patient.
         if found and found[0] != current[0]:
-            run("UPDATE image SET identity_id = :own WHERE id = :id", own=row_of(found), id=image.id)
+            run("UPDATE image SET identity_id = :own WHERE id = :id", own=identity_row(found), id=image.id)
             if not image.conflict and (conflict := found[0].conflict_with(current[0])):
                 hold_for_conflict(study, image, conflict)
     for report in reports:
         run(
             "UPDATE report SET identity_id = :own WHERE id = :id",
-            own=row_of(of_reports.get(report.id)),
+            own=identity_row(of_reports.get(report.id)),
             id=report.id,
         )
 
 
 def read_identity(path: Path) -> tuple[Identity, Path | None] | None:
+    """Return the identity in a file together with its path, or None if the file cannot be read."""
     with suppress(Exception), open_image(path) as image:  # A file may be damaged in any way.
         values = identity_of(image.header)
         return (values, path) if "StudyInstanceUID" in image.header else None
@@ -255,6 +266,7 @@ def read_identity(path: Path) -> tuple[Identity, Path | None] | None:
 
 
 def from_row(study: Any) -> tuple[Identity, None]:
+    """Return the identity that a study's own row gives, for a study that has no readable file."""
     return Identity(study.patient_id, name=study.patient_name, accession_number=study.accession_number), None
 
 
@@ -404,20 +416,20 @@ def tighten_columns() -> None:
     with op.batch_alter_table("image", **never_reuse) as image:
         image.alter_column("conflict", type_=sa.String(16))
         image.alter_column("identity_id", nullable=False)
-        refer(image, "image", "identity_id", "study_identity")
+        add_foreign_key(image, "image", "identity_id", "study_identity")
     with op.batch_alter_table("report") as report:
         report.drop_column("retracted")
         report.alter_column("kind", server_default=None)
         report.alter_column("input_sha256", nullable=True)
         report.alter_column("identity_id", nullable=False)
-        refer(report, "report", "identity_id", "study_identity")
-        refer(report, "report", "retraction_id", "typed_reason")
+        add_foreign_key(report, "report", "identity_id", "study_identity")
+        add_foreign_key(report, "report", "retraction_id", "typed_reason")
     with op.batch_alter_table("result", **never_reuse) as result:
-        refer(result, "result", "retraction_id", "typed_reason")
+        add_foreign_key(result, "result", "retraction_id", "typed_reason")
     run("UPDATE report SET input_sha256 = NULL WHERE input_sha256 = ''")
 
 
-def refer(batch: Any, table: str, column: str, target: str) -> None:
+def add_foreign_key(batch: Any, table: str, column: str, target: str) -> None:
     batch.create_foreign_key(f"fk_{table}_{column}", target, [column], ["id"])
     batch.create_index(f"ix_{table}_{column}", [column])
 
