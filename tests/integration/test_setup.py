@@ -1,10 +1,15 @@
 """`scopenode init` and `doctor`, before any node has run."""
 
+import json
 import re
+import socket
+import stat
+
+import pytest
 
 from dicom_node.settings import Settings
 from tests.support import servers
-from tests.support.programs import free_port
+from tests.support.programs import ROOT, free_port
 
 
 def test_init_writes_settings_that_doctor_passes_once_the_pacs_is_there(scopenode, tmp_path):
@@ -41,3 +46,38 @@ def test_doctor_names_a_missing_database_and_bundle(scopenode, tmp_path, monkeyp
     said = scopenode("doctor", "--data-dir", tmp_path).output
     assert "Cannot open the database" in said
     assert "secret" not in said
+
+
+def orthanc_modality(folder):
+    configuration = re.sub(r"(?m)^//.*", "", (folder / "orthanc.json").read_text())
+    return json.loads(configuration)["DicomModalities"]["scopenode"]
+
+
+@pytest.mark.parametrize(
+    ("pacs", "node"),
+    [("localhost", "127.0.0.1"), ("[::1]", "127.0.0.1"), ("192.0.2.5", socket.gethostname())],
+)
+def test_init_tells_orthanc_where_the_node_is_in_files_that_it_can_read(scopenode, tmp_path, pacs, node):
+    folder = tmp_path / "orthanc"
+    scopenode("init", tmp_path / "node.toml", "--destination", f"ORTHANC@{pacs}:4242", "--orthanc", folder)
+    assert orthanc_modality(folder) == {"AET": "SCOPENODE", "Host": node, "Port": 11112}
+    assert (folder / "orthanc.lua").read_text() == (ROOT / "deploy/orthanc.lua").read_text()
+    assert all(path.stat().st_mode & stat.S_IROTH for path in (folder, *folder.iterdir()))
+    assert not (tmp_path / "node.toml").stat().st_mode & stat.S_IROTH
+
+
+def test_init_writes_orthancs_files_for_existing_settings_and_overwrites_nothing(scopenode, tmp_path):
+    file = tmp_path / "node.toml"
+    settings = "ae_title = 'AI \"11112\"'\nport = 104\n"
+    file.write_text(settings)
+    assert scopenode("init", file, "--orthanc", tmp_path).exit_code == 0
+    assert orthanc_modality(tmp_path) == {"AET": 'AI "11112"', "Host": "127.0.0.1", "Port": 104}
+
+    (tmp_path / "orthanc.json").unlink()
+    (tmp_path / "orthanc.lua").write_text("-- edited")
+    assert "orthanc.lua exists" in scopenode("init", tmp_path / "other.toml", "--orthanc", tmp_path).stderr
+    assert "node.toml exists" in scopenode("init", file, "--allow-research", "--orthanc", tmp_path).stderr
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
+        "node.toml": settings,
+        "orthanc.lua": "-- edited",
+    }
