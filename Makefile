@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := dist/lowest
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-all lint backbone reference demo-bundles
+.PHONY: demo test test-all test-lowest constraints lint backbone reference demo-bundles
 
 demo: backbone
 	$(BIN)/scopenode demo
@@ -12,6 +13,22 @@ test: backbone lint
 
 test-all: backbone lint
 	STATE_MACHINE_RUNS=300 $(PYTEST)
+
+# Checks the lower bounds in pyproject.toml, by installing exactly those. UV_TORCH_BACKEND=cpu spares the download
+# of NVIDIA's libraries.
+test-lowest: backbone
+	$(BIN)/uv venv --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --only-binary :all: -r pyproject.toml
+	$(BIN)/uv pip install --python $(LOWEST) . pytest hypothesis
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest tests/unit tests/integration/test_frames.py \
+		tests/integration/console/test_access.py tests/integration/console/test_postgresql.py
+	$(LOWEST)/bin/scopenode demo --out $(LOWEST)/demo < /dev/null
+
+# Moves the pins to the newest versions that fit. Run `make test-all` before committing them.
+constraints: .venv
+	pins=$$($(BIN)/uv pip compile pyproject.toml --python $(BIN)/python --no-header --no-annotate) && \
+	header=$$(grep '^#' constraints.txt) && \
+	printf '%s\n' "$$header" "$$pins" | grep -Ev '^(cuda-|nvidia-|triton)' > constraints.txt
 
 lint: .venv
 	$(BIN)/ruff check .
@@ -45,7 +62,7 @@ demo-bundles: backbone
 
 # The marker is written last, so an interrupted set-up is repeated.
 .venv: .venv/installed ;
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@

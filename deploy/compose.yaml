@@ -10,8 +10,13 @@ x-scopenode: &scopenode
     SCOPENODE_SPOOL_DIR: /var/spool/scopenode
     SCOPENODE_DATABASE_URL: postgresql://scopenode:${POSTGRES_PASSWORD:?set it in deploy/.env}@postgres/scopenode
     SCOPENODE_BROKER_URL: redis://:${REDIS_PASSWORD:?set it in deploy/.env}@redis/0
+    # Results and logs carry local time. Without TZ, a container takes the zone of its host.
+    TZ: ${TZ:-/etc/scopenode/localtime}
   configs:
     - { source: settings, target: /etc/scopenode/scopenode.toml }
+    - { source: localtime, target: /etc/scopenode/localtime }
+  # The settings file keeps its owner and mode from the host, so the container's user joins its group.
+  group_add: ["${SETTINGS_GID:-10001}"]
   depends_on:
     postgres: { condition: service_healthy }
     redis: { condition: service_started }
@@ -35,6 +40,8 @@ services:
       - data:/var/lib/scopenode
       - spool:/var/spool/scopenode
     networks: [back, front]
+    # A peer on the host is reached at the gateway, and its calls to a loopback port come from there.
+    extra_hosts: ["docker-host:${SUBNET:-172.30.112}.1"]
     ports:
       - ${LISTEN:-127.0.0.1}:11112:11112
       - ${LISTEN:-127.0.0.1}:8080:8080
@@ -55,6 +62,7 @@ services:
     profiles: [gpu]
     build:
       <<: *build
+      # This build has CUDA 13.0, and needs NVIDIA's driver 580 or later.
       args: { TORCH_INDEX: "https://pypi.org/simple" }
     deploy:
       resources:
@@ -105,6 +113,8 @@ services:
 configs:
   settings:
     file: ${SETTINGS:-scopenode.toml}
+  localtime:
+    file: /etc/localtime
   orthanc:
     content: |
       {
@@ -121,6 +131,10 @@ configs:
 networks:
   back: { internal: true }
   front:
+    ipam:
+      config:
+        - subnet: ${SUBNET:-172.30.112}.0/24
+          gateway: ${SUBNET:-172.30.112}.1
 
 volumes:
   data:

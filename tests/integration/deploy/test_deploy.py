@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from datetime import timedelta
+from ipaddress import ip_address, ip_network
 
 import pytest
 from prometheus_client import generate_latest
@@ -60,6 +61,25 @@ def test_the_trial_stack_is_closed_and_its_parts_know_each_other(monkeypatch):
     for name in "node", "worker", "gpu-worker":
         mounts = {volume["target"]: volume["source"] for volume in services[name]["volumes"]}
         assert mounts[str(settings.spool)] == "spool"
+
+
+@pytest.mark.parametrize("chosen", [{}, {"SUBNET": "10.99.7"}])
+def test_the_node_knows_its_host_by_the_gateways_address(chosen):
+    stack = json.loads(compose(**PASSWORDS, **chosen).stdout)
+    [network] = stack["networks"]["front"]["ipam"]["config"]
+    assert ip_address(network["gateway"]) in ip_network(network["subnet"])
+    assert network["gateway"].startswith(chosen.get("SUBNET", "172."))
+    [entry] = stack["services"]["node"]["extra_hosts"]
+    assert re.split("[=:]", entry) == ["docker-host", network["gateway"]]
+
+
+def test_node_and_workers_get_the_hosts_time_zone_and_the_settings_group():
+    stack = json.loads(compose(**PASSWORDS, TZ="", SETTINGS_GID="1234").stdout)
+    for name in "node", "worker", "gpu-worker":
+        service = stack["services"][name]
+        files = {each["target"]: stack["configs"][each["source"]]["file"] for each in service["configs"]}
+        assert files[service["environment"]["TZ"]] == "/etc/localtime"
+        assert service["group_add"] == ["1234"]
 
 
 @pytest.mark.parametrize("unit", ["node.service", "worker@0.service", "backup.service", "backup.timer"])
