@@ -1,4 +1,4 @@
-"""Turns a study's stored assessments into a report, and enters that in the ledger."""
+"""This module turns a study's stored assessments into a report, and enters that in the ledger."""
 
 import hashlib
 import time
@@ -25,19 +25,21 @@ from workers.model_cache import ActiveBundle
 from workers.watchdog import Watchdog
 
 ACTOR = "worker"
-DRAFT_SECONDS = 60
-"""Far less than it takes for a draft's files to be tidied away."""
+PREPARED_SECONDS = 60
+"""A prepared report is kept this long, which is far less than it takes for its files to be tidied away."""
 
 
 class ImageRow(NamedTuple):
+    """An image row holds the columns of the ledger's image table that a report depends on."""
+
     path: str
     sha256: str
     bundle_checksum: str | None
     assessment: str
 
 
-class Inputs(NamedTuple):
-    """All that a report rests on. If any of it changes while the report is written, that is done again."""
+class ReportInputs(NamedTuple):
+    """A report depends on these values. If any changes while the report is written, it is written again."""
 
     study_id: int
     images: list[ImageRow]
@@ -47,61 +49,70 @@ class Inputs(NamedTuple):
     active: ActiveBundle
     last_version: int
     current_results: dict[str, bool]
-    """Whether each result of the current report still has its file, by SOP Instance UID."""
+    """This tells by SOP Instance UID whether each result of the current report still has its file."""
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A report whose files are in the spool, and which the ledger has yet to name."""
+class PreparedReport:
+    """A prepared report has its files in the spool, but is not yet recorded in the ledger."""
 
-    inputs: Inputs
+    inputs: ReportInputs
     assessment: StudyAssessment | None = None
-    """None if the current report already answers this very input, and is whole."""
+    """It is None if the current report already answers this very input, and is whole."""
     uids: Sequence[str] = ()
-    """Of all its results, in the order of sending."""
+    """These are the SOP Instance UIDs of all its results, in the order of sending."""
     written: Sequence[Result] = ()
-    """Those that the spool did not have."""
+    """These results were written for it, since the spool did not have them."""
     made_at: float = field(default_factory=time.monotonic)
 
 
 class Reporter:
+    """A reporter writes one worker's reports, ahead of time where it can, and records them."""
+
     def __init__(self, spool: Spool, watchdog: Watchdog) -> None:
         self.spool = spool
         self.watchdog = watchdog
-        self.waiting: Draft | None = None
-        """For a study that was about to close."""
+        self.waiting: dict[int, PreparedReport] = {}
+        """These reports wait for their study's quiet period to end, by the study's id."""
 
-    def report(self, lease: Lease, analyst: Analyst, inputs: Inputs) -> bool:
-        """Report on a closed study, or draft for an open one. Returns whether the worker is done for now."""
-        draft = self.waiting
-        self.waiting = None
-        if not draft or draft.inputs != inputs or time.monotonic() - draft.made_at > DRAFT_SECONDS:
-            self._discard(draft.written if draft else ())
-            draft = self._draft(lease, analyst, inputs)
+    def report(self, lease: Lease, analyst: Analyst, inputs: ReportInputs) -> bool:
+        """Record the report of a closed study, or prepare that of an open one.
+
+        Returns whether the worker is done for now, which it is not if the inputs have changed meanwhile.
+        """
+        prepared = self._take_waiting(inputs) or self._prepare(lease, analyst, inputs)
         try:
             with lease.write() as (session, job, study):
                 is_current = inputs_of(session, study, analyst) == inputs
                 is_closed = study.state == State.ANALYSING
                 if is_current and is_closed:
-                    self._record(session, study, analyst, draft)
+                    self._record(session, study, analyst, prepared)
                     lifecycle.enter(session, study, State.REPORTED)
                 elif is_current:
                     session.delete(job)
         except LeaseLostError:  # After any other error the commit may have succeeded, so the files stay.
-            self._discard(draft.written)
+            self._discard(prepared.written)
             raise
         if not is_current:
-            self._discard(draft.written)
+            self._discard(prepared.written)
         elif not is_closed:
-            self.waiting = draft
+            self.waiting[inputs.study_id] = prepared
         return is_current
 
-    def try_writing(self, analyst: Analyst, inputs: Inputs, image: ImageRow) -> None:
+    def try_writing(self, analyst: Analyst, inputs: ReportInputs, image: ImageRow) -> None:
         """Write the results of one image as if it were the whole study, and keep nothing."""
         for _ in write_results(self._conclude(analyst, inputs, [image])):
             self.watchdog.progress()
 
-    def _conclude(self, analyst: Analyst, inputs: Inputs, rows: Sequence[ImageRow]) -> StudyAssessment:
+    def _take_waiting(self, inputs: ReportInputs) -> PreparedReport | None:
+        """Return the report that was prepared for these inputs, and discard any that is old or outdated."""
+        for study_id, waiting in list(self.waiting.items()):
+            is_outdated = study_id == inputs.study_id and waiting.inputs != inputs
+            if is_outdated or time.monotonic() - waiting.made_at > PREPARED_SECONDS:
+                self._discard(self.waiting.pop(study_id).written)
+        return self.waiting.pop(inputs.study_id, None)
+
+    def _conclude(self, analyst: Analyst, inputs: ReportInputs, rows: Sequence[ImageRow]) -> StudyAssessment:
         image_files.check(self.spool, self.watchdog, rows)
         images = [
             AssessedImage(self.spool.root / row.path, row.sha256, FRAMES.validate_json(row.assessment))
@@ -112,7 +123,8 @@ class Reporter:
         )
         return _validated(assessment) if inputs.active.validated and analyst.bundle else assessment
 
-    def _draft(self, lease: Lease, analyst: Analyst, inputs: Inputs) -> Draft:
+    def _prepare(self, lease: Lease, analyst: Analyst, inputs: ReportInputs) -> PreparedReport:
+        """Write a new version of the report or, if the input is the same, only the files that are lost."""
         assessment = self._conclude(analyst, inputs, inputs.images)
         with lease.ledger.read() as session:
             if not (study := session.get(Study, lease.study_id)):
@@ -124,17 +136,17 @@ class Reporter:
                 and current.identity is study.identity
             )
             if is_repeat and all(inputs.current_results.values()):
-                return Draft(inputs)
+                return PreparedReport(inputs)
             repeated = _as_version(study, assessment, current.version) if current and is_repeat else None
             revised = _as_version(study, assessment, inputs.last_version + 1)
         if repeated:
-            draft = self._write(inputs, repeated)
-            if set(draft.uids) == inputs.current_results.keys():
-                return draft
-            self._discard(draft.written)  # Another release of the software wrote it, with other UIDs.
+            prepared = self._write(inputs, repeated)
+            if set(prepared.uids) == inputs.current_results.keys():
+                return prepared
+            self._discard(prepared.written)  # Another release of the software wrote it, with other UIDs.
         return self._write(inputs, revised)
 
-    def _write(self, inputs: Inputs, assessment: StudyAssessment) -> Draft:
+    def _write(self, inputs: ReportInputs, assessment: StudyAssessment) -> PreparedReport:
         uids = []
         written: list[Result] = []
         try:
@@ -146,23 +158,24 @@ class Reporter:
         except Exception:
             self._discard(written)
             raise
-        return Draft(inputs, assessment, uids, written)
+        return PreparedReport(inputs, assessment, uids, written)
 
-    def _record(self, session: Session, study: Study, analyst: Analyst, draft: Draft) -> None:
-        if not (assessment := draft.assessment):
+    def _record(self, session: Session, study: Study, analyst: Analyst, prepared: PreparedReport) -> None:
+        if not (assessment := prepared.assessment):
             return
         current = study.current_report
         results = {result.sop_instance_uid: result for result in current.results} if current else {}
-        for written in draft.written:
+        for written in prepared.written:
             self.spool.keep_on_commit(session, written.path)
             if lost := results.get(written.sop_instance_uid):
                 self.spool.discard_on_commit(session, lost.path)
                 lost.path = written.path
                 lost.sha256 = written.sha256
-                lost.purged = lost.damaged = False
+                lost.purged = False
+                lost.damaged = False
             else:
                 results[written.sop_instance_uid] = written
-        own = [results[uid] for uid in draft.uids]
+        own = [results[uid] for uid in prepared.uids]
         is_new = assessment.version > study.last_version
         if is_new:
             study.last_version = assessment.version
@@ -197,11 +210,12 @@ class Reporter:
                 self.spool.discard(result.path)
 
 
-def inputs_of(session: Session, study: Study, analyst: Analyst) -> Inputs:
+def inputs_of(session: Session, study: Study, analyst: Analyst) -> ReportInputs:
+    """Read from the ledger all that a study's report depends on."""
     images = select(Image.path, Image.sha256, Image.bundle_checksum, Image.assessment)
     counted = images.filter_by(study_id=study.id, conflict=None).order_by(Image.id)
     results = study.current_report.results if study.current_report else []
-    return Inputs(
+    return ReportInputs(
         study.id,
         [
             ImageRow(path, sha256, bundle, frames or "")
@@ -217,12 +231,16 @@ def inputs_of(session: Session, study: Study, analyst: Analyst) -> Inputs:
 
 
 def _validated(assessment: StudyAssessment) -> StudyAssessment:
-    """Validation counts as other input, so that a study which is tried again loses "research use"."""
+    """Mark an assessment as that of a validated bundle.
+
+    This counts as other input, so that a study which is tried again loses "research use".
+    """
     input_sha256 = hashlib.sha256(f"{assessment.input_sha256} validated".encode()).hexdigest()
     return replace(assessment, validated=True, input_sha256=input_sha256)
 
 
 def _as_version(study: Study, assessment: StudyAssessment, version: int) -> StudyAssessment:
+    """Make an assessment the given version of a study's report, which keeps the SEGs that are unchanged."""
     results = study.current_report.results if study.current_report else []
     first_versions = {
         each.content_sha256: each.first_version

@@ -1,6 +1,7 @@
-"""Takes studies from the ledger, and assesses their images as they arrive."""
+"""This module takes studies from the ledger, assesses their images as they arrive, and reports on them."""
 
 import hashlib
+import json
 import logging
 import os
 import socket
@@ -18,6 +19,7 @@ from dicom_node.ledger.studies import jobs, repair
 from dicom_node.ledger.studies.jobs import Lease, LeaseLostError
 from dicom_node.ledger.tables import Image, Job, State, Study, now
 from dicom_node.results.assessment import FRAMES, FrameAssessment
+from dicom_node.results.writer import prepare_image
 from dicom_node.settings import Settings
 from models.findings import NotAssessed
 from models.plugins import PipelineName
@@ -25,10 +27,15 @@ from workers import image_files, model_cache, shadow
 from workers.analyst import BATCH_SIZE, Analyst
 from workers.image_files import DamagedImagesError
 from workers.model_cache import ModelCache
-from workers.reporter import ACTOR, Inputs, Reporter, inputs_of
+from workers.reporter import ACTOR, Reporter, ReportInputs, inputs_of
 from workers.watchdog import LOADING_SECONDS, Watchdog
 
-DRAFTING_LEAD = timedelta(seconds=0.7)
+# An idle worker prepares a report before the quiet period ends. This lead time grows with the study.
+MIN_LEAD_SECONDS = 0.7
+LEAD_SECONDS_PER_FRAME = 0.1
+MAX_LEAD_SECONDS = 30
+MAX_LEAD_SHARE = 0.8
+"""The lead takes at most this share of the quiet period, so that a pause between images starts no report."""
 MAX_IMAGE_ATTEMPTS = 2
 CRASHED = FrameAssessment(
     decoded=False, crashed=True, outcome=NotAssessed(reason="the software failed each time on this image")
@@ -38,6 +45,8 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
+    """A worker claims one study at a time, and takes it as far as its images allow."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.ledger = Ledger(settings, create=True)
@@ -50,6 +59,7 @@ class Worker:
         return self.models.active(pipeline)[0]
 
     def beat(self, pipelines: Iterable[PipelineName]) -> None:
+        """Record a heartbeat, with the state of each pipeline's model."""
         with self.ledger.write() as session:
             serving: dict[str, str] = {each: self.models.state(session, each) for each in pipelines}
             heartbeats.beat(session, f"{socket.gethostname()}:{os.getpid()}", serving)
@@ -82,8 +92,9 @@ class Worker:
             self.watchdog.allow(0)
             with lease.write() as (session, job, study):
                 waiting = session.scalars(_unassessed(study, analyst).limit(BATCH_SIZE)).all()
-                if not waiting and study.state != State.ANALYSING and not _can_draft(session, job, study):
-                    return _leave(session, job, study)
+                is_open = study.state != State.ANALYSING
+                if is_open and not waiting and self._defer(session, job, study):
+                    return None
                 if analyst.fault and model_cache.another_can_serve(session, pipeline):
                     return jobs.put_back(job)
                 if job.bulk and jobs.live_work_waits(session, pipeline):
@@ -94,12 +105,44 @@ class Worker:
                 self._assess_alone(lease, analyst, waiting[0])
             elif inputs is None:
                 image_files.check(self.spool, self.watchdog, waiting)
-                _record(lease, analyst, waiting, self._assess(analyst, waiting))
+                assessed = self._assess(analyst, waiting)
+                _record(lease, analyst, waiting, assessed)
+                if is_open:
+                    self._prepare_images(analyst, waiting, assessed)
             elif inputs.active == active:
                 if has_failed and not self._write_each_alone(lease, analyst, inputs):
                     continue
                 if self.reporter.report(lease, analyst, inputs):
                     return None
+
+    def _defer(self, session: Session, job: Job, study: Study) -> bool:
+        """Give up an open study's job, unless its report should be prepared now. Returns whether it did."""
+        if study.state == State.RECEIVING:
+            prepare_at = study.closes_at - self._lead_time(session, study)
+            if prepare_at > now():
+                jobs.put_back(job, until=prepare_at)
+                return True
+            if not jobs.due(session, job.pipeline, limit=1):
+                return False
+        session.delete(job)
+        return True
+
+    def _lead_time(self, session: Session, study: Study) -> timedelta:
+        """Return how long before the end of a study's quiet period its report is prepared."""
+        assessments = session.scalars(select(Image.assessment).filter_by(study_id=study.id, conflict=None))
+        frames = sum(len(json.loads(each)) for each in assessments if each)
+        longest = min(MAX_LEAD_SHARE * self.settings.quiet_period, MAX_LEAD_SECONDS)
+        seconds = min(MIN_LEAD_SECONDS + LEAD_SECONDS_PER_FRAME * frames, longest)
+        return timedelta(seconds=max(seconds, MIN_LEAD_SECONDS))
+
+    def _prepare_images(
+        self, analyst: Analyst, images: Sequence[Image], assessed: Sequence[list[FrameAssessment]]
+    ) -> None:
+        """Build each image's part of the results now, so that the report has less left to do."""
+        if analyst.bundle:
+            for image, frames in zip(images, assessed, strict=True):
+                path = self.spool.root / image.path
+                prepare_image(path, frames, analyst.pipeline, analyst.bundle, self.watchdog.progress)
 
     def _assess(self, analyst: Analyst, images: Sequence[Image]) -> list[list[FrameAssessment]]:
         return analyst.assess([self.spool.root / image.path for image in images], self.watchdog.progress)
@@ -114,12 +157,12 @@ class Worker:
                 study_id=image.study_id, bundle_checksum=analyst.checksum, attempts=0
             )
             others_passed = session.scalar(passed.limit(1)) is not None
-        with _blaming(lease, image.id, others_passed):
+        with _counting_attempt(lease, image.id, others_passed):
             image_files.check(self.spool, self.watchdog, [image])
             assessed = self._assess(analyst, [image])
         _record(lease, analyst, [image], assessed)
 
-    def _write_each_alone(self, lease: Lease, analyst: Analyst, inputs: Inputs) -> bool:
+    def _write_each_alone(self, lease: Lease, analyst: Analyst, inputs: ReportInputs) -> bool:
         """After a failure, try the writers of results on each image. Returns whether none was given up."""
         with lease.ledger.read() as session:
             counted = select(Image).filter_by(study_id=lease.study_id, conflict=None)
@@ -132,14 +175,14 @@ class Worker:
             if image.attempts >= MAX_IMAGE_ATTEMPTS:
                 _record(lease, analyst, [image], [[CRASHED]], is_progress=others_passed)
                 return False
-            with _blaming(lease, image.id, others_passed):
+            with _counting_attempt(lease, image.id, others_passed):
                 self.reporter.try_writing(analyst, inputs, assessed[path])
             others_passed = True
         return True
 
 
 @contextmanager
-def _blaming(lease: Lease, image_id: int, others_passed: bool) -> Iterator[None]:
+def _counting_attempt(lease: Lease, image_id: int, others_passed: bool) -> Iterator[None]:
     """Count an attempt against one image first, since a crash leaves no time for that afterwards.
 
     Where other images have passed, it does not count against the study. Where none has, the fault may lie
@@ -168,6 +211,7 @@ def _record(
     assessed: Sequence[list[FrameAssessment]],
     is_progress: bool = True,
 ) -> None:
+    """Store each image's assessment, and its row in the audit log."""
     with lease.write() as (session, job, study):
         if is_progress:  # Only failures in a row set a study aside.
             job.attempts = 1
@@ -192,6 +236,7 @@ def _record(
 
 
 def _record_error(lease: Lease, error: Exception) -> None:
+    """Ask for damaged images again, wait out an outage, or count any other error against the study."""
     if isinstance(error, DamagedImagesError):
         with lease.write() as (session, job, study):
             jobs.put_back(job)
@@ -204,19 +249,6 @@ def _record_error(lease: Lease, error: Exception) -> None:
     else:
         log_bug(f"The analysis of study {lease.study_id}", error)
         lease.fail(f"the analysis failed ({cause(error)})")
-
-
-def _can_draft(session: Session, job: Job, study: Study) -> bool:
-    """Tell whether the quiet period ends soon and no other job is due, so that results can be built early."""
-    soon = study.state == State.RECEIVING and study.closes_at <= now() + DRAFTING_LEAD
-    return soon and not jobs.due(session, job.pipeline, limit=1)
-
-
-def _leave(session: Session, job: Job, study: Study) -> None:
-    if study.state == State.RECEIVING and study.closes_at > now() + DRAFTING_LEAD:
-        jobs.put_back(job, until=study.closes_at - DRAFTING_LEAD)
-    else:
-        session.delete(job)
 
 
 def _unassessed(study: Study, analyst: Analyst) -> Select[Image]:

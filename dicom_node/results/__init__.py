@@ -1,1 +1,1 @@
-"""The DICOM objects that go back to the PACS."""
+"""This package writes the DICOM objects that ScopeNode sends back to the PACS."""

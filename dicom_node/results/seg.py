@@ -1,31 +1,62 @@
-"""SEGs, in the form that OHIF draws correctly at any image size."""
+"""This module writes SEGs, in the form that both OHIF and highdicom read at any image size."""
 
-import struct
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple, Self
 
-import cv2
-import numpy as np
+import highdicom as hd
+from pydicom import Dataset
+from pydicom.encaps import encapsulate, generate_frames
+from pydicom.tag import Tag
 
-from dicom_node.imaging.headers import text
+from dicom_node import __version__
+from dicom_node.imaging.headers import dataset, number, text
 from dicom_node.results import codes
-from dicom_node.results.assessment import Still, StudyAssessment
-from dicom_node.results.encoding import EIGHT_BITS, encode
-from dicom_node.results.filing import Filing, ResultFile
-from dicom_node.results.sr.content import concept, reference
-from models.findings import Mask, Region
+from dicom_node.results.assessment import Still
+from dicom_node.results.filing import (
+    FORMATS,
+    PLACEHOLDER_UID,
+    PLACEHOLDERS,
+    Filing,
+    ResultFile,
+    anonymous_instance,
+    instance_uids,
+    long_string,
+    merged,
+)
+from models.findings import Region
+from models.plugins import PipelineName
 
 SERIES_NUMBER = 9100
 MAX_FRAMES = 32
-"""Bounds a SEG's size once it is decompressed."""
+"""This bounds a SEG's size once it is decompressed."""
+CACHED_MASKS = 512
+"""A worker keeps so many encoded masks between their assessment and their report."""
+DESCRIPTION = "Pixel spacing and position are nominal: the image has no scale"
 DIMENSIONS = {
     "ReferencedSegmentNumber": "SegmentIdentificationSequence",
     "FrameLabel": "FrameContentSequence",
 }
+"""Frames are indexed by these attributes, each of which stands in the functional group beside it."""
+
+
+class SourceImage(NamedTuple):
+    """A source image is described by all that its SEG takes from its header."""
+
+    uids: tuple[str, str, str]
+    rows: int
+    columns: int
+    is_lossy: bool
+
+    @classmethod
+    def of(cls, header: Dataset) -> Self:
+        is_lossy = text(header, "LossyImageCompression") == "01"
+        return cls(instance_uids(header), number(header, "Rows"), number(header, "Columns"), is_lossy)
 
 
 def segmentations(filing: Filing) -> Iterator[ResultFile]:
-    """One for each image and kind of region, in a series of its own, since OHIF shows one SEG per series."""
+    """Write a SEG for each image and kind of region. Each has its own series, of which OHIF shows one SEG."""
     outlined = defaultdict(list)
     for still, finding in filing.study.findings:
         if finding.region:
@@ -35,115 +66,119 @@ def segmentations(filing: Filing) -> Iterator[ResultFile]:
             yield _segmentation(filing, frames[start : start + MAX_FRAMES])
 
 
-def _segmentation(filing: Filing, frames: list[tuple[Still, Region]]) -> ResultFile:
-    (still, region), last = frames[0], frames[-1][0]
-    source = still.header
+@lru_cache(CACHED_MASKS)
+def single_frame(
+    source: SourceImage, region: Region, pipeline: PipelineName, model: tuple[str, str]
+) -> Dataset:
+    """Build the SEG of one region, given the model's name and version. It is cached, so do not change it.
+
+    It depends on no other image of the study, and can therefore be built as soon as its own is assessed.
+    """
+    name, version = map(long_string, model)
+    image = anonymous_instance(PLACEHOLDER_UID, *source.uids)
+    image.Rows = source.rows
+    image.Columns = source.columns
+    image.NumberOfFrames = 1  # highdicom refuses a source with more frames, unless they have positions.
+    nominal_measures = hd.PixelMeasuresSequence(pixel_spacing=[1, 1], slice_thickness=1)
+    # highdicom expects pixel measures of every source whose class can have several frames.
+    image.SharedFunctionalGroupsSequence = [dataset(PixelMeasuresSequence=nominal_measures)]
+    image.LossyImageCompression = "01" if source.is_lossy else "00"
     segment = codes.SEGMENTS[region.kind]
-    content_sha256 = filing.content_sha256(
-        [text(source, keyword) for keyword in ("SeriesInstanceUID", "SOPInstanceUID", "Rows", "Columns")],
-        [(each.position, each.frame, outline.model_dump_json()) for each, outline in frames],
+    description = hd.seg.SegmentDescription(
+        segment_number=1,
+        segment_label=segment.label,
+        segmented_property_category=segment.category,
+        segmented_property_type=segment.type,
+        algorithm_type="AUTOMATIC",
+        algorithm_identification=hd.AlgorithmIdentificationSequence(
+            name, codes.ARTIFICIAL_INTELLIGENCE, version
+        ),
+        anatomic_regions=[codes.EXAMINATIONS[pipeline].site],
+        display_color=hd.color.CIELabColor.from_rgb(*segment.colour),
     )
-    organization = filing.uid("dimensions", content_sha256=content_sha256)
-    images = f"image {still.position}" if last is still else f"images {still.position} to {last.position}"
+    seg = hd.seg.Segmentation(
+        source_images=[image],
+        pixel_array=region.mask(source.rows, source.columns),
+        segmentation_type="FRACTIONAL",  # OHIF garbles BINARY unless the pixel count divides by 8.
+        fractional_type="OCCUPANCY",
+        segment_descriptions=[description],
+        content_label=region.kind.upper(),
+        content_description=DESCRIPTION,
+        omit_empty_frames=False,
+        transfer_syntax_uid=FORMATS["SEG"].transfer_syntax,
+        manufacturer_model_name=name,
+        software_versions=__version__,
+        device_serial_number="0",
+        **PLACEHOLDERS,
+    )
+    # OHIF loads no mask without an orientation and pixel measures, and highdicom none without a spacing.
+    [shared] = seg.SharedFunctionalGroupsSequence
+    shared.PlaneOrientationSequence = hd.PlaneOrientationSequence("PATIENT", [1, 0, 0, 0, 1, 0])
+    shared.PlanePositionSequence = hd.PlanePositionSequence("PATIENT", [0, 0, 0])
+    shared.PixelMeasuresSequence = nominal_measures
+    return merged(seg)  # A plain data set does without highdicom's database of frames.
+
+
+def _segmentation(filing: Filing, frames: list[tuple[Still, Region]]) -> ResultFile:
+    """Join the masks of one image's frames in one SEG."""
+    first, first_region = frames[0]
+    last, _ = frames[-1]
+    content_sha256 = filing.content_sha256(
+        [
+            text(first.header, keyword)
+            for keyword in ("SeriesInstanceUID", "SOPInstanceUID", "Rows", "Columns")
+        ],
+        [(still.position, still.frame, region.model_dump_json()) for still, region in frames],
+    )
+    source = SourceImage.of(first.header)
+    masks = [single_frame(source, region, filing.study.pipeline, filing.study.model) for _, region in frames]
+    organization_uid = filing.uid("dimensions", content_sha256=content_sha256)
+    joined = dataset(
+        # PS3.3 table A.51-2 allows the nominal geometry only with a frame of reference.
+        FrameOfReferenceUID=filing.uid("frame of reference", content_sha256=content_sha256),
+        PositionReferenceIndicator="",
+        DimensionOrganizationSequence=[dataset(DimensionOrganizationUID=organization_uid)],
+        DimensionIndexSequence=[
+            dataset(
+                DimensionOrganizationUID=organization_uid,
+                DimensionIndexPointer=Tag(attribute),
+                FunctionalGroupPointer=Tag(group),
+            )
+            for attribute, group in DIMENSIONS.items()
+        ],
+        NumberOfFrames=len(frames),
+        PerFrameFunctionalGroupsSequence=[
+            _functional_groups(still, index) for index, (still, _) in enumerate(frames, 1)
+        ],
+    )
+    encoded_frames = [next(generate_frames(mask.PixelData, number_of_frames=1)) for mask in masks]
+    joined.add_new("PixelData", "OB", encapsulate(encoded_frames))
+    purpose = "outline" if codes.SEGMENTS[first_region.kind].is_lesion else "evidence"
+    images = f"image {first.position}" if last is first else f"images {first.position} to {last.position}"
     return filing.file(
         "SEG",
-        f"{'outline' if segment.is_lesion else 'evidence'}, {images},",
-        still,
-        content_sha256,
-        SeriesNumber=SERIES_NUMBER + still.position,
-        ImageType=["DERIVED", "PRIMARY"],
-        ContentLabel=region.kind.upper(),
-        ContentDescription="",
-        ContentCreatorName="",
-        # OHIF garbles BINARY unless the pixel count divides by 8.
-        SegmentationType="FRACTIONAL",
-        SegmentationFractionalType="OCCUPANCY",
-        MaximumFractionalValue=255,
-        SegmentsOverlap="NO",
-        SegmentSequence=[_segment(filing.study, segment)],
-        SourceImageSequence=[reference(source)],
-        ReferencedSeriesSequence=[
-            encode(
-                SeriesInstanceUID=text(source, "SeriesInstanceUID"),
-                ReferencedInstanceSequence=[reference(source)],
-            )
-        ],
-        DimensionOrganizationSequence=[encode(DimensionOrganizationUID=organization)],
-        DimensionIndexSequence=[
-            encode(
-                DimensionOrganizationUID=organization,
-                DimensionIndexPointer=index,
-                FunctionalGroupPointer=group,
-            )
-            for index, group in DIMENSIONS.items()
-        ],
-        SharedFunctionalGroupsSequence=[
-            encode(
-                SegmentIdentificationSequence=[encode(ReferencedSegmentNumber=1)],
-                # Without these two OHIF does not load the mask. A pixel spacing would invent millimetres.
-                PlaneOrientationSequence=[encode(ImageOrientationPatient=[1, 0, 0, 0, 1, 0])],
-                PixelMeasuresSequence=[encode(SliceThickness=1)],
-            )
-        ],
-        PerFrameFunctionalGroupsSequence=[_frame(each, index) for index, (each, _) in enumerate(frames, 1)],
-        NumberOfFrames=len(frames),
-        Rows=source.Rows,
-        Columns=source.Columns,
-        SamplesPerPixel=1,
-        PhotometricInterpretation="MONOCHROME2",
-        **EIGHT_BITS,
-        PresentationLUTShape="IDENTITY",
-        LossyImageCompression="01" if text(source, "LossyImageCompression") == "01" else "00",
-        PixelData=[run_lengths(each.mask(source.Rows, source.Columns)) for _, each in frames],
+        merged(masks[0], joined),
+        f"{purpose}, {images},",
+        SERIES_NUMBER + first.position,
+        still=first,
+        content_sha256=content_sha256,
     )
 
 
-def _segment(study: StudyAssessment, segment: codes.Segment) -> bytes:
-    model, version = study.model
-    lightness, a, b = cv2.cvtColor(np.array([[segment.colour]], np.float32) / 255, cv2.COLOR_RGB2LAB)[0, 0]
-    return encode(
-        SegmentNumber=1,
-        SegmentLabel=segment.label,
-        SegmentedPropertyCategoryCodeSequence=[concept(segment.category)],
-        SegmentedPropertyTypeCodeSequence=[concept(segment.type)],
-        AnatomicRegionSequence=[concept(codes.EXAMINATIONS[study.pipeline].site)],
-        RecommendedDisplayCIELabValue=[
-            round(655.35 * lightness),
-            round(257 * (a + 128)),
-            round(257 * (b + 128)),
-        ],
-        SegmentAlgorithmType="AUTOMATIC",
-        SegmentAlgorithmName=model,
-        SegmentationAlgorithmIdentificationSequence=[
-            encode(
-                AlgorithmFamilyCodeSequence=[concept(codes.ARTIFICIAL_INTELLIGENCE)],
-                AlgorithmName=model,
-                AlgorithmVersion=version,
-            )
-        ],
-    )
-
-
-def _frame(still: Still, index: int) -> bytes:
-    source = reference(
-        still.header,
-        still.frame_reference,
+def _functional_groups(still: Still, index: int) -> Dataset:
+    """Tie the SEG's frame at `index`, counted from 1, to the frame of the source that it outlines."""
+    _, sop_class_uid, sop_instance_uid = instance_uids(still.header)
+    source = dataset(
+        ReferencedSOPClassUID=sop_class_uid,
+        ReferencedSOPInstanceUID=sop_instance_uid,
         SpatialLocationsPreserved="YES",
-        PurposeOfReferenceCodeSequence=[concept(codes.SOURCE_FOR_PROCESSING)],
+        PurposeOfReferenceCodeSequence=[hd.sr.CodedConcept.from_code(codes.SOURCE_FOR_PROCESSING)],
     )
-    return encode(
-        FrameContentSequence=[encode(DimensionIndexValues=[1, index], FrameLabel=f"Image {still.position}")],
-        DerivationImageSequence=[
-            encode(SourceImageSequence=[source], DerivationCodeSequence=[concept(codes.SEGMENTATION)])
-        ],
+    if still.frame_reference:
+        source.ReferencedFrameNumber = still.frame_reference
+    derivation = dataset(
+        SourceImageSequence=[source],
+        DerivationCodeSequence=[hd.sr.CodedConcept.from_code(codes.SEGMENTATION)],
     )
-
-
-def run_lengths(mask: Mask) -> bytes:
-    """An RLE Lossless frame (PS3.5 annex G) of 0 and 255, found from the mask's edges alone."""
-    starts = np.empty(mask.shape, bool)
-    np.not_equal(mask[:, 1:], mask[:, :-1], out=starts[:, 1:])
-    starts[:, ::128] = True  # A run is at most that long, and ends with its row.
-    first = np.flatnonzero(starts)
-    runs = np.stack([1 - np.diff(first, append=mask.size), 255 * mask.ravel()[first]], axis=1)
-    return struct.pack("<II56x", 1, 64) + runs.astype(np.uint8).tobytes()
+    content = dataset(DimensionIndexValues=[1, index], FrameLabel=f"Image {still.position}")
+    return dataset(FrameContentSequence=[content], DerivationImageSequence=[derivation])

@@ -1,4 +1,4 @@
-"""Prepares a result for a PACS that does not take it in the transfer syntax in which it was written."""
+"""This module prepares a result for a PACS that does not take the transfer syntax that it was written in."""
 
 from pathlib import Path
 
@@ -7,7 +7,10 @@ from pydicom.dataelem import RawDataElement
 
 
 def uncompressed(path: Path) -> Dataset:
-    """Its text stays bytes. pydicom would decode and encode it for implicit VR, which can change an ID."""
+    """Read a result, with its pixels decompressed and its identifiers as bytes.
+
+    For implicit VR, pydicom would decode and encode their text, which can change an ID.
+    """
     result = dcmread(path)
     for element in list(result.elements()):
         if isinstance(element, RawDataElement) and element.VR in ("LO", "PN", "SH"):

@@ -1,17 +1,53 @@
-"""Turns a study's assessment into encoded DICOM files."""
+"""This module turns a study's assessment into encoded DICOM files."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
 
-from dicom_node.results.assessment import StudyAssessment
-from dicom_node.results.filing import Filing, ResultFile
+import highdicom as hd
+
+from dicom_node.imaging.frames import read_header
+from dicom_node.results import seg
+from dicom_node.results.assessment import FrameAssessment, StudyAssessment
+from dicom_node.results.filing import FORMATS, PLACEHOLDER_UID, PLACEHOLDERS, Filing, ResultFile
 from dicom_node.results.overlay.captures import overlays
-from dicom_node.results.seg import segmentations
 from dicom_node.results.sr.report import structured_report
+from models.card import Bundle
+from models.findings import Finding
+from models.plugins import PipelineName
 
 
 def write_results(study: StudyAssessment) -> Iterator[ResultFile]:
-    """One at a time, to bound memory. The report comes last: once a PACS has it, it has the rest."""
+    """Write a study's results one at a time, which bounds memory.
+
+    The report comes last, so that a PACS which has it also has the rest.
+    """
     filing = Filing(study)
-    yield from segmentations(filing)
+    yield from seg.segmentations(filing)
     yield from overlays(filing)
     yield structured_report(filing)
+
+
+def prepare_image(
+    path: Path,
+    frames: Sequence[FrameAssessment],
+    pipeline: PipelineName,
+    bundle: Bundle,
+    progress: Callable[[], None],
+) -> None:
+    """Build and cache the part of a study's results that depends on one image alone: its masks."""
+    _load_standard()
+    outcomes = [frame.outcome for frame in frames]
+    regions = [outcome.region for outcome in outcomes if isinstance(outcome, Finding) and outcome.region]
+    if regions:
+        source = seg.SourceImage.of(read_header(path))
+        for region in regions[: seg.CACHED_MASKS]:
+            seg.single_frame(source, region, pipeline, (bundle.card.name, bundle.card.version))
+            progress()
+
+
+@cache
+def _load_standard() -> None:
+    """Make highdicom load its tables of the standard, which delays the first object that it builds."""
+    modality, sop_class, _ = FORMATS["SR"]
+    hd.SOPClass(PLACEHOLDER_UID, sop_class_uid=sop_class, modality=modality, **PLACEHOLDERS)

@@ -1,1 +1,1 @@
-"""The overlays: pages with burned-in findings, for viewers that show neither SR nor SEG."""
+"""This package writes the overlays: pages with burned-in findings, for viewers without SR and SEG."""

@@ -1,12 +1,15 @@
-"""Lays out an overlay's text and pictures from top to bottom."""
+"""This module lays out an overlay's text and pictures from top to bottom."""
 
 from functools import cache, lru_cache
 
+from anyascii import anyascii
 from PIL import Image, ImageDraw, ImageFont
 
 Colour = tuple[int, int, int]
 
-WIDTH, MARGIN, GAP = 1200, 32, 16
+WIDTH = 1200
+MARGIN = 32
+GAP = 16
 INNER_WIDTH = WIDTH - 2 * MARGIN
 
 PAPER = (16, 18, 22)
@@ -25,6 +28,7 @@ def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 # Setting type is slow, and most of a page's lines recur on every page.
 @lru_cache(512)
 def wrap(words: str, size: int) -> tuple[str, ...]:
+    """Break words into lines that fit between the margins."""
     lines = [""]
     for word in words.split():
         if lines[-1] and font(size).getlength(f"{lines[-1]} {word}") > INNER_WIDTH:
@@ -36,7 +40,7 @@ def wrap(words: str, size: int) -> tuple[str, ...]:
 
 @lru_cache(1024)
 def lettering(words: str, size: int, anchor: str) -> tuple[Image.Image, float, float]:
-    """A line as a stencil, and its corner as seen from the anchor."""
+    """Return a line of text as a stencil, with the offset of its top left corner from the anchor."""
     left, top, right, bottom = font(size).getbbox(words, anchor=anchor)
     stencil = Image.new("L", (round(right - left) + 1, round(bottom - top) + 1))
     ImageDraw.Draw(stencil).text((-left, -top), words, 255, font(size), anchor=anchor)
@@ -44,7 +48,11 @@ def lettering(words: str, size: int, anchor: str) -> tuple[Image.Image, float, f
 
 
 class Page:
-    """Positions count from the left margin, and from where the page has got to."""
+    """A page collects text and pictures, and is drawn once its height is known.
+
+    An x counts from the left margin, and a y from `top`, which moves down as the page fills.
+    Text is transliterated, since the font has no letters beyond ASCII.
+    """
 
     def __init__(self) -> None:
         self.top = MARGIN - GAP // 2
@@ -60,7 +68,7 @@ class Page:
         self.marks.append((picture, self._box(x, y, *picture.size), None))
 
     def write(self, x: float, y: float, words: str, size: int, colour: Colour, anchor: str = "la") -> None:
-        stencil, left, top = lettering(words, size, anchor)
+        stencil, left, top = lettering(anyascii(words), size, anchor)
         self.marks.append((colour, self._box(x + left, y + top, *stencil.size), stencil))
 
     def heading(self, title: str, badge: str) -> None:
@@ -71,7 +79,7 @@ class Page:
         self.space(52)
 
     def paragraph(self, words: str, size: int = 17, colour: Colour = MUTED) -> None:
-        for line in wrap(words, size):
+        for line in wrap(anyascii(words), size):
             self.write(0, 0, line, size, colour)
             self.space(round(1.45 * size))
 
@@ -82,5 +90,6 @@ class Page:
         return page
 
     def _box(self, x: float, y: float, width: float, height: float) -> tuple[int, int, int, int]:
-        left, top = MARGIN + round(x), self.top + round(y)
+        left = MARGIN + round(x)
+        top = self.top + round(y)
         return left, top, left + max(round(width), 1), top + max(round(height), 1)

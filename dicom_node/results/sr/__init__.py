@@ -1,1 +1,1 @@
-"""The structured documents: the report and the rejection note."""
+"""This package writes the structured documents: the report and the rejection note."""

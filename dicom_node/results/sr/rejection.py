@@ -1,39 +1,31 @@
-"""An IOCM rejection note: a Key Object Selection that tells a PACS to hide the results that it lists."""
+"""This module writes an IOCM rejection note: a Key Object Selection that tells a PACS to hide results."""
 
 from collections.abc import Sequence
 
+from highdicom import ko
 from pydicom import Dataset
 from pydicom.sr.coding import Code
-from pydicom.uid import ComprehensiveSRStorage
 
-from dicom_node.results.encoding import encode
-from dicom_node.results.filing import Filing, ResultFile
-from dicom_node.results.sr import content
+from dicom_node.results.filing import FORMATS, PLACEHOLDERS, Filing, ResultFile
 
 SERIES_NUMBER = 9002
 WRONG = Code("113037", "DCM", "Rejected for Patient Safety Reasons")
 SUPERSEDED = Code("113001", "DCM", "Rejected for Quality Reasons")
-DESCRIPTION = Code("113012", "DCM", "Key Object Description")
+IMAGE_CLASSES = {FORMATS["SEG"].sop_class, FORMATS["overlay"].sop_class}
 
 
 def rejection_note(filing: Filing, title: Code, rejected: Sequence[Dataset]) -> ResultFile:
-    """Write a note that gives the filing's statement as its reason."""
-    items = [
-        encode(
-            RelationshipType=content.CONTAINS,
-            ValueType="COMPOSITE" if each.SOPClassUID == ComprehensiveSRStorage else "IMAGE",
-            ReferencedSOPSequence=[content.reference(each)],
-        )
-        for each in rejected
-    ]
-    return filing.file(
-        "rejection",
-        "rejection note",
-        None,
-        SeriesNumber=SERIES_NUMBER,
-        ReferencedPerformedProcedureStepSequence=[],
-        CurrentRequestedProcedureEvidenceSequence=content.evidence(
-            filing.shared["StudyInstanceUID"], rejected
-        ),
-        **content.root(title, [content.text(DESCRIPTION, filing.statement), *items], template="2010"),
-    )
+    """Write a note that lists the rejected results, and gives the filing's statement as its reason."""
+    evidence = [filing.evidence(result) for result in rejected]
+    for result in evidence:
+        if result.SOPClassUID in IMAGE_CLASSES:
+            # highdicom knows an image by these.
+            result.Rows = None
+            result.Columns = None
+    selection = ko.KeyObjectSelection(title, evidence, description=filing.study.statement)
+    selection[0].ContinuityOfContent = "SEPARATE"
+    note = ko.KeyObjectSelectionDocument(evidence, selection, **PLACEHOLDERS)
+    for item in note.ContentSequence:
+        if "ReferencedSOPSequence" in item:
+            del item.ConceptNameCodeSequence  # TID 2010 forbids a purpose of reference.
+    return filing.file("rejection", note, "rejection note", SERIES_NUMBER)

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import struct
 
 import pytest
 from pydicom import Dataset
@@ -14,7 +15,6 @@ from dicom_node.ledger.studies import intake, jobs
 from dicom_node.ledger.tables import AuditEvent, Job, Result
 from dicom_node.network.ingest import CANNOT_UNDERSTAND, PROCESSING_FAILURE
 from dicom_node.results import seg
-from dicom_node.results.encoding import encode
 from dicom_node.settings import Settings
 from models.card import Bundle
 from models.plugins import reference_folder
@@ -253,7 +253,8 @@ def nested(depth):
     """A sequence within itself, with defined lengths, which pydicom parses only on demand."""
     content = b""
     for _ in range(depth):
-        content = encode(AnatomicRegionSequence=[content])
+        item = struct.pack("<HHI", 0xFFFE, 0xE000, len(content)) + content
+        content = struct.pack("<HH2s2xI", 0x0008, 0x2218, b"SQ", len(item)) + item
     return content
 
 

@@ -1,6 +1,8 @@
 """Results of headers as devices really write them."""
 
+from dataclasses import replace
 from io import BytesIO
+from types import SimpleNamespace
 
 import pytest
 from pydicom import dcmread
@@ -11,10 +13,13 @@ from pydicom.uid import ExplicitVRBigEndian, ImplicitVRLittleEndian
 
 from dicom_node.imaging.headers import dataset
 from dicom_node.results import transcoding
+from dicom_node.results.filing import Filing
+from dicom_node.results.sr import rejection
 from dicom_node.results.writer import write_results
+from models.card import Bundle, reference_folder
 from tests.support import servers
 from tests.support.assessments import OUTLINED, assessment, errors_in, results_of
-from tests.support.studies import encoded, picture, study, uncompressed
+from tests.support.studies import cited, encoded, picture, study, uncompressed
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -24,6 +29,7 @@ NAMES = {
     "UTF-8": (b"ISO_IR 192", "王^小东".encode()),
     "GB18030, with the byte of a backslash": (b"GB18030", "乗^小东".encode("gb18030")),
     "Japanese": (b"\\ISO 2022 IR 87", "山田^太郎".encode("iso2022_jp")),
+    "Japanese, without the default set": (b"ISO 2022 IR 87", "山田^太郎".encode("iso2022_jp")),
     "Korean": (b"\\ISO 2022 IR 149", b"\x1b$)C" + "홍길동".encode("euc_kr")),
     "Katakana": (b"ISO_IR 13", "ﾔﾏﾀﾞ^ﾀﾛｳ".encode("shift_jis")),
     "CP1251 under ASCII": (None, "Иванов^Иван".encode("cp1251")),
@@ -136,3 +142,95 @@ def test_the_patient_survives_a_pacs_that_takes_only_implicit_vr(tmp_path, case)
             name
         }
         assert file.kind == "SR" or received.pixel_array.any()
+
+
+def results_saying(words, case, folder):
+    """Write every kind of result, with these words in the bundle's card and in the statement."""
+    character_set, name = NAMES[case] if case else (None, b"Doe^Jane")
+    image = written(SpecificCharacterSet=character_set, PatientName=name, PatientID=name)
+    assessed = assessment([image], [OUTLINED], folder)
+    card = Bundle.open(reference_folder("uc"), "uc").card.model_copy(
+        update={"name": words, "limits": (words,)}
+    )
+    assessed = replace(
+        assessed,
+        bundle=SimpleNamespace(card=card, checksum="0" * 64),
+        summary=assessed.summary.with_changes(statement=words),
+    )
+    files = list(write_results(assessed))
+    held = [dcmread(BytesIO(file.content)) for file in files]
+    files.append(rejection.rejection_note(Filing(assessed), rejection.WRONG, held))
+    return [dcmread(BytesIO(file.content)) for file in files]
+
+
+def assert_they_say(words, results):
+    seg, _, study_page, report, note = results
+    assert {result.ManufacturerModelName for result in results} == {words}
+    assert seg.SegmentSequence[0].SegmentAlgorithmName == words
+    assert study_page.ImageComments.startswith(words)
+    assert report.ContentSequence[-1].ContentSequence[-1].TextValue == words
+    assert note.ContentSequence[0].TextValue.startswith(words)
+
+
+def raw_identities(results):
+    return {
+        each.get_item(keyword).value.rstrip() for each in results for keyword in ("PatientName", "PatientID")
+    }
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("Latin 1", "Modèle à côté"),
+        ("Cyrillic", "Другой пациент"),
+        ("GB18030, with the byte of a backslash", "患者错误"),
+        ("Japanese", "AI 患者の誤り"),
+        ("Korean", "AI 환자 오류"),
+        ("Katakana", "ﾓﾃﾞﾙ"),
+        ("CP1251 under UTF-8", "Другой пациент"),
+    ],
+)
+def test_own_text_that_fits_the_character_set_leaves_the_patient_byte_for_byte(tmp_path, case, words):
+    results = results_saying(words, case, tmp_path)
+
+    assert raw_identities(results) == {NAMES[case][1]}
+    assert_they_say(words, results)
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "words"),
+    [
+        (None, "Doe^Jane", "Modèle"),
+        ("Latin 1", "Müller^Jörg", "Другой пациент"),
+        ("Japanese", "山田^太郎", "Modèle at 37 °C"),
+        ("Katakana", "ﾔﾏﾀﾞ^ﾀﾛｳ", "患者"),
+    ],
+)
+def test_own_text_that_does_not_fit_makes_the_result_utf_8(tmp_path, case, name, words):
+    results = results_saying(words, case, tmp_path)
+
+    assert raw_identities(results) == {name.encode()}
+    assert {result.SpecificCharacterSet for result in results} == {"ISO_IR 192"}
+    assert_they_say(words, results)
+    assert errors_in(map(encoded, results), tmp_path) == set()
+
+
+@pytest.mark.parametrize("case", ["CP1251 under ASCII", "CP1251 under ISO_IR 6", "a misspelt character set"])
+def test_own_text_is_transliterated_where_the_source_cannot_be_decoded(tmp_path, case):
+    results = results_saying("Modèle Иван", case, tmp_path)
+
+    assert raw_identities(results) == {NAMES[case][1]}
+    assert_they_say("Modele Ivan", results)
+
+
+def test_ascii_survives_a_character_set_that_lacks_it(tmp_path):
+    *_, report, _ = results_saying("Plain words", "Japanese, without the default set", tmp_path)
+    assert report.get_item("ManufacturerModelName").value.rstrip() == b"Plain words"
+    assert "Imaging Measurement Report" in str(report)
+
+
+def test_malformed_uids_are_cited_as_they_are(tmp_path):
+    image = written(StudyInstanceUID=b"study-01", SeriesInstanceUID=b"1.02.x", SOPInstanceUID=b"image_01")
+    seg, *_, report = results_of(assessment([image], [OUTLINED], tmp_path))
+    assert cited(seg) == cited(report) == {"image_01"}
+    assert seg.StudyInstanceUID == report.StudyInstanceUID == "study-01"

@@ -1,13 +1,25 @@
 """SR, SEG and overlay, for findings that the test chooses."""
 
+import subprocess
+import sys
 from dataclasses import replace
+from datetime import datetime
+from io import BytesIO
+from types import SimpleNamespace
 
 import highdicom as hd
 import numpy as np
 import pytest
+from pydicom import dcmread
 
-from dicom_node.results.seg import MAX_FRAMES
+from dicom_node.imaging.headers import IMAGE_CLASSES
+from dicom_node.results import filing
+from dicom_node.results.seg import MAX_FRAMES, single_frame
+from dicom_node.results.sr import rejection
+from dicom_node.results.writer import write_results
+from models.findings import Grade, Inflammation, NotAssessed
 from tests.support.assessments import CLEAR, OUTLINED, assessment, errors_in, results_of
+from tests.support.programs import program, run
 from tests.support.studies import cited, encoded, of_kind, report_text, study, uncompressed
 
 
@@ -36,8 +48,10 @@ def test_photographs_of_two_sizes_each_get_their_own_mask(tmp_path):
 
     for image, size, seg in zip(images, sizes, of_kind(results, "SEG"), strict=True):
         assert cited(seg) == {image.SOPInstanceUID}
-        assert not any(element.keyword == "PixelSpacing" for element in seg.iterall())
-        assert np.array_equal(hd.Image.from_dataset(seg).get_frame(1), 255 * OUTLINED.region.mask(*size))
+        assert "nominal" in seg.ContentDescription
+        assert np.array_equal(
+            hd.seg.segread(BytesIO(encoded(seg))).get_stored_frame(1), 255 * OUTLINED.region.mask(*size)
+        )
         colour = hd.color.CIELabColor.from_dicom_value(seg.SegmentSequence[0].RecommendedDisplayCIELabValue)
         assert colour.to_rgb(clip=True) == pytest.approx((0, 230, 160), abs=10)
     assert errors_in(map(encoded, results), tmp_path) == set()
@@ -58,8 +72,82 @@ def test_a_clip_gets_few_results_that_name_its_frames(tmp_path):
     ]
     assert sources == [*outlined, 99]
     assert [len(seg.pixel_array) for seg in segs] == [MAX_FRAMES, 3]
+    read = hd.seg.segread(BytesIO(encoded(segs[1])))
+    masks = read.get_pixels_by_source_frame(clip.SOPInstanceUID, sources[-3:])
+    assert np.array_equal(masks[..., 0], [OUTLINED.region.mask(48, 64)] * 3)
     pages = [page.ImageComments for page in of_kind(results, "OT")]
     assert len(pages) == 7
     assert "frame 99" in pages[-2]
     assert cited(results[-1].CurrentRequestedProcedureEvidenceSequence[0]) == {clip.SOPInstanceUID}
     assert errors_in(map(encoded, results), tmp_path) == set()
+
+
+@pytest.mark.parametrize("sop_class", sorted(IMAGE_CLASSES))
+def test_highdicom_reads_the_mask_of_any_source(tmp_path, sop_class):
+    image = uncompressed(study("colposcopy")[0], np.full((33, 51, 3), 128, np.uint8))
+    image.SOPClassUID = sop_class
+
+    file = next(write_results(assessment([image], [OUTLINED], tmp_path)))
+
+    seg = hd.seg.segread(BytesIO(file.content))
+    masks = seg.get_pixels_by_source_instance([image.SOPInstanceUID])
+    assert np.array_equal(masks[0, :, :, 0], OUTLINED.region.mask(33, 51))
+    assert seg.SourceImageSequence[0].ReferencedSOPClassUID == sop_class
+
+
+def test_results_differ_only_by_the_time_of_writing(tmp_path, monkeypatch):
+    monkeypatch.setattr(filing, "datetime", SimpleNamespace(now=lambda: datetime(2026, 3, 4).astimezone()))
+    assessed = assessment(study("colposcopy", [True]), [OUTLINED], tmp_path)
+
+    def written():
+        single_frame.cache_clear()
+        files = list(write_results(assessed))
+        held = [dcmread(BytesIO(file.content)) for file in files]
+        return [*files, rejection.rejection_note(filing.Filing(assessed), rejection.WRONG, held)]
+
+    assert written() == written()
+
+
+def test_the_coded_grades_follow_tid_1500(tmp_path):
+    segments = {
+        "right colon": Grade("indeterminate"),
+        "left colon": Grade("active", 2),
+        "rectum": Grade("none", 0),
+    }
+    graded = OUTLINED.with_changes(traits={"mayo": "2", "location": "left colon"})
+    assessed = assessment(study("uc", [True, False]), [graded, NotAssessed(reason="it is blank")], tmp_path)
+    summary = assessed.summary.with_changes(inflammation=Inflammation(Grade("active", 2), segments, "E2"))
+    *_, file = write_results(replace(assessed, pipeline="uc", summary=summary))
+    (tmp_path / "report").write_bytes(file.content)
+
+    limits = " ".join(f"-Djdk.xml.xpath{name}Limit=0" for name in ("ExprGrp", "ExprOp", "TotalOp"))
+    checked = run(program("DicomSRValidator"), tmp_path / "report", env={"JAVA_TOOL_OPTIONS": limits})
+
+    lines = (checked.stdout + checked.stderr).splitlines()
+    assert "Found Root Template TID_1500 (MeasurementReport)" in lines
+    assert [line for line in lines if line.startswith("Error")] == []
+    assert errors_in([file.content], tmp_path) == set()
+    evaluations = hd.sr.srread(tmp_path / "report").ContentSequence[-1].ContentSequence
+    coded = [
+        (item.name.value, item.value.value, *(site.value.meaning for site in item.get("ContentSequence", [])))
+        for item in evaluations
+        if item.ValueType == "CODE"
+    ]
+    assert coded[:2] == [("ACTIVITY", "ACTIVE", "Colon"), ("MAYO", "MAYO-2", "Colon")]
+    assert coded[-3:] == [
+        ("ACTIVITY", "NOT-ACTIVE", "Rectum"),
+        ("MAYO", "MAYO-0", "Rectum"),
+        ("LEAST-EXTENT", "E2"),
+    ]
+
+
+def test_the_receiver_starts_without_highdicom():
+    """Its tables of the standard would take much of the receiver's memory."""
+    script = """
+import importlib, pkgutil, sys
+import dicom_node.server
+for module in pkgutil.walk_packages(dicom_node.server.__path__, "dicom_node.server."):
+    importlib.import_module(module.name)
+sys.exit("highdicom" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
