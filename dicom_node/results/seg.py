@@ -1,5 +1,6 @@
 """This module writes SEGs, in the form that both OHIF and highdicom read at any image size."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
@@ -102,7 +103,7 @@ def single_frame(
         segmentation_type="FRACTIONAL",  # OHIF garbles BINARY unless the pixel count divides by 8.
         fractional_type="OCCUPANCY",
         segment_descriptions=[description],
-        content_label=region.kind.upper(),
+        content_label=re.sub(r"[^A-Z0-9]", "_", region.kind.upper())[:16],  # This is a code string.
         content_description=DESCRIPTION,
         omit_empty_frames=False,
         transfer_syntax_uid=FORMATS["SEG"].transfer_syntax,

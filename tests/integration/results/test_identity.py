@@ -16,7 +16,8 @@ from dicom_node.results import transcoding
 from dicom_node.results.filing import Filing
 from dicom_node.results.sr import rejection
 from dicom_node.results.writer import write_results
-from models.card import Bundle, reference_folder
+from models.card import Bundle
+from models.plugins import reference_folder
 from tests.support import servers
 from tests.support.assessments import OUTLINED, assessment, errors_in, results_of
 from tests.support.studies import cited, encoded, picture, study, uncompressed
