@@ -6,11 +6,12 @@ from typing import Any
 
 import timm
 import torch
+from timm.models import ConvNeXt, VisionTransformer
 from torch import Tensor, nn
 
 from models.backbone_files import verified_path
 from models.card import Backbone
-from models.nets.inference import for_inference
+from models.nets.inference import FullPrecision, for_inference
 from models.view import Shape
 
 
@@ -69,4 +70,9 @@ def frozen_extractor(
     last = len(block_widths(network)) - 1
     if 0 <= min(blocks) <= max(blocks) < last:  # A negative index would mean another block after pruning.
         network.prune_intermediate_layers(list(blocks), prune_head=False)
+    if isinstance(network, ConvNeXt | VisionTransformer):
+        # Their linear layers do nearly all the work, but their convolutions cause much of the error.
+        for name, layer in list(network.named_modules()):
+            if isinstance(layer, nn.Conv2d):
+                network.set_submodule(name, FullPrecision(layer))
     return for_inference(FeatureExtractor(network, blocks), device, precision).requires_grad_(False)

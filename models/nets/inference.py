@@ -34,14 +34,24 @@ class Autocast(nn.Module):
         self.network = network
         self.device_type = device.type
         self.precision = precision
-        for layer in network.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear):
-                layer.to(self.precision)  # Otherwise autocast would cast the weights in every pass.
+        _cast_weights(network, precision)
 
     def forward(self, *inputs: Any) -> Any:
         with torch.autocast(self.device_type, self.precision):
             outputs = self.network(*inputs)
         return _as_float32(outputs)
+
+
+class FullPrecision(nn.Module):
+    """This wrapper keeps a sensitive part of a network in float32, where the rest runs in 16 bits."""
+
+    def __init__(self, part: nn.Module) -> None:
+        super().__init__()
+        self.part = part
+
+    def forward(self, features: Tensor) -> Any:
+        with torch.autocast(features.device.type, enabled=False):
+            return self.part(features.float())
 
 
 def for_inference(network: nn.Module, device: torch.device, precision: torch.dtype) -> nn.Module:
@@ -61,6 +71,15 @@ def _fold_batch_norms(network: nn.Module) -> None:
             if type(layer) is nn.Conv2d and type(next_layer) is nn.BatchNorm2d:
                 parent.set_submodule(name, fuse_conv_bn_eval(layer, next_layer))
                 parent.set_submodule(next_name, nn.Identity())
+
+
+def _cast_weights(module: nn.Module, precision: torch.dtype) -> None:
+    """Cast the weights of convolutions and linear layers once, or autocast would do so in every pass."""
+    if isinstance(module, nn.Conv2d | nn.Linear):
+        module.to(precision)
+    elif not isinstance(module, FullPrecision):
+        for child in module.children():
+            _cast_weights(child, precision)
 
 
 def _as_float32(value: Any) -> Any:
