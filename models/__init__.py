@@ -1,1 +1,1 @@
-"""Networks, bundles and pipelines: pictures in, typed findings out."""
+"""This package holds the networks, bundles and pipelines, which turn pictures into typed findings."""

@@ -1,4 +1,4 @@
-"""The product's only download."""
+"""This module downloads public backbones. Nothing else in ScopeNode downloads anything."""
 
 import tempfile
 from pathlib import Path

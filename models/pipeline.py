@@ -1,4 +1,4 @@
-"""What every pipeline does, and how one is loaded from its bundle."""
+"""This module defines what every pipeline does, and loads one from its bundle."""
 
 import pkgutil
 from abc import ABC, abstractmethod
@@ -36,12 +36,16 @@ PictureSource = Callable[[int], Picture | NotAssessed]
 
 @dataclass(frozen=True)
 class MaskedPicture:
-    """A picture, and a coarse mask of what a pipeline looks at. Training and serving cut views from it."""
+    """A masked picture has a coarse mask of the area that a pipeline looks at.
+
+    Training and serving both cut their views from it.
+    """
 
     pixels: Pixels
     area: Pixels
 
     def view(self, architecture: Architecture) -> View:
+        """Cut out the masked area at a network's input size."""
         return cut(self.pixels, self.area, architecture)
 
 
@@ -88,13 +92,16 @@ class Batch:
 
 
 class Pipeline(ABC):
-    """A pipeline turns pictures into findings. Its spec names the subclass."""
+    """A pipeline screens pictures, runs a bundle's networks on them, and answers for their study."""
 
     expected_images: ClassVar[str]
+    """These words complete "the image is unlike the … that the model learnt from"."""
     preprocessing: ClassVar[str]
+    """This sentence goes into the card of each trained bundle."""
     network_types: ClassVar[Mapping[str, Callable[[Architecture], nn.Module]]]
+    """Each network that a card may name is built by one of these."""
     optional_weights: ClassVar[tuple[str, ...]]
-    """Patterns for the weights that a bundle may lack. Those keep the values that they were built with."""
+    """A bundle may lack the weights that match these patterns. They then keep their initial values."""
 
     def __init__(
         self,
@@ -106,7 +113,10 @@ class Pipeline(ABC):
         *,
         runtime: Runtime,
     ) -> None:
-        self.screen, self.networks, self.outputs, self.figures = screen, networks, outputs, figures
+        self.screen = screen
+        self.networks = networks
+        self.outputs = outputs
+        self.figures = figures
         self.generated_only = generated_only
         self.runtime = runtime
         self.weights = nn.ModuleDict({"screen": screen, **networks}).eval().to(runtime.device)
@@ -115,11 +125,12 @@ class Pipeline(ABC):
 
     @staticmethod
     @abstractmethod
-    def find(picture: Picture) -> MaskedPicture | NotAssessed: ...
+    def find(picture: Picture) -> MaskedPicture | NotAssessed:
+        """Find the area to look at, or decline a picture that plainly has none."""
 
     @abstractmethod
     def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
-        """Run the networks on the subjects that passed the screen."""
+        """Run the networks on the pictures at `rows`, which have passed the screen."""
 
     @abstractmethod
     def conclude(self, outcomes: Sequence[Outcome], clinical: Clinical) -> Summary:
@@ -149,12 +160,16 @@ class Pipeline(ABC):
         list(self.runtime.map(encode, range(self.runtime.parallel_batches * self.runtime.batch_size)))
 
     def admit(self, picture: Picture) -> MaskedPicture | NotAssessed:
+        """Return the area of a picture that the networks will see, or why they will not see it."""
         if self.generated_only and not picture.generated:
             return NotAssessed(reason="the model learnt only from generated images, and this one is real")
         return self.find(picture)
 
     def assess(self, pictures: Iterable[Picture | NotAssessed]) -> list[Outcome]:
-        """Given a generator, it holds only a few pictures at once, and works while the next are made."""
+        """Return an outcome for each picture.
+
+        Given a generator, it holds only a few pictures at once, and works while the next are decoded.
+        """
         return list(self.runtime.map(self.assess_batch, pictures))
 
     @torch.inference_mode()
@@ -193,7 +208,8 @@ def load(bundle: Bundle, runtime: Runtime | None = None) -> Pipeline:
 
 def as_trained(bundle: Bundle, runtime: Runtime) -> Pipeline:
     """Load a bundle's networks as training left them: on the runtime's device, but in float32."""
-    card, kind = bundle.card, pipeline_type(bundle.card.pipeline)
+    card = bundle.card
+    kind = pipeline_type(bundle.card.pipeline)
     try:
         networks = {
             name: kind.network_types[name](architecture) for name, architecture in card.networks.items()

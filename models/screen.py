@@ -1,4 +1,4 @@
-"""Declines pictures that a model has no grounds to answer for."""
+"""This module declines pictures that a model has no grounds to answer for."""
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,10 @@ PROTOTYPES = 12
 
 
 class Screen(nn.Module):
-    """Limits on sharpness and on likeness to the training pictures. Until it is trained, nothing passes."""
+    """A screen limits a picture's blur, and its distance from the training pictures.
+
+    Until it is trained, no picture passes.
+    """
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -23,14 +26,15 @@ class Screen(nn.Module):
         self.other_anatomy = nn.Linear(width, 1)
 
     def distance(self, features: Tensor) -> Tensor:
-        """From mean features to the nearest kind of training picture, in standard deviations."""
+        """Return the distance from mean features to the nearest prototype, in standard deviations."""
         apart = (features[..., None, :] - self.prototypes) / self.scale
         return apart.square().mean(dim=-1).sqrt().amin(dim=-1)
 
     def reason_to_decline(self, sharpness: float, features: Tensor, expected_images: str) -> str | None:
+        """Return why a picture is declined, or None if it passes."""
         if sharpness < self.min_sharpness:
             return "the image is too blurred"
-        # Worded so that features that are not numbers fail.
+        # The test is negated, so that features which are not numbers fail it.
         if not (self.distance(features) <= self.max_distance and self.other_anatomy(features) <= 0):
             return f"the image is unlike the {expected_images} that the model learnt from"
         return None

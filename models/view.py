@@ -1,4 +1,4 @@
-"""Finds the tissue in a picture, so that borders, burned-in text and insets do not reach a model."""
+"""This module finds the tissue in a picture, so that no border, burned-in text or inset reaches a model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,17 +20,17 @@ MIN_TISSUE_SHARE = 0.08
 
 @dataclass(frozen=True)
 class View:
-    """Part of a picture, scaled to a network's input."""
+    """A view is a part of a picture, scaled to a network's input."""
 
     box: Box
-    """Where it lies in the picture."""
+    """The box says where the view lies in the picture."""
     window: tuple[slice, slice]
-    """Where it lies in `pixels`; the rest is padding."""
+    """The window says where the view lies in `pixels`. The rest is padding."""
     pixels: Pixels
     tissue: Mask
 
     def place(self, plane: Pixels, labels: bool = False) -> Pixels:
-        """Give another array that covers the picture the view's cut, scale and padding."""
+        """Cut, scale and pad another array that covers the picture, as the view's own pixels were."""
         left, top, right, bottom = self.box.in_pixels(*plane.shape[:2])
         placed = np.zeros(self.tissue.shape + plane.shape[2:], np.uint8)
         rows, columns = placed[self.window].shape[:2]
@@ -38,8 +38,9 @@ class View:
         return placed
 
     def locate(self, x: float, y: float) -> tuple[float, float]:
-        """From a position in `pixels` to one in the picture, as shares of its width and height."""
-        (rows, columns), box = self.window, self.box
+        """Convert a position in `pixels` to one in the picture, as shares of its width and height."""
+        (rows, columns) = self.window
+        box = self.box
         return (
             float(np.interp(x, [columns.start, columns.stop], [box.left, box.right])),
             float(np.interp(y, [rows.start, rows.stop], [box.top, box.bottom])),
@@ -47,23 +48,26 @@ class View:
 
     @cached_property
     def sharpness(self) -> float:
-        """Fine detail as a share of coarse detail, which exposure and contrast do not change."""
+        """Return fine detail as a share of coarse detail, which exposure and contrast do not change."""
         green = self.pixels[..., 1].astype(np.float32)
-        soft, softer = cv2.GaussianBlur(green, (0, 0), 1.5), cv2.GaussianBlur(green, (0, 0), 5)
+        soft = cv2.GaussianBlur(green, (0, 0), 1.5)
+        softer = cv2.GaussianBlur(green, (0, 0), 5)
         # The field's own edge is sharp however blurred the picture is.
         inside = cv2.erode(self.tissue.astype(np.uint8), np.ones((21, 21), np.uint8)) > 0
-        fine, coarse = np.square(green - soft)[inside].sum(), np.square(soft - softer)[inside].sum()
+        fine = np.square(green - soft)[inside].sum()
+        coarse = np.square(soft - softer)[inside].sum()
         return float(np.sqrt(fine / (coarse + inside.sum() + 1)))
 
 
 class Field(NamedTuple):
+    """A field of view is given as a coarse mask, with a thumbnail of the picture at the same size."""
+
     area: Pixels
     thumbnail: Pixels
-    """The picture at the size of that mask."""
 
 
 def find_field(pixels: Pixels, is_tissue: Callable[[Pixels], Mask]) -> Field | NotAssessed:
-    """A coarse mask of the largest stretch of tissue, with what it encloses: lumen, glare, instruments."""
+    """Find the largest stretch of tissue, with what it encloses: lumen, glare and instruments."""
     if min(pixels.shape[:2]) < MIN_SIDE:
         return NotAssessed(reason=f"the image is under {MIN_SIDE} pixels on a side")
     small = resize(pixels, SEARCH_SHAPE)
@@ -80,6 +84,7 @@ def find_field(pixels: Pixels, is_tissue: Callable[[Pixels], Mask]) -> Field | N
 
 
 def reddish(pixels: Pixels) -> Mask:
+    """Mark the pixels that have the colours of mucosa in white light."""
     red, green, blue = pixels.astype(np.int16).transpose(2, 0, 1)
     return np.asarray(
         (red > 30) & (red + 3 >= green) & (red > 0.8 * blue) & (red - np.minimum(green, blue) > 8)
@@ -87,19 +92,23 @@ def reddish(pixels: Pixels) -> Mask:
 
 
 def cut(pixels: Pixels, area: Pixels, architecture: Architecture) -> View:
-    """The bounding box of `area`, a coarse mask, stretched or padded to a network's input."""
-    shape, keep_aspect = architecture.input_size, architecture.keep_aspect
+    """Cut out the bounding box of the coarse mask `area`, and stretch or pad it to a network's input."""
+    shape = architecture.input_size
+    keep_aspect = architecture.keep_aspect
     x, y, width, height = cv2.boundingRect(area)
     box = Box(*(np.array([x, y, x + width, y + height]) / np.tile(area.shape[::-1], 2)).tolist())
     size = np.array([box.bottom - box.top, box.right - box.left]) * pixels.shape[:2]
-    rows, columns = np.maximum(size * min(shape / size), 1).round().astype(int) if keep_aspect else shape
-    top, left = (shape[0] - rows) // 2, (shape[1] - columns) // 2
-    frame = View(box, np.s_[top : top + rows, left : left + columns], pixels, np.empty(shape, bool))
-    return replace(frame, pixels=frame.place(pixels), tissue=frame.place(area) > 127)
+    rows, columns = shape
+    if keep_aspect:
+        rows, columns = np.maximum(size * min(shape / size), 1).round().astype(int)
+    top = (shape[0] - rows) // 2
+    left = (shape[1] - columns) // 2
+    uncut = View(box, np.s_[top : top + rows, left : left + columns], pixels, np.empty(shape, bool))
+    return replace(uncut, pixels=uncut.place(pixels), tissue=uncut.place(area) > 127)
 
 
 def resize(pixels: Pixels, shape: Shape, labels: bool = False) -> Pixels:
-    """`labels` are numbers that must not be blended."""
+    """Scale an array to some rows and columns. With `labels`, its values are never blended."""
     blending = cv2.INTER_AREA if pixels.shape[0] >= shape[0] else cv2.INTER_LINEAR
     method = cv2.INTER_NEAREST_EXACT if labels else blending
     return np.asarray(cv2.resize(pixels, (int(shape[1]), int(shape[0])), interpolation=method))

@@ -1,1 +1,1 @@
-"""Turns studies into results. `celery -A workers worker` finds its app in `workers.celery`."""
+"""This package turns studies into results. `celery -A workers worker` finds its app in `workers.celery`."""

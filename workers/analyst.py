@@ -1,4 +1,4 @@
-"""From a study's files to its assessment: the one path that tasks and `analyze` share."""
+"""This module takes a study from its files to its assessment, for the workers and `analyze` alike."""
 
 import hashlib
 import os
@@ -44,26 +44,28 @@ if TYPE_CHECKING:
     from models.runtime import Runtime
 
 BATCH_SIZE = 64
-"""Images between two writes to the ledger, during which the lanes rest."""
+"""So many images are assessed between two writes to the ledger, during which the networks are idle."""
 PICTURES_KEPT = 64
-"""For overlays, which then need not decode them again."""
+"""So many decoded pictures are kept for the overlays, which then need not decode them again."""
 DECODERS = min(max((os.cpu_count() or 1) // 2, 1), 8)
-"""One alone could not keep up with a GPU, or with many cores."""
+"""So many threads decode images. One alone could not keep up with a GPU, or with many cores."""
 _DECODERS = ThreadPoolExecutor(DECODERS, "decoder")
 
 
 ReviewedStains = Mapping[tuple[str, int], Stain]
-"""By the image's checksum and the frame number."""
+"""The key is an image's checksum and a frame number."""
 
 
 class AssessedImage(NamedTuple):
+    """An assessed image is a file with the outcome of each frame that was analysed."""
+
     path: Path
     sha256: str
     frames: list[FrameAssessment]
 
 
 class Analyst:
-    """Holds one pipeline's model. Without a usable one, it reports every image as not assessed."""
+    """An analyst holds one pipeline's model. Without a usable one, it reports every image as not assessed."""
 
     def __init__(
         self,
@@ -78,14 +80,16 @@ class Analyst:
 
         runtime = runtime or Runtime.create()
         self.precision = runtime.precision_name
-        self.pipeline, self.video_sample_rate = pipeline, video_sample_rate
+        self.pipeline = pipeline
+        self.video_sample_rate = video_sample_rate
         self.bundle: Bundle | None = None
         self.model: Pipeline | None = None
         self.fault: str | None = None
         self._recent = deque[tuple[tuple[Path, int], Pixels]](maxlen=PICTURES_KEPT)
         try:
             bundle = Bundle.open(bundle_folder, pipeline)
-            self.bundle, self.model = bundle, load(bundle, runtime)
+            self.model = load(bundle, runtime)
+            self.bundle = bundle
         except BundleError as error:
             self.fault = str(error)
 
@@ -96,20 +100,23 @@ class Analyst:
     def assess(
         self, paths: Sequence[Path], progress: Callable[[], None] = lambda: None
     ) -> list[list[FrameAssessment]]:
-        """Every frame of each file. The next are decoded while the model works, and few are held at once."""
+        """Assess the sampled frames of each file.
+
+        The next are decoded while the model works, and few are held at once.
+        """
         from models.runtime import prefetch
 
         size = self.model.working_size if self.model else WORKING_SIZE
         places: list[tuple[int, int, bool]] = []
         thumbnails: dict[int, str | None] = {}
 
-        def begun(path: Path) -> Iterator[tuple[int, Picture | NotAssessed]]:
-            """With its first frame decoded, which for a still is all."""
+        def start_decoding(path: Path) -> Iterator[tuple[int, Picture | NotAssessed]]:
+            """Start on a file by decoding its first frame, which is all that a still has."""
             frames = pictures(path, size, self.video_sample_rate)
             return chain([next(frames)], frames)
 
         def decoded() -> Iterator[Picture | NotAssessed]:
-            for index, frames in enumerate(prefetch(_DECODERS, begun, paths, DECODERS)):
+            for index, frames in enumerate(prefetch(_DECODERS, start_decoding, paths, DECODERS)):
                 for frame, picture in frames:
                     progress()
                     if index not in thumbnails:
@@ -117,7 +124,9 @@ class Analyst:
                             thumbnail(picture.pixels) if isinstance(picture, Picture) else None
                         )
                     places.append((index, frame, isinstance(picture, Picture)))
-                    if isinstance(picture, Picture) and size == WORKING_SIZE:  # As overlays would decode it.
+                    if (
+                        isinstance(picture, Picture) and size == WORKING_SIZE
+                    ):  # Overlays decode at this size too.
                         self._recent.append(((paths[index], frame), picture.pixels))
                     yield picture
 
@@ -206,7 +215,7 @@ class Analyst:
 
 
 def pictures(path: Path, shorter_side: int, per_second: float) -> Iterator[tuple[int, Picture | NotAssessed]]:
-    """The frames to analyse, with their numbers."""
+    """Yield the frames of a file that are to be analysed, with their numbers."""
     with open_frames(path) as frames:
         for frame, pixels in sample(frames, shorter_side, per_second):
             if isinstance(pixels, DecodeError):
@@ -220,7 +229,7 @@ def _picture(header: Dataset, pixels: Pixels) -> Picture:
 
 
 def in_capture_order(images: Sequence[AssessedImage]) -> list[Still]:
-    """By acquisition time where every image has one, then by series and instance number."""
+    """Sort frames by acquisition time where every image has one, then by series and instance number."""
     headers = list(map(_header, images))
     timed = all(map(captured_at, headers))
 

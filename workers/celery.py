@@ -1,4 +1,4 @@
-"""The Celery app. It reads the node's settings, from SCOPENODE_CONFIG and SCOPENODE_* variables."""
+"""This module builds the Celery app, from the settings in SCOPENODE_CONFIG and SCOPENODE_* variables."""
 
 import logging
 import os
@@ -40,6 +40,7 @@ app = Celery("scopenode", config_source=broker.configuration(settings))
 
 @app.task(name=broker.TASK)
 def work(pipeline: PipelineName) -> None:
+    """Work on the next study of a pipeline, if the ledger has one."""
     try:
         if worker.work(pipeline):
             with suppress(KombuError):  # The node sends reminders.
@@ -77,12 +78,14 @@ def load_models(**_: Any) -> None:
 
 @signals.worker_shutdown.connect
 def sign_off(**_: Any) -> None:
+    """Tell the ledger that this worker no longer serves any pipeline."""
     stopping.set()
     with suppress(SQLAlchemyError):
         beat([])
 
 
 def beat(served: list[PipelineName]) -> None:
+    """Write the worker's heartbeat, and any bugs that it has met since the last."""
     worker.beat(served)
     if bugs.waiting:
         with worker.ledger.write() as session:

@@ -1,4 +1,4 @@
-"""The worker that `scopenode serve` starts: `python -m workers.embedded`."""
+"""This program is the worker that `scopenode serve` starts, as `python -m workers.embedded`."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from dicom_node.logs import start_logging
 
 
 def exit_with_node() -> None:
-    """The node holds the other end of standard input, which closes however the node dies."""
+    """Exit when standard input closes. The node holds its other end, which closes however the node dies."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(0)
 

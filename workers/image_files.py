@@ -1,4 +1,4 @@
-"""Checks a study's files against their hashes before a worker reads them."""
+"""This module checks a study's files against their hashes before a worker reads them."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,6 +9,8 @@ from workers.watchdog import SLOWEST_BYTES_PER_SECOND, Watchdog
 
 
 class StoredImage(Protocol):
+    """A stored image has a path within the spool, and a checksum."""
+
     @property
     def path(self) -> str: ...
 

@@ -1,4 +1,4 @@
-"""Loads the bundles that the ledger names, so that all workers use the same ones without a restart."""
+"""This module loads the bundles that the ledger names, so that all workers change over without a restart."""
 
 import logging
 from contextlib import suppress
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class ActiveBundle(NamedTuple):
-    """What a report depends on, of the ledger's say about a pipeline."""
+    """This record names the active bundle of a pipeline, and says whether the site has validated it."""
 
     checksum: str | None
     validated: bool
@@ -36,14 +36,19 @@ def active_bundle(session: Session, pipeline: PipelineName) -> ActiveBundle:
 
 
 def another_can_serve(session: Session, pipeline: PipelineName) -> bool:
-    """Asked by a worker that cannot, which would else replace the other's findings with "not assessed"."""
+    """Tell whether some worker has loaded the active bundle, or has yet to try.
+
+    A worker that cannot load it asks this, or it would replace the other's findings with "not assessed".
+    """
     active = bundles.active(session, pipeline)
     states = {each.bundle for each in heartbeats.alive(session, pipeline)}
     return active is not None and bool(states & {active.title, NOT_LOADED})
 
 
 def load(settings: Settings, pipeline: PipelineName, checksum: str, runtime: "Runtime") -> Analyst:
-    spool, fault = settings.spool, None
+    """Load an installed bundle. If that fails, the analyst's `fault` says why."""
+    spool = settings.spool
+    fault = None
     try:
         bundle_store.ready(spool, checksum)
     except BundleError as error:
@@ -52,15 +57,21 @@ def load(settings: Settings, pipeline: PipelineName, checksum: str, runtime: "Ru
         fault = f"Cannot copy a backbone to {backbone_cache()}: {error.strerror}. Make that folder writable."
     analyst = Analyst(pipeline, bundle_store.folder(spool, checksum), settings.video_sample_rate, runtime)
     if fault:
-        analyst.bundle, analyst.model, analyst.fault = None, None, fault
+        analyst.bundle = None
+        analyst.model = None
+        analyst.fault = fault
     return analyst
 
 
 class ModelCache:
-    """A bundle is loaded once, or each time while it is unusable, so that mending it needs no restart."""
+    """A model cache loads each bundle once.
+
+    It tries an unusable bundle again each time, so that mending one needs no restart.
+    """
 
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
-        self.settings, self.ledger = settings, ledger
+        self.settings = settings
+        self.ledger = ledger
         self.analysts: dict[PipelineName, dict[str, Analyst]] = {}
 
     @cached_property
@@ -71,6 +82,7 @@ class ModelCache:
         return Runtime.from_settings(self.settings)
 
     def active(self, pipeline: PipelineName) -> tuple[Analyst, ActiveBundle]:
+        """Return the analyst of a pipeline's active bundle, and that bundle's state in the ledger."""
         with self.ledger.read() as session:
             current = active_bundle(session, pipeline)
         if current.checksum is None:
@@ -82,6 +94,7 @@ class ModelCache:
         return self.analyst(pipeline, current.checksum), current
 
     def analyst(self, pipeline: PipelineName, checksum: str) -> Analyst:
+        """Return the analyst of an installed bundle, and load it if need be."""
         known = self.analysts.get(pipeline, {}).get(checksum)
         if known and not known.fault:
             return known
@@ -98,12 +111,13 @@ class ModelCache:
         return analyst
 
     def state(self, session: Session, pipeline: PipelineName) -> str:
-        """For the heartbeat: the active bundle's title, or why this worker does not serve it."""
+        """Return the active bundle's title, or why this worker does not serve it, for the heartbeat."""
         if not (analyst := self._tried(session, pipeline)):
             return NOT_LOADED
         return analyst.bundle.card.title if analyst.bundle else str(analyst.fault)
 
     def stands_aside(self, pipeline: PipelineName) -> bool:
+        """Tell whether to leave a pipeline to other workers, because this one cannot load its bundle."""
         with self.ledger.read() as session:
             tried = self._tried(session, pipeline)
             if not (tried and tried.fault and another_can_serve(session, pipeline)):

@@ -1,7 +1,8 @@
-"""Runs a candidate bundle on reported studies, in time that live work leaves over."""
+"""This module runs a candidate bundle on reported studies, in the time that live work leaves over."""
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import select, update
@@ -25,31 +26,35 @@ log = logging.getLogger(__name__)
 
 
 def work(models: ModelCache, spool: Spool, watchdog: Watchdog, pipeline: PipelineName) -> bool:
-    """Compare the two bundles on one study. Returns whether there was one."""
+    """Compare the candidate with the active bundle on one study, and return whether there was one."""
     with models.ledger.read() as session:
         if not shadow.due(session, pipeline, limit=1):
             return False
     with models.ledger.write() as session:
-        candidate, waiting = bundles.in_shadow(session, pipeline), shadow.due(session, pipeline, limit=1)
+        candidate = bundles.in_shadow(session, pipeline)
+        waiting = shadow.due(session, pipeline, limit=1)
         if not candidate or not waiting:
             return False
         run = session.get_one(ShadowRun, (candidate.checksum, waiting[0][0]))
-        run.due_at, run.attempts = now() + shadow.LEASE, run.attempts + 1
-    trial = Trial(models, spool, watchdog, pipeline, run)
+        run.due_at = now() + shadow.LEASE
+        run.attempts = run.attempts + 1
+    comparison = ShadowComparison(models, spool, watchdog, pipeline, run)
     try:
-        outcome = trial.outcome()
+        outcome = comparison.outcome()
     except DamagedImagesError:
         outcome = {"fault": "an image in the spool is damaged or missing"}
     except Exception as error:  # A candidate's failure is a finding, and must not disturb live work.
         outcome = {"fault": f"the analysis failed ({cause(error)})"}
     if fault := outcome.get("fault"):
         log.warning("Study %d was not compared in shadow: %s", run.study_id, fault)
-    trial.note(**{"due_at": None} | outcome)
+    comparison.record(**{"due_at": None} | outcome)
     return True
 
 
 @dataclass(frozen=True)
-class Trial:
+class ShadowComparison:
+    """A shadow comparison sets a candidate's answers for one study against the active bundle's."""
+
     models: ModelCache
     spool: Spool
     watchdog: Watchdog
@@ -57,7 +62,7 @@ class Trial:
     run: ShadowRun
 
     def outcome(self) -> dict[str, Any]:
-        """The run's new values."""
+        """Run the candidate, and return the new values of the run's row."""
         models = self.models
         run = self.run
         if run.attempts > MAX_ATTEMPTS:
@@ -98,8 +103,8 @@ class Trial:
             candidate.conclude(tried, exported, patient, reviewed, self.watchdog.progress),
         )
 
-    def note(self, **values: Any) -> None:
-        """Unless a new report has queued the study again, or another worker has taken it."""
+    def record(self, **values: Any) -> None:
+        """Update the run's row, unless a new report has queued the study again or another worker has it."""
         run = self.run
         mine = update(ShadowRun).filter_by(checksum=run.checksum, study_id=run.study_id, due_at=run.due_at)
         with self.models.ledger.write() as session:
@@ -111,10 +116,9 @@ class Trial:
 
 
 def compare(active: StudyAssessment, candidate: StudyAssessment) -> dict[str, Any]:
-    ours, theirs = (
-        {(still.path, still.frame): finding.positive for still, finding in each.findings}
-        for each in (active, candidate)
-    )
+    """Count where two assessments of a study agree, as the columns of a shadow run."""
+    ours = _image_calls(active)
+    theirs = _image_calls(candidate)
     both = ours.keys() & theirs.keys()
     return {
         "images": len(active.stills),
@@ -127,6 +131,10 @@ def compare(active: StudyAssessment, candidate: StudyAssessment) -> dict[str, An
         "active_said": active.statement,
         "candidate_said": candidate.statement,
     }
+
+
+def _image_calls(study: StudyAssessment) -> dict[tuple[Path, int], bool | None]:
+    return {(still.path, still.frame): finding.positive for still, finding in study.findings}
 
 
 def _call(study: StudyAssessment) -> bool | None:

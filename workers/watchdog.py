@@ -1,19 +1,19 @@
-"""Notices when a worker hangs, as on a disk that has stopped answering."""
+"""This module notices when a worker hangs, as on a disk that has stopped answering."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 STALL_SECONDS = 45
-"""The longest that one step may take: one frame, or one result."""
+"""One step, which is one frame or one result, may take this long."""
 LOADING_SECONDS = 60
-"""What loading a bundle may take beyond that."""
+"""Loading a bundle may take this much longer than a step."""
 SLOWEST_BYTES_PER_SECOND = 2_000_000
 """A large file is read whole before its first frame, and so earns more time."""
 
 
 class Watchdog:
-    """The time by which the work in hand must next make progress."""
+    """A watchdog keeps the time by which the work in hand must next make progress."""
 
     def __init__(self) -> None:
         self.deadline: float | None = None
@@ -26,6 +26,7 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Keep a deadline for as long as the block lasts."""
         self.allow(0)
         try:
             yield
@@ -38,4 +39,5 @@ class Watchdog:
         self.progress()
 
     def progress(self) -> None:
+        """Note that a step is done, which moves the deadline on."""
         self.deadline = time.monotonic() + STALL_SECONDS + self.allowance

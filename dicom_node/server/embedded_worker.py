@@ -1,4 +1,4 @@
-"""The Celery worker that `serve` starts and watches when there is no broker to share."""
+"""This module starts and watches the Celery worker that `serve` runs when it has no broker to share."""
 
 import json
 import logging
@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 
 class EmbeddedWorker:
+    """The embedded worker is a child process, which the node replaces when it dies or freezes."""
+
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self.ledger = ledger
         self.environment = _environment(settings)
@@ -59,6 +61,7 @@ class EmbeddedWorker:
             raise PausedError("The worker keeps stopping. The log says why.")
 
     def stop(self, seconds: float = DRAIN_SECONDS) -> None:
+        """End the worker, and kill it if it has not finished within `seconds`."""
         if process := self.process:
             self.process = None
             process.terminate()

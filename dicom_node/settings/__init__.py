@@ -1,4 +1,4 @@
-"""The settings of a node, and of its peers."""
+"""This package defines the settings of a node, and of its peers."""
 
 from dicom_node.settings.node import Rule, Settings
 

@@ -1,4 +1,4 @@
-"""Settings, from a TOML file, SCOPENODE_* variables and flags. Each overrides the one before."""
+"""This module reads settings from a TOML file, SCOPENODE_* variables and flags, each overriding the last."""
 
 import os
 import re
@@ -18,7 +18,7 @@ Words = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)
 
 
 class Rule(Table):
-    """Applies to an image if each attribute in `when` contains one of its words."""
+    """A routing rule applies to an image if each attribute in `when` contains one of its words."""
 
     when: dict[str, Words] = Field(min_length=1)
     pipeline: Annotated[str, one_of(*PIPELINES, "hold", "ignore")]
@@ -36,6 +36,8 @@ class Rule(Table):
 
 
 class Settings(BaseSettings):
+    """The settings configure a node, its workers and its commands. docs/settings.md describes each."""
+
     model_config = SettingsConfigDict(env_prefix="SCOPENODE_", frozen=True)
 
     ae_title: AeTitle = "SCOPENODE"
@@ -94,7 +96,10 @@ class Settings(BaseSettings):
 
     @classmethod
     def load(cls, config: Path | None = None, **flags: Any) -> Self:
-        """Paths in the file start at the file's folder; all others at the working directory."""
+        """Read the settings.
+
+        Relative paths in the file start at its folder, and all others at the working directory.
+        """
         known = {f"SCOPENODE_{name.upper()}" for name in [*cls.model_fields, "config"]}
         for name in os.environ.keys() - known:
             if name.startswith("SCOPENODE_"):
@@ -131,4 +136,5 @@ class Settings(BaseSettings):
         return self.audit_checkpoints or self.data_dir / "audit-checkpoints.txt"
 
     def bundle_folder(self, pipeline: PipelineName) -> Path:
+        """Return the folder of the bundle that serves a pipeline until another is activated."""
         return self.bundles.get(pipeline) or reference_folder(pipeline)

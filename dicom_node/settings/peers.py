@@ -1,4 +1,4 @@
-"""The settings that describe other systems."""
+"""This module defines the settings that describe other systems."""
 
 import re
 from pathlib import Path
@@ -38,22 +38,28 @@ ResultKind = Annotated[Literal["SR", "SEG", "overlay"], BeforeValidator(_kind)]
 
 
 class Table(BaseModel):
+    """A table is a part of the settings file. An unknown name in it is an error."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class Peer(Table):
+    """A peer is a DICOM application that the node knows by its AE title."""
+
     ae_title: AeTitle
     tls: bool = False
     bulk: bool = False
-    """What it sends waits for live work."""
+    """The studies of a bulk peer wait for live work."""
 
 
 class Sender(Peer):
+    """A sender sends studies, and takes no results."""
+
     host: Host
 
 
 class Destination(Peer):
-    """Gets results, and can be pulled from. One that speaks DIMSE may also send studies."""
+    """A destination gets results, and can be pulled from. One that speaks DIMSE may also send studies."""
 
     host: Host | None = None
     port: Port | None = None
@@ -85,13 +91,15 @@ class Destination(Peer):
 
 
 class Syslog(Table):
-    """An audit record repository."""
+    """This table names the audit record repository to which the audit log is forwarded."""
 
     host: Host
     port: Port = 6514
 
 
 class Tls(Table):
+    """This table names the node's certificate and key, and the authority that signs those of its peers."""
+
     certificate: Path | None = None
     key: Path | None = None
     authority: Path | None = None

@@ -1,4 +1,4 @@
-"""Reads the TOML files that people write, and words their faults for them."""
+"""This module reads the TOML files that people write, and explains their faults."""
 
 import tomllib
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""Acetowhite areas in colposcopy stills."""
+"""This package reads colposcopy stills: their stains, lesions and biopsy sites."""

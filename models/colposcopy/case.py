@@ -1,4 +1,7 @@
-"""The study-level step: picks the best picture of each stain, ranks the sites, and classifies the case."""
+"""This module answers for a whole colposcopy.
+
+It picks the best picture of each stain, ranks the biopsy sites, and classifies the case.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -9,7 +12,7 @@ from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
 from models.findings import NO_MODEL, BiopsySite, Clinical, Finding, Outcome, Stain, Summary, percent
 
 Findings = dict[int, Finding]
-"""By place in the study, from 0."""
+"""The key is a picture's place in the study, from 0."""
 
 
 def conclude_case(
@@ -18,14 +21,15 @@ def conclude_case(
     classifier: CaseClassifier | None,
     outputs: Collection[str],
 ) -> Summary:
+    """Summarise a colposcopy, and name each question that the bundle's `outputs` leave open."""
     findings = {index: each for index, each in enumerate(outcomes) if isinstance(each, Finding)}
     findings = _with_ranked_sites(findings)
     best = _best_of_each_stain(findings)
     not_assessed = {
         name: NO_MODEL for name in [LSIL, *AREAS.values(), *HSIL_SITES.values()] if name not in outputs
     }
-    for stain in STAINS:
-        for name in {AREAS[stain], HSIL_SITES[stain]}.intersection(outputs) if stain not in best else ():
+    for stain in set(STAINS) - best.keys():
+        for name in {AREAS[stain], HSIL_SITES[stain]}.intersection(outputs):
             not_assessed[name] = f"no usable {stain} image"
     if set(HSIL_SITES.values()).isdisjoint(outputs):
         not_assessed["Biopsy sites"] = NO_MODEL
@@ -59,6 +63,7 @@ def conclude_case(
 
 
 def _best_of_each_stain(findings: Findings) -> dict[Stain, int]:
+    """Return the place of each stain's sharpest picture."""
     by_sharpness = sorted(findings, key=lambda index: findings[index].notes["sharpness"])
     return {
         stain: index for index in by_sharpness for stain in STAINS if findings[index].traits["stain"] == stain
@@ -66,7 +71,10 @@ def _best_of_each_stain(findings: Findings) -> dict[Stain, int]:
 
 
 def _with_ranked_sites(findings: Findings) -> Findings:
-    """Three a case at most, from one picture of each stain, and no hour of the clock from both."""
+    """Keep a case's three most confident sites, from one picture of each stain.
+
+    No hour of the clock is taken from both pictures.
+    """
     candidates = [(index, site) for index, finding in findings.items() for site in finding.sites]
     pictures: dict[bool, int] = {}
     chosen: list[tuple[int, BiopsySite]] = []

@@ -1,4 +1,4 @@
-"""Finds the cervix in a colposcopy picture."""
+"""This module finds the cervix and its os in a colposcopy picture."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from models.findings import Mask, NotAssessed, Picture, Pixels, Stain, Trait
 from models.pipeline import MaskedPicture
 from models.view import SEARCH_SHAPE, find_field
 
-# Candidate rims, in half heights of the field: offset across, offset down, radius and stretch.
+# Each candidate rim has offsets across and down, a radius and a stretch, in half heights of the field.
 ELLIPSES = np.array(
     list(
         product(
@@ -27,10 +27,10 @@ ELLIPSES = np.array(
 ANGLES = np.linspace(0, 2 * np.pi, 40, endpoint=False)
 RIM_WIDTH = 0.07
 CLEAR_RIM = 0.25
-"""A fall in log brightness beyond which an edge counts no more, so that a speculum's does not win."""
+"""A fall in log brightness counts only up to this, so that the edge of a speculum does not win."""
 OS_SPREAD = 0.28
 MIN_HOLLOW = 0.25
-"""How much darker than its surroundings, in log brightness, a hollow must be to be taken for the os."""
+"""A hollow must be this much darker than its surroundings, in log brightness, to be taken for the os."""
 MIN_CHROMA = 10
 """Under this spread between red, green and blue, a pixel is grey."""
 MAX_GLARE = 0.2
@@ -39,17 +39,20 @@ DARK = 16
 
 @dataclass(frozen=True)
 class Colpophotograph(MaskedPicture):
-    """Its area is the whole lit field, since a lesion may reach beyond the cervix."""
+    """A colpophotograph is a still of the cervix.
+
+    Its area is the whole lit field, since a lesion may reach beyond the cervix.
+    """
 
     thumbnail: Pixels
-    """The picture at the size of its coarse masks."""
+    """The thumbnail has the size of the coarse masks."""
     stain: Stain | None = None
-    """What it is examined as."""
+    """The networks of this stain examine the picture."""
     traits: dict[Trait, str] = field(default_factory=dict)
 
     @property
     def middle(self) -> Pixels:
-        """The middle half of the field, in each direction."""
+        """Return the middle half of the field in each direction, from the thumbnail."""
         x, y, width, height = cv2.boundingRect(self.area)
         return self.thumbnail[
             y + height // 4 : y + height - height // 4, x + width // 4 : x + width - width // 4
@@ -57,10 +60,13 @@ class Colpophotograph(MaskedPicture):
 
     @cached_property
     def cervix(self) -> Pixels:
-        """A coarse mask: the ellipse across whose rim the light falls most, as it does into the fornix."""
+        """Return a coarse mask of the cervix.
+
+        It is the ellipse across whose rim the light falls most, as it does into the fornix.
+        """
         x, y, width, height = cv2.boundingRect(self.area)
         rows, columns = self.pixels.shape[:2]
-        red = cv2.medianBlur(np.ascontiguousarray(self.thumbnail[..., 0]), 5)  # Ignores glints.
+        red = cv2.medianBlur(np.ascontiguousarray(self.thumbnail[..., 0]), 5)  # The median ignores glints.
         light = np.log(red + np.float32(20))
         unit = min(height, width * columns / rows) / 2 * np.array([rows / columns, 1])
         middles = [x + width / 2, y + height / 2] + ELLIPSES[:, :2] * unit
@@ -73,24 +79,26 @@ class Colpophotograph(MaskedPicture):
             row, column = (each.astype(np.int32).clip(0, SEARCH_SHAPE[0] - 1) for each in (down, across))
             return light.take(row * SEARCH_SHAPE[1] + column), inside
 
-        (inner, _), (outer, visible) = along_rim(1 - RIM_WIDTH), along_rim(1 + RIM_WIDTH)
+        inner, _ = along_rim(1 - RIM_WIDTH)
+        outer, visible = along_rim(1 + RIM_WIDTH)
         # A rim beyond the picture counts a little, since a magnified cervix fills it.
-        best = (
-            np.where(visible, (inner - outer).clip(-CLEAR_RIM, CLEAR_RIM), CLEAR_RIM / 4)
-            .mean(axis=1)
-            .argmax()
-        )
+        fall = np.where(visible, (inner - outer).clip(-CLEAR_RIM, CLEAR_RIM), CLEAR_RIM / 4)
+        best = fall.mean(axis=1).argmax()
         cervix = np.zeros(SEARCH_SHAPE, np.uint8)
         cv2.ellipse(cervix, (middles[best].tolist(), (2 * axes[best]).tolist(), 0), 255, cv2.FILLED)
         return cervix & self.area if (cervix & self.area).any() else self.area
 
     @property
     def close_up(self) -> MaskedPicture:
+        """Return the picture with the cervix alone as its area."""
         return MaskedPicture(self.pixels, self.cervix)
 
     @cached_property
     def os(self) -> tuple[float, float] | None:
-        """Across and down: the darkest hollow near the middle, unless it is shallow or has a rival."""
+        """Return the os as shares of the width and height, or None if it is unclear.
+
+        It is the darkest hollow near the middle, unless that is shallow or has a rival.
+        """
         x, y, width, height = cv2.boundingRect(self.cervix)
         # Red counts double, so that a hollow outweighs blood, which is dark only in green and blue.
         light = np.log(self.thumbnail @ np.array([0.67, 0.33, 0], np.float32) + 20)
@@ -108,7 +116,7 @@ class Colpophotograph(MaskedPicture):
         return float(column), float(row)
 
     def clock(self, x: float, y: float) -> int | None:
-        """The hour at which a point lies from the os, with the picture's top as 12."""
+        """Return the hour at which a point lies from the os, with the picture's top as 12."""
         if self.os is None:
             return None
         middle_x, middle_y = self.os
@@ -117,6 +125,7 @@ class Colpophotograph(MaskedPicture):
 
 
 def find_colpophotograph(picture: Picture) -> Colpophotograph | NotAssessed:
+    """Find the lit field of a picture, and decline one that is grey or full of glare."""
     lit = find_field(picture.pixels, lambda pixels: cv2.inRange(pixels, (0, 0, 0), (DARK,) * 3) == 0)
     if isinstance(lit, NotAssessed):
         return lit

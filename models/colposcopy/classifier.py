@@ -1,4 +1,4 @@
-"""Yuan et al.'s case classifier: a tower for each stain, fused with the clinical code."""
+"""This module has Yuan et al.'s case classifier, which fuses a picture of each stain with clinical data."""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ CODED_AGES = range(20, 66)
 
 
 def clinical_code(clinical: Clinical) -> list[int]:
-    """The paper's 14 bits: age, HPV, cytology and transformation zone, one-hot. An unknown value sets no bit.
+    """Encode age, HPV, cytology and transformation zone one-hot, as the paper's 14 bits.
 
-    An age outside the paper's 20 to 65 takes the nearest group.
+    An unknown value sets no bit. An age outside the paper's 20 to 65 takes the nearest group.
     """
     age_group = None if clinical.age is None else bisect([25, 55], clinical.age)
     groups = [
@@ -34,9 +34,12 @@ def clinical_code(clinical: Clinical) -> list[int]:
 
 
 class CaseClassifier(nn.Module):
+    """A case classifier has an encoder for each stain, and gives the logit of LSIL or worse."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.tolerant, self.width = architecture.input_dropout > 0, architecture.width
+        self.tolerant = architecture.input_dropout > 0
+        self.width = architecture.width
         self.encoders = {stain: Encoder(architecture) for stain in STAINS}
         self.towers = nn.ModuleList(self.encoders.values())
         self.necks = nn.ModuleDict(
@@ -50,7 +53,10 @@ class CaseClassifier(nn.Module):
         self.calibration = Calibration()
 
     def embed(self, stain: Stain, feature_maps: Sequence[Tensor], cervix: Tensor) -> Tensor:
-        """A picture's features, and a last 1 that says it is there. A missing picture is all zeros."""
+        """Return each picture's features, and a final 1 that marks it as present.
+
+        A missing picture is all zeros.
+        """
         return nn.functional.pad(self.necks[stain](tissue_mean(fuse(feature_maps), cervix)), (0, 1), value=1)
 
     def forward(self, embeddings: Sequence[Tensor], codes: Tensor) -> Tensor:
@@ -64,6 +70,7 @@ class CaseClassifier(nn.Module):
         return float(self.calibration(logit).sigmoid())
 
     def reason_to_decline(self, stains: Sequence[Stain], clinical: Clinical) -> str | None:
+        """Return why the classifier cannot answer for a case with these inputs, or None if it can."""
         if clinical.cytology in GLANDULAR:
             return f"the cytology is glandular ({clinical.cytology}), which the model never learnt"
         if self.tolerant:

@@ -1,4 +1,4 @@
-"""Yuan et al.'s HSIL detector: a Mask R-CNN whose three most confident boxes become biopsy sites."""
+"""This module has Yuan et al.'s HSIL detector, whose three most confident boxes become biopsy sites."""
 
 from collections import OrderedDict
 
@@ -16,13 +16,17 @@ from models.runtime import Runtime
 
 MAX_SITES = 3
 CLASSES = 2
-"""Background and HSIL."""
+"""The classes are background and HSIL."""
 
 
 class Pyramid(nn.Module):
+    """A pyramid is an encoder with a feature pyramid network, as torchvision's detectors expect."""
+
     def __init__(self, encoder: Encoder, pyramid: nn.Module) -> None:
         super().__init__()
-        self.encoder, self.pyramid, self.out_channels = encoder, pyramid, encoder.architecture.width
+        self.encoder = encoder
+        self.pyramid = pyramid
+        self.out_channels = encoder.architecture.width
 
     def forward(self, pictures: Tensor) -> dict[str, Tensor]:
         levels = OrderedDict(
@@ -32,13 +36,18 @@ class Pyramid(nn.Module):
 
 
 class Detector(ConvertibleNetwork):
-    """At width 256 its heads and numbers of proposals are torchvision's usual ones; they shrink with it."""
+    """A detector is torchvision's Mask R-CNN on an encoder.
+
+    At width 256 its heads and numbers of proposals are the usual ones, and they shrink with the width.
+    """
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.threshold = nn.Buffer(torch.tensor(0.0))
         encoder = Encoder(architecture)
-        width, side, levels = architecture.width, min(architecture.input_size), len(architecture.blocks)
+        width = architecture.width
+        side = min(architecture.input_size)
+        levels = len(architecture.blocks)
         # The coarsest level's anchors span about half of the picture.
         sizes = tuple(
             (side / 2 ** (levels - level), side / 2 ** (levels - level - 0.5)) for level in range(levels)

@@ -1,4 +1,4 @@
-"""The names of what a colposcopy bundle may serve."""
+"""This module names the outputs that a colposcopy bundle may serve."""
 
 from models.findings import RegionKind, Stain
 
@@ -7,6 +7,6 @@ AREAS: dict[Stain, str] = {"acetic": "Acetowhite area", "iodine": "Iodine-negati
 HSIL_SITES: dict[Stain, str] = {"acetic": "HSIL sites, acetic", "iodine": "HSIL sites, iodine"}
 
 PPV = "PPV"
-"""The figure that is reported with each site."""
+"""The figure of this name is reported with each biopsy site."""
 
 REGION_KINDS: dict[Stain, RegionKind] = {"acetic": "acetowhite", "iodine": "iodine_negative"}

@@ -1,7 +1,8 @@
-"""Outlines lesions and suggests biopsy sites in each still, with whichever networks a bundle has."""
+"""This module outlines lesions and suggests biopsy sites, with whichever networks a bundle has."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Any, cast
 
 from torch import nn
@@ -39,10 +40,12 @@ from models.pipeline import Batch, MaskedPicture, PictureSource, Pipeline
 from models.screen import Screen
 
 MIN_SHARE = 0.005
-"""Of the cervix. Anything smaller is a speck."""
+"""An outline under this share of the cervix is a speck, and is dropped."""
 
 
 class ColposcopyPipeline(Pipeline):
+    """The colposcopy pipeline tells each picture's stain, and runs that stain's networks on it."""
+
     expected_images = "images of the cervix"
     preprocessing = (
         "Segmenters and detectors see the lit field without its borders; the classifier sees the cervix."
@@ -69,7 +72,7 @@ class ColposcopyPipeline(Pipeline):
         return cast(CaseClassifier | None, self.networks.get("classifier"))
 
     def admit(self, picture: Picture) -> MaskedPicture | NotAssessed:
-        """Read the stain from this picture alone, so that work can start. `reconsider` settles it."""
+        """Tell the stain from this picture alone, so that work can start. `reconsider` settles it."""
         found = super().admit(picture)
         if not isinstance(found, Colpophotograph):
             return found
@@ -79,20 +82,22 @@ class ColposcopyPipeline(Pipeline):
         elif stain := described_stain(picture.caption):
             basis = BY_DESCRIPTION
         else:
-            stain, basis = stain_classifier.CLASSES[self.stain_classifier([colours]).argmax()], BY_COLOUR
+            stain = stain_classifier.CLASSES[self.stain_classifier([colours]).argmax()]
+            basis = BY_COLOUR
         assigned = AssignedStain(stain, basis)
-        return self._unread(assigned, colours) or replace(found, stain=stain, traits=assigned.traits)
+        return self._decline_stain(assigned, colours) or replace(found, stain=stain, traits=assigned.traits)
 
     def reconsider(
         self, outcomes: Sequence[Outcome], picture_at: PictureSource, reviewed: Mapping[int, Stain]
     ) -> list[Outcome]:
         revised = list(outcomes)
 
+        def stained(index: int, stain: Stain | None) -> Picture | NotAssessed:
+            picture = picture_at(index)
+            return replace(picture, stain=stain) if isinstance(picture, Picture) else picture
+
         def assess_again(stains: Mapping[int, Stain | None]) -> None:
-            pictures = (
-                replace(each, stain=stain) if isinstance(each := picture_at(index), Picture) else each
-                for index, stain in stains.items()
-            )
+            pictures = starmap(stained, stains.items())
             for index, outcome in zip(stains, self.assess(pictures), strict=True):
                 revised[index] = outcome
 
@@ -103,14 +108,16 @@ class ColposcopyPipeline(Pipeline):
         misread: dict[int, Stain | None] = {}
         for index, assigned in assignments.items():
             stain = cast(Stain, "acetic" if assigned.stain == SALINE_OR_ACETIC else assigned.stain)
-            if unread := self._unread(assigned._replace(stain=stain), revised[index].notes["colours"]):
-                revised[index] = unread
+            if declined := self._decline_stain(
+                assigned._replace(stain=stain), revised[index].notes["colours"]
+            ):
+                revised[index] = declined
             elif stain != revised[index].traits["stain"]:
                 misread[index] = stain
         assess_again(misread)
-        return [_as_read(each, assignments.get(index)) for index, each in enumerate(revised)]
+        return [_with_stain(each, assignments.get(index)) for index, each in enumerate(revised)]
 
-    def _unread(self, assigned: AssignedStain, colours: list[float]) -> NotAssessed | None:
+    def _decline_stain(self, assigned: AssignedStain, colours: list[float]) -> NotAssessed | None:
         """Decline a picture if no network reads its stain."""
         stain, basis = assigned
         if stain not in STAINS:
@@ -124,7 +131,8 @@ class ColposcopyPipeline(Pipeline):
         )
 
     def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
-        photographs, views = cast(Sequence[Colpophotograph], batch.pictures), batch.views(self.screen.encoder)
+        photographs = cast(Sequence[Colpophotograph], batch.pictures)
+        views = batch.views(self.screen.encoder)
         findings = {
             row: Finding(
                 statement=wording.NOT_OUTLINED,
@@ -199,7 +207,7 @@ class ColposcopyPipeline(Pipeline):
         return tuple(site.model_copy(update={"ppv": ppv}) for site in sites)
 
 
-def _as_read(outcome: Outcome, assigned: AssignedStain | None) -> Outcome:
+def _with_stain(outcome: Outcome, assigned: AssignedStain | None) -> Outcome:
     if assigned is None:
         return outcome
     if assigned.stain == SALINE_OR_ACETIC and isinstance(outcome, Finding):

@@ -1,4 +1,4 @@
-"""Scores each pixel as lesion or not."""
+"""This module has the networks that score each pixel as lesion or not."""
 
 from collections.abc import Sequence
 
@@ -15,12 +15,16 @@ NO_MIN_PEAK = -100.0
 
 
 class Segmenter(ConvertibleNetwork):
-    """Yuan et al.'s U-Net or, on a frozen encoder, a head small enough for a hundred cases."""
+    """A segmenter outlines lesions.
+
+    It is Yuan et al.'s U-Net or, on a frozen encoder, a head that is small enough for a hundred cases.
+    """
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.encoder = Encoder(architecture)
-        widths, width = self.encoder.widths, architecture.width
+        widths = self.encoder.widths
+        width = architecture.width
         self.decoder: nn.Module = (
             PatchDecoder(widths, width, architecture.colour_features)
             if architecture.frozen
@@ -37,13 +41,16 @@ class Segmenter(ConvertibleNetwork):
             )
 
     def forward(self, feature_maps: Sequence[Tensor]) -> Tensor:
-        """Logits, on the finest feature_map that the decoder has."""
+        """Return logits at the finest resolution that the decoder has."""
         logits: Tensor = self.decoder(feature_maps)
         return logits
 
 
 class UNetDecoder(nn.Module):
-    """Climbs from the coarsest feature_map to the finest, joining each on the way and halving its width."""
+    """A U-Net decoder upsamples from the coarsest feature map to the finest.
+
+    At each level it joins the encoder's feature map, and halves its width.
+    """
 
     def __init__(self, widths: Sequence[int], width: int) -> None:
         super().__init__()
@@ -66,12 +73,12 @@ class UNetDecoder(nn.Module):
 
 
 class PatchDecoder(nn.Module):
-    """Scores each patch from its features, its neighbours' and the whole picture's."""
+    """A patch decoder scores each patch from its features, its neighbours' and the whole picture's."""
 
     def __init__(self, widths: Sequence[int], width: int, colour_features: bool) -> None:
         super().__init__()
         inputs = sum(widths[:-1] if colour_features else widths)
-        # On a path of their own, or a dozen colour features would be lost among a thousand others.
+        # The dozen colour features take a path of their own, or they would be lost among a thousand others.
         self.colour = None
         if colour_features:
             self.colour = nn.Sequential(

@@ -1,4 +1,4 @@
-"""Turns detections into biopsy sites."""
+"""This module turns a detector's output into biopsy sites."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,14 +12,15 @@ from models.findings import BiopsySite, Box, Mask
 from models.view import View
 
 RADIUS = 0.04
-"""Of a biopsy circle, as a share of the field's height. A photograph has no scale in millimetres."""
+"""A biopsy circle's radius is this share of the field's height. A photograph has no scale in millimetres."""
 
 
 def detected_sites(
     photograph: Colpophotograph, view: View, detections: Mapping[str, Tensor]
 ) -> Iterator[BiopsySite]:
-    """Each circle lies at its lesion's deepest point, since the middle of a crescent's box is healthy."""
-    boxes, masks = detections["boxes"].tolist(), (detections["masks"][:, 0] > 0.5).cpu().numpy()
+    """Yield a site at each lesion's deepest point, since the middle of a crescent's box is healthy."""
+    boxes = detections["boxes"].tolist()
+    masks = (detections["masks"][:, 0] > 0.5).cpu().numpy()
     for (left, top, right, bottom), mask, confidence in zip(
         boxes, masks, detections["scores"].tolist(), strict=True
     ):
@@ -40,10 +41,9 @@ def detected_sites(
 
 
 def _depth(mask: Mask) -> NDArray[np.float32]:
-    """Each pixel's distance to the nearest one outside the mask or the picture."""
-    return np.asarray(cv2.distanceTransform(np.pad(mask, 1).view(np.uint8), cv2.DIST_L2, 3), np.float32)[
-        1:-1, 1:-1
-    ]
+    """Return each pixel's distance to the nearest one outside the mask or the picture."""
+    distances = cv2.distanceTransform(np.pad(mask, 1).view(np.uint8), cv2.DIST_L2, 3)
+    return np.asarray(distances[1:-1, 1:-1], np.float32)
 
 
 def _peak(values: NDArray[np.float32]) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Settles the stain of each picture of a case, from reviews, descriptions, colours and capture order."""
+"""This module settles each picture's stain, from reviews, descriptions, colours and capture order."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -20,6 +20,8 @@ SURELY_GREEN = 0.9
 
 
 class AssignedStain(NamedTuple):
+    """An assigned stain is the stain that a picture is taken to show, and the basis for that."""
+
     stain: str
     basis: str
 
@@ -31,7 +33,7 @@ class AssignedStain(NamedTuple):
 def assign_stains(
     classifier: StainClassifier, outcomes: Sequence[Outcome], reviewed: Mapping[int, Stain]
 ) -> dict[int, AssignedStain]:
-    """Read the stain of each picture whose colours were measured, by its place in the case."""
+    """Assign a stain to each picture whose colours were measured, by its place in the case."""
     measured = {index: each for index, each in enumerate(outcomes) if "colours" in each.notes}
     if not measured:
         return {}

@@ -1,4 +1,4 @@
-"""Tells white-light, green-filter and iodine pictures apart by their colours.
+"""This module tells white-light, green-filter and iodine pictures apart by their colours.
 
 Many cameras balance a green filter back to a pale pink, so the same colours mean white light on one
 colposcope and the filter on another. A picture is therefore compared with the others of its case.
@@ -17,7 +17,7 @@ from models.findings import Pixels, Stain
 from models.plugins import reference_folder
 
 NAME = "stain"
-"""Its weights have this prefix in a bundle."""
+"""The classifier's weights have this prefix in a bundle."""
 CLASSES: tuple[Stain, ...] = ("acetic", "green filter", "iodine")
 """Colour cannot tell saline from acetic acid, so the first stands for both."""
 PERCENTILES = [10, 25, 50, 75, 90]
@@ -33,7 +33,7 @@ def colour_percentiles(pixels: Pixels) -> list[float]:
 
 
 class StainClassifier(nn.Module):
-    """These are two logistic regressions: one for a picture alone, and one for a picture in its case."""
+    """A stain classifier has two logistic regressions: for a picture alone, and for one in its case."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,10 +1,10 @@
-"""Reads a picture's stain from what the device or the examiner wrote about it."""
+"""This module reads a picture's stain from what the device or the examiner wrote about it."""
 
 import re
 
 from models.findings import Stain
 
-# Words, and SNOMED CT codes. "Green" may be a surname, so it counts only where nothing else is meant.
+# The numbers are SNOMED CT codes. "Green" may be a surname, so it counts only where it stands alone.
 WORDS: dict[Stain, str] = {
     "acetic": r"\b(ac[eé]t(ic|o|i[qc])|essig)\w*|\b2869004\b",
     "iodine": r"\b(iod|jod|yod|lugol|schiller)\w*|\b44588005\b",
@@ -18,7 +18,10 @@ NOT_USED = r"[\w']*\W+((acid|solution|test)\W+)?(allerg|intoleran|not (used|appl
 
 
 def described_stain(caption: str) -> Stain | None:
-    """Go by the first line that names one stain. A series called "acetic acid and iodine" names none."""
+    """Return the stain of the first line that names just one.
+
+    A series that is called "acetic acid and iodine" names none.
+    """
     for line in caption.lower().replace("_", " ").splitlines():
         named = _named(re.sub(r"\bpre(?=acet|lugol|iod)", "pre ", line))
         if len(named) == 1:

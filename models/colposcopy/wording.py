@@ -1,4 +1,4 @@
-"""These are the sentences of a colposcopy's headline."""
+"""This module writes the sentences of a colposcopy's headline."""
 
 from collections.abc import Collection, Mapping
 
@@ -12,6 +12,7 @@ IMAGES = {"acetic": "acetic-acid image", "iodine": "iodine image"}
 
 
 def outlines(findings: Mapping[int, Finding], outputs: Collection[str]) -> str:
+    """Say in how many images of each stain a lesion was outlined, and what that does not tell."""
     sentences = []
     for stain in STAINS:
         calls = [each.positive for each in findings.values() if each.traits["stain"] == stain]
@@ -21,13 +22,15 @@ def outlines(findings: Mapping[int, Finding], outputs: Collection[str]) -> str:
             sentences.append(found if any(calls) else f"No {AREAS[stain].lower()} outlined in {images}.")
     if not sentences:
         learnt = " or ".join(IMAGES[stain] for stain in STAINS if AREAS[stain] in outputs)
-        return f"Lesion outlines: not assessed ({f'no usable {learnt}' if learnt else NO_MODEL})."
+        reason = f"no usable {learnt}" if learnt else NO_MODEL
+        return f"Lesion outlines: not assessed ({reason})."
     if any(each.positive for each in findings.values()):
         return " ".join([*sentences, "An outline tells nothing about grade or cancer."])
     return " ".join([*sentences, "This tells nothing about grade or cancer, and does not exclude disease."])
 
 
 def biopsy_sites(findings: Mapping[int, Finding], outputs: Collection[str]) -> str:
+    """List the biopsy sites by rank. Say nothing if no detector has looked for any."""
     ranked = sorted((site.rank, index, site) for index, each in findings.items() for site in each.sites)
     if ranked:
         places = "; ".join(f"image {index + 1} {site.place}" for _, index, site in ranked)

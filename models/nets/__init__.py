@@ -1,1 +1,1 @@
-"""The encoders and layers that the pipelines share."""
+"""This package holds the encoders and layers that the pipelines share."""

@@ -1,11 +1,11 @@
-"""Turns a network's logit into one that can be read as a probability."""
+"""This module turns a network's logit into one that can be read as a probability."""
 
 import torch
 from torch import Tensor, nn
 
 
 class Calibration(nn.Module):
-    """Platt scaling. Training sets it from validation images."""
+    """A calibration applies Platt scaling to logits. Training fits it on validation images."""
 
     def __init__(self, slope: float = 1.0) -> None:
         super().__init__()

@@ -23,7 +23,7 @@ class Encoder(ConvertibleNetwork):
     """An encoder is a timm network that is either trained with its heads or frozen at public weights."""
 
     _extract: Extract | None = None
-    """This is a function and not a module, so that a frozen backbone stays out of the saved weights."""
+    """The converted network is held as a function, so that a frozen one stays out of the saved weights."""
     fine_tunes_in_bfloat16 = False
 
     def __init__(self, architecture: Architecture) -> None:

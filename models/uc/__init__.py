@@ -1,1 +1,1 @@
-"""Ulcerative colitis (UC) in colonoscopy stills."""
+"""This package looks for active ulcerative colitis (UC) in colonoscopy stills."""

@@ -1,4 +1,4 @@
-"""Grades a whole colonoscopy from its images, in capture order.
+"""This module grades a whole colonoscopy from its images, in capture order.
 
 One image proves little: among 15 healthy ones, some will look inflamed. Colitis is continuous, so the
 evidence is added up over neighbouring images, and weighed against the number of places where it was sought.
@@ -17,13 +17,13 @@ from models.findings import Activity, Extent, Finding, Grade, Inflammation, Loca
 WINDOW = 5
 MIN_VIEWS = 3
 MAX_EVIDENCE = 3
-"""The most log odds that one image may add or take away, so that no single image decides."""
+"""One image may add or take away at most these log odds, so that no single image decides."""
 TEMPERATURE = 2
 """Neighbouring images err together, so their evidence counts half when windows are compared."""
 NONE_BELOW = 0.3
 ACTIVE_FROM = 0.5
 SAME_VIEW = 1.5
-"""The mean difference, in grey levels, under which two thumbnails show the same view."""
+"""Two thumbnails show the same view if they differ by less than this many grey levels on average."""
 
 NOT_SEEN = "no image was placed there"
 EXTENTS: dict[Location, Extent] = {"right colon": "E3", "left colon": "E2", "rectum": "E1"}
@@ -51,9 +51,10 @@ class Grader:
     intercept: float
     prevalence: float
     positive_from: float
-    """The probability from which one image counts as inflamed."""
+    """One image counts as inflamed from this probability up."""
 
     def grade(self, outcomes: Sequence[Outcome]) -> Inflammation:
+        """Grade an examination and its segments, from its outcomes in capture order."""
         findings = [each for each in outcomes if isinstance(each, Finding)]
         views = _distinct_views(findings)
         grade = self._grade(views)
@@ -91,7 +92,7 @@ class Grader:
             return Grade("indeterminate", reason="the images leave it open")
         if "mayo" not in views[0].traits:
             return Grade(activity)
-        # The grade that most images of some window reach, so that one image cannot set it.
+        # The grade is the highest that most images of some window reach, so that one image cannot set it.
         grades = np.sort(_windows(positive * [int(each.traits["mayo"]) for each in views], WINDOW))
         highest = int(grades[:, (grades.shape[1] - 1) // 2].max())
         return Grade(activity, max(highest, 1) if activity == "active" else 0)

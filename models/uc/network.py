@@ -1,4 +1,4 @@
-"""The served part of Harada et al.'s network: an encoder, two branches and their classifiers."""
+"""This module has the served part of Harada et al.'s network."""
 
 from collections.abc import Sequence
 from typing import get_args
@@ -16,8 +16,11 @@ LOCATIONS: tuple[Location, ...] = get_args(Location)
 
 
 class UcNetwork(nn.Module):
-    """Branches work patch by patch and classifiers are linear, so an image's logit is the mean of its
-    patches' logits, and those show where its evidence lies. With width 0 the branches pass features on."""
+    """The UC network has an encoder, a UC branch, a location branch and their classifiers.
+
+    Branches work patch by patch and classifiers are linear, so an image's logit is the mean of its patches'
+    logits, and those show where its evidence lies. With width 0 the branches pass features on.
+    """
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -27,7 +30,7 @@ class UcNetwork(nn.Module):
         self.location_branch = _branch(self.encoder.width, architecture.width)
         self.uc_classifier = nn.Linear(self.width, 1)
         self.location_classifier = nn.Linear(self.width, len(LOCATIONS))
-        # Ordinal: the grade is the number of cut points that one severity score exceeds.
+        # The Mayo head is ordinal: the grade is the number of cut points that one severity score exceeds.
         self.severity = nn.Linear(self.width, 1)
         self.cut_points = nn.Parameter(torch.tensor([-1.0, 0.0, 1.0]))
 
@@ -39,12 +42,13 @@ class UcNetwork(nn.Module):
         self.persistence = nn.Buffer(torch.tensor(0.0))
 
     def grader(self) -> Grader:
+        """Return a grader of examinations that has this network's calibration."""
         calibration = self.examination_calibration
         values = calibration.slope, calibration.intercept, self.prevalence, self.indeterminate_to
         return Grader(*map(float, values))
 
     def forward(self, feature_maps: Sequence[Tensor], tissue: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The UC feature, the location feature, and the UC feature of each patch."""
+        """Return each image's UC feature, its location feature, and the UC feature of each patch."""
         common = fuse(feature_maps)
         patches = self.uc_branch(common)
         return tissue_mean(patches, tissue), tissue_mean(self.location_branch(common), tissue), patches

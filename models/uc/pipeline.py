@@ -1,4 +1,4 @@
-"""Gives each colonoscopy still a probability of active inflammation, and grades the examination."""
+"""This module gives each colonoscopy still a probability of inflammation, and grades the examination."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,9 +29,11 @@ from models.uc.network import LOCATIONS, UcNetwork
 from models.uc.smoothing import smooth
 from models.view import View, find_field, reddish, resize
 
-UC, MAYO, LOCATION = "UC probability", "Mayo grade", "Location"
+UC = "UC probability"
+MAYO = "Mayo grade"
+LOCATION = "Location"
 
-# A constant, so that the shape of a border or an inset says as little as possible.
+# The fill is a constant, so that the shape of a border or an inset says as little as possible.
 NEUTRAL_MUCOSA = np.array([170, 105, 90], np.uint8)
 EVIDENCE_SHAPE = (112, 112)
 EVIDENCE_SHARE = 1 / 3
@@ -42,12 +44,16 @@ EXAMINATION_ACCURACY = "balanced accuracy by examination"
 
 
 class Mucosa(MaskedPicture):
+    """The views of mucosa have everything but the tissue filled with one colour."""
+
     def view(self, architecture: Architecture) -> View:
         view = super().view(architecture)
         return replace(view, pixels=np.where(view.tissue[..., None], view.pixels, NEUTRAL_MUCOSA))
 
 
 class UcPipeline(Pipeline):
+    """The UC pipeline scores each still, and then judges the stills of an examination together."""
+
     expected_images = "white-light colonoscopy images"
     preprocessing = "The field of view is cut out and scaled; borders and insets are filled with one colour."
     network_types = {"classifier": UcNetwork}  # noqa: RUF012
@@ -136,7 +142,7 @@ class UcPipeline(Pipeline):
 
 
 def _evidence(view: View, logits: Tensor, tissue: Tensor) -> Region:
-    """The third of the mucosa whose neighbourhoods speak most for UC."""
+    """Outline the third of the mucosa whose neighbourhoods speak most for UC."""
     share = coarsen(tissue, like=logits)
     weighted = torch.cat([logits * share, share])
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""Uses capture order at inference: disease comes in runs."""
+"""This module smooths probabilities along the capture order, because disease comes in runs."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 def smooth(probabilities: Sequence[float], prevalence: float, persistence: float) -> NDArray[np.float64]:
-    """Each image's probability given its whole examination, by the forward-backward algorithm.
+    """Return each image's probability given its whole examination, by the forward-backward algorithm.
 
     With chance `persistence` an image has its predecessor's state; otherwise its state is drawn afresh.
     """
@@ -16,7 +16,7 @@ def smooth(probabilities: Sequence[float], prevalence: float, persistence: float
     odds = own / (1 - own)
 
     def support(sequence: NDArray[np.float64]) -> NDArray[np.float64]:
-        """The factor by which the images before each one change its odds."""
+        """Return the factor by which the images before each one change its odds."""
         factors = np.ones(len(sequence))
         for index in range(1, len(sequence)):
             before = sequence[index - 1] * factors[index - 1]

@@ -1,4 +1,7 @@
-"""These are the sentences of a colonoscopy's report. They describe inflammation, and diagnose nothing."""
+"""This module writes the sentences of a colonoscopy's report.
+
+They describe inflammation, and diagnose nothing.
+"""
 
 from collections.abc import Sequence
 
@@ -21,6 +24,7 @@ EXTENTS = {
 
 
 def headline(inflammation: Inflammation) -> str:
+    """State the examination's activity, with its Mayo subscore and extent where they are known."""
     grade = inflammation.grade
     if grade.activity == "indeterminate":
         return f"Indeterminate for active inflammation: {grade.reason}. Please review the images."
@@ -31,6 +35,7 @@ def headline(inflammation: Inflammation) -> str:
 
 
 def details(inflammation: Inflammation, findings: Sequence[Finding]) -> list[str]:
+    """Count the inflamed images, and describe each segment."""
     inflamed = sum(bool(each.positive) for each in findings)
     count = f"Images that look inflamed: {inflamed} of {len(findings)} assessed."
     if inflamed and inflammation.grade.activity == "none":
@@ -44,12 +49,10 @@ def details(inflammation: Inflammation, findings: Sequence[Finding]) -> list[str
 
 
 def _extent(inflammation: Inflammation) -> str:
+    if not inflammation.segments:
+        return ""
     if not inflammation.extent:
-        return (
-            " Extent: not assessed, as no single segment is clearly inflamed."
-            if inflammation.segments
-            else ""
-        )
+        return " Extent: not assessed, as no single segment is clearly inflamed."
     bound = "at least " if inflammation.may_reach_further else ""
     words = "in the rectum" if bound and inflammation.extent == "E1" else EXTENTS[inflammation.extent]
     return f" Montreal extent {bound}{inflammation.extent}: {words}."

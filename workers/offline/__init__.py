@@ -1,1 +1,1 @@
-"""`scopenode analyze` runs the workers' path on files, with no server."""
+"""This package is `scopenode analyze`, which runs the workers' path on files, with no server."""

@@ -1,4 +1,4 @@
-"""`scopenode analyze`."""
+"""This module defines the command `scopenode analyze`."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Sorts DICOM files into studies, by the rules that the node applies to what it receives."""
+"""This module sorts DICOM files into studies, by the rules that the node applies to what it receives."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,15 +17,18 @@ from models.plugins import PipelineName
 
 @dataclass
 class StudyFiles:
+    """This record collects the files of one study, and the route that they agree on."""
+
     first: Header
     route: Route = UNKNOWN
     conflict: bool = False
     paths: list[Path] = field(default_factory=list)
     identities: set[Identity] = field(default_factory=set)
     instances: dict[str, list[tuple[Path, str]]] = field(default_factory=dict)
-    """The path and the pixels' hash of each different picture, by SOP Instance UID."""
+    """Each SOP Instance UID has the path and the pixels' hash of each different picture that bears it."""
 
     def add(self, path: Path, header: Header, image_route: Route) -> None:
+        """Add a file unless it repeats one. A conflict of identity or of pixels holds the study."""
         known = self.instances.setdefault(header.sop_instance_uid, [])
         conflict = next(filter(None, map(header.identity.conflict_with, self.identities)), None)
         if not conflict and known:
@@ -43,6 +46,8 @@ class StudyFiles:
 
 @dataclass
 class Contents:
+    """This record holds the studies among some files, and why each other file was skipped."""
+
     studies: dict[str, StudyFiles] = field(default_factory=dict)
     ignored: dict[Path, str] = field(default_factory=dict)
     unreadable: dict[Path, str] = field(default_factory=dict)
@@ -51,14 +56,16 @@ class Contents:
 def sort_into_studies(
     paths: Sequence[Path], rules: Sequence[Rule], pipeline: PipelineName | None
 ) -> Contents:
+    """Group files, and the files within folders, by study. A `pipeline` overrides the routing rules."""
     contents = Contents()
     for path in dict.fromkeys(_files(paths)):
         try:
             with open_image(path) as image:
                 dataset = image.header
-                if reason := reason_to_ignore(dataset) or (
-                    None if pipeline else ignoring_rule(dataset, rules)
-                ):
+                reason = reason_to_ignore(dataset)
+                if not reason and not pipeline:
+                    reason = ignoring_rule(dataset, rules)
+                if reason:
                     contents.ignored[path] = reason
                     continue
                 header = Header.of(dataset, image.pixel_sha256())
