@@ -1,4 +1,4 @@
-"""The rows that time commands as users run them, at the usual size and at ten times that."""
+"""This module times commands as users run them, at the usual size and at ten times that."""
 
 import time
 
@@ -19,7 +19,10 @@ def seconds(*arguments):
 
 def commands(rig):
     def growth(work, usual, arguments):
-        """`arguments` prepares an input of some size, and gives the command for it."""
+        """Time a command at both sizes.
+
+        `arguments` prepares an input of some size, and returns the command.
+        """
         usual = max(usual // 20, 1) if rig.small else usual
         once, tenfold = (seconds(*arguments(size)) for size in (usual, 10 * usual))
         measured = f"{once:.1f} s; {tenfold / once:.1f}x as long for ten times the size"

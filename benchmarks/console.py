@@ -1,5 +1,6 @@
-"""Times the console's pages on a small and a large ledger. Run `python -m benchmarks.console [--postgresql]`.
+"""This program times the console's pages on a small and a large ledger.
 
+Run it as `python -m benchmarks.console [--postgresql]`.
 Each request comes with a new token, so that it pays for its audit rows as a first view does.
 """
 
@@ -38,7 +39,10 @@ from tests.support import servers
 from tests.support.consoles import Console
 
 SIZES = 1_000, 100_000
-IMAGES, DEVICES, MONTHS, REPEATS = 10, 20, 60, 7
+IMAGES = 10
+DEVICES = 20
+MONTHS = 60
+REPEATS = 7
 FINDING = Finding(
     statement="Indeterminate",
     positive=None,
@@ -71,10 +75,14 @@ def identity_row(number, patient_id):
 
 
 def rows_of(number, rng):
-    """A delivered study of ten images, with its findings, results and audit rows. One in ten is reviewed."""
-    uid, moment, device = f"2.25.{rng.getrandbits(120)}", now(), f"Scope {rng.randrange(DEVICES)}"
-    pipeline, month = "uc" if number % 3 else "colposcopy", rng.randrange(MONTHS)
-    study, file = {"study_id": number}, {"sha256": "0" * 64, "path": "none"}
+    """Make the rows of a delivered study of ten images, with findings and results. One in ten is reviewed."""
+    uid = f"2.25.{rng.getrandbits(120)}"
+    moment = now()
+    device = f"Scope {rng.randrange(DEVICES)}"
+    pipeline = "uc" if number % 3 else "colposcopy"
+    month = rng.randrange(MONTHS)
+    study = {"study_id": number}
+    file = {"sha256": "0" * 64, "path": "none"}
     yield (
         Study,
         {
@@ -142,10 +150,11 @@ def fill(console, count):
 
 
 def milliseconds(console, path, body=None):
-    """The median on the clock, and of CPU time in this process, which a busy machine disturbs less."""
+    """Return the median on the clock, and that of CPU time, which a busy machine disturbs less."""
     times = []
     for repeat in range(REPEATS):
-        client, start = console.program("administrator"), (time.perf_counter(), time.process_time())
+        client = console.program("administrator")
+        start = (time.perf_counter(), time.process_time())
         (client.post(path, json=body(repeat)) if body else client.get(path)).raise_for_status()
         times.append((time.perf_counter() - start[0], time.process_time() - start[1]))
     return [1000 * statistics.median(each) for each in zip(*times, strict=True)]

@@ -1,4 +1,6 @@
-"""A seeded fault campaign: `python -m benchmarks.faults [--set-up shared] [--studies N] [--kills N]`.
+"""This program runs a seeded fault campaign.
+
+Run it as `python -m benchmarks.faults [--set-up shared] [--studies N] [--kills N]`.
 
 Two sites send and correct studies, while parts are killed or hang, a PACS drops out, files are damaged and
 the disk fills. In the end everything expires. It exits 1 if a promise is broken.
@@ -26,9 +28,11 @@ from tests.support.programs import run, wait_for
 
 
 def campaign(hospital, traffic, kills, seed):
-    """Returns the faults, and the seconds from each to the next delivery."""
+    """Strike the hospital with faults. Return them, and the seconds from each to the next delivery."""
     dice = random.Random(seed)
-    killing, brief, hanging = hospital.kills(), hospital.brief_faults(), hospital.hangs()
+    killing = hospital.kills()
+    brief = hospital.brief_faults()
+    hanging = hospital.hangs()
     plan = [list(killing)[n % len(killing)] for n in range(kills)]
     plan += list(brief) * max(kills // 10, 1) + list(hanging) * (kills // 20)
     dice.shuffle(plan)
@@ -53,7 +57,7 @@ def campaign(hospital, traffic, kills, seed):
 
 
 def is_idle(hospital, since):
-    """In a short run, all studies of a step may be held."""
+    """Tell whether the node has nothing to do. In a short run, all studies of a step may be held."""
     return time.monotonic() - since > 10 and not hospital.unsettled()
 
 

@@ -1,4 +1,4 @@
-"""Generated studies at the sizes that scopes record."""
+"""This module generates studies at the sizes that scopes record."""
 
 from functools import cache
 from io import BytesIO
@@ -13,8 +13,9 @@ from training.colposcopy.generate import Lesion, photograph
 from training.synthetic.wrapping import as_study
 
 STILLS = {"uc": 40, "colposcopy": 6, "paper": 6}
-"""In a usual study of each kind. `paper` is a colposcopy with both stains, for the full-size networks."""
-FRAME_RATE, SCENE_SECONDS = 25, 4
+"""A usual study has so many stills. `paper` is a colposcopy with both stains, for the full-size networks."""
+FRAME_RATE = 25
+SCENE_SECONDS = 4
 
 
 def pipeline_of(kind):
@@ -23,8 +24,12 @@ def pipeline_of(kind):
 
 @cache
 def still(kind, number):
-    """Every other one shows disease. The grain gives a decoder as much to do as a camera's does."""
-    rng, diseased = np.random.default_rng(number), number % 2 == 0
+    """Generate a still.
+
+    Every other one shows disease, and the grain gives a decoder as much work as a camera's.
+    """
+    rng = np.random.default_rng(number)
+    diseased = number % 2 == 0
     if kind == "paper" and number >= 4:
         small = photograph(
             np.random.default_rng(5), 600, "iodine", [Lesion("HSIL", 0, 0.13, 1)] * diseased
@@ -40,9 +45,11 @@ def study(kind, stills=None):
 
 
 def clip(seconds):
-    """A colonoscopy in H.264 at 1080p: one moving scene, encoded once and repeated."""
+    """Generate a colonoscopy in H.264 at 1080p: one moving scene, encoded once and repeated."""
     frames = [np.roll(still("uc", 0), 2 * step, axis=1) for step in range(SCENE_SECONDS * FRAME_RATE)]
-    scene, content, repeats = clips.encode(frames), BytesIO(), seconds // SCENE_SECONDS
+    scene = clips.encode(frames)
+    content = BytesIO()
+    repeats = seconds // SCENE_SECONDS
     with av.open(content, "w", "mp4") as output:
         for repeat in range(repeats):
             with av.open(BytesIO(scene)) as source:
@@ -50,6 +57,8 @@ def clip(seconds):
                     stream = output.add_stream_from_template(source.streams.video[0])
                 for packet in filter(lambda each: each.size, source.demux()):
                     shift = round(repeat * SCENE_SECONDS / packet.time_base)
-                    packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                    packet.pts = packet.pts + shift
+                    packet.dts = packet.dts + shift
+                    packet.stream = stream
                     output.mux(packet)
     return clips.as_clip(study("uc", 1)[0], frames * repeats, content=content.getvalue())

@@ -1,4 +1,4 @@
-"""The rows that time training against a plain eager loop, on the same files, network and batch size."""
+"""This module times training against a plain eager loop, on the same files, network and batch size."""
 
 import time
 
@@ -22,7 +22,7 @@ from training.recipe import Recipe
 
 IMAGES = 12
 REFERENCE_PASSES = 28
-"""How often one fit of the reference segmenter sees each of its images."""
+"""One fit of the reference segmenter sees each of its images this often."""
 
 
 def training(rig):
@@ -38,7 +38,8 @@ def training(rig):
         (folder := rig.folder() / "class").mkdir()
         for number in range(IMAGES):
             Image.fromarray(inputs.still(kind, number % 6)).save(folder / f"{number}.jpg", quality=95)
-        plain, ours = _plain_rate(recipe, folder, runtime), _our_rate(kind, recipe, folder, runtime)
+        plain = _plain_rate(recipe, folder, runtime)
+        ours = _our_rate(kind, recipe, folder, runtime)
         yield (
             f"Training, {kind} recipe `{name}`, on {runtime.device.type.upper()}",
             "2x",
@@ -47,7 +48,7 @@ def training(rig):
 
 
 def _plain_rate(recipe, folder, runtime):
-    """Of two steps, after one to warm up. A loader process reads ahead."""
+    """Return the images a second of two steps, after one to warm up. A loader process reads ahead."""
     options = {"img_size": recipe.input_size} if recipe.encoder.startswith("vit") else {}
     network = timm.create_model(recipe.encoder, num_classes=1, **options).to(runtime.device)
     network.requires_grad_(not recipe.frozen).get_classifier().requires_grad_()
@@ -76,11 +77,15 @@ def _plain_rate(recipe, folder, runtime):
 
 
 def _our_rate(kind, recipe, folder, runtime):
-    """A frozen encoder gains by reading each image only a few times, so its whole run counts."""
+    """Return the images a second.
+
+    A frozen encoder reads each image only a few times, so its whole run counts.
+    """
     encoder = Encoder(recipe.architecture)
     encoder.fine_tunes_in_bfloat16 = runtime.is_cpu_bfloat16 and not recipe.frozen
     network = torch.nn.ModuleList([encoder, head := torch.nn.Conv2d(encoder.width, 1, 1)]).to(runtime.device)
-    samples, starts = [Sample(path, path.stem) for path in folder.iterdir()], [time.perf_counter()]
+    samples = [Sample(path, path.stem) for path in folder.iterdir()]
+    starts = [time.perf_counter()]
 
     def prepare(sample):
         return pipeline_type(kind).find(picture_of(sample)).view(recipe), None

@@ -1,4 +1,4 @@
-"""Intake and commands on an empty and on a crowded ledger, and memory over many studies.
+"""This program times intake and commands on an empty and a crowded ledger, and watches memory.
 
 Run it as `python -m benchmarks.load [STUDIES]`. There are a hundred audit rows for each study.
 """
@@ -41,11 +41,12 @@ COMMANDS = [["status"], ["audit", "show", "--peer", "PACS"], ["audit", "verify"]
 
 
 def crowd(ledger, count):
-    """Half of the studies wait for a worker, and half for a PACS that is down."""
+    """Fill a ledger with studies. Half wait for a worker, and half for a PACS that is down."""
     numbers = range(1, count + 1)
     named = dict.fromkeys(["patient_id", "patient_name", "accession_number", "route_reason"], "")
     files = dict.fromkeys(["sha256", "path"], "")
-    waiting, reported = numbers[::2], numbers[1::2]
+    waiting = numbers[::2]
+    reported = numbers[1::2]
     tables = {
         Study: [
             named
@@ -115,7 +116,8 @@ def measure(folder, database, count, senders):
             crowd(ledger, count)
             ledger.engine.dispose()
         flags = ["--destination", f"PACS@127.0.0.1:{free_port()}", "--allow-research"]
-        node, figures = stack.enter_context(servers.node(folder, *flags, env=env)), {}
+        node = stack.enter_context(servers.node(folder, *flags, env=env))
+        figures = {}
         for files in senders:
             figures[f"Intake from {len(files)} `storescu`, images/s"] = (
                 f"{images_per_second(node.port, files):.0f}"
@@ -128,7 +130,7 @@ def measure(folder, database, count, senders):
 
 
 def memory(folder, count):
-    """Resident megabytes of the node and its worker, after each fifth of the studies."""
+    """Measure the resident megabytes of the node and its worker, after each fifth of the studies."""
     (folder / "disk").mkdir()
     with ExitStack() as stack:
         hospital = Hospital(stack, folder, shared=False, disk=folder / "disk")

@@ -1,7 +1,7 @@
-"""The baseline: the node that a competent engineer would write in a day, around the same models.
+"""This program is the baseline: the node that an engineer would write in a day, around the same models.
 
-`python -m benchmarks.plain_node` receives, and `celery -A benchmarks.plain_node worker` analyses.
-It keeps no ledger or audit log, never calls fsync, and draws no overlays.
+`python -m benchmarks.plain_node` receives, and `celery -A benchmarks.plain_node worker` analyses. It keeps no
+ledger or audit log, never calls fsync, and draws no overlays.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""A PACS with a stopwatch, and the two nodes that it times."""
+"""This module has a PACS with a stopwatch, and starts the two nodes that it times."""
 
 import json
 import re
@@ -31,10 +31,11 @@ FAULT = re.compile("Traceback|ERROR")
 
 
 class Pacs:
-    """Notes when each study's report arrives. Both nodes send that last."""
+    """This PACS notes when each study's report arrives. Both nodes send that last."""
 
     def __init__(self):
-        self.reports, self.log = {}, None
+        self.reports = {}
+        self.log = None
         self.entity = application_entity("PACS")
         for _, sop_class, _ in FORMATS.values():  # With every class, pynetdicom takes 70 ms to answer a call.
             self.entity.add_supported_context(sop_class, ALL_TRANSFER_SYNTAXES)
@@ -48,7 +49,10 @@ class Pacs:
         return Status.SUCCESS
 
     def last_report(self, studies):
-        """When it came. A node that declined an image did less work, so that spoils the run."""
+        """Return when the last report came.
+
+        A node that declined an image did less work, so that is an error.
+        """
         uids = [images[0].StudyInstanceUID for images in studies]
         wait_for(lambda: self.reports.keys() >= set(uids) or FAULT.search(self.log.read_text()), PATIENCE)
         assert self.reports.keys() >= set(uids), self.log.read_text()
@@ -63,10 +67,12 @@ class Pacs:
 
 @dataclass
 class Rig:
+    """A rig starts nodes in scratch folders, and times studies through them."""
+
     scratch: Path
     pacs: Pacs
     small: bool
-    """Sizes that only show that the benchmark works."""
+    """A small rig uses sizes that only show that the benchmark works."""
 
     def folder(self):
         return Path(mkdtemp(dir=self.scratch))
@@ -85,7 +91,7 @@ class Rig:
 
     @contextmanager
     def scopenode(self, kind, gpu=False):
-        """`scopenode serve` with its defaults, warmed up."""
+        """Run `scopenode serve` with its defaults, warmed up."""
         flags = ["--destination", f"PACS@127.0.0.1:{self.pacs.port}", "--allow-research"]
         bundles = json.dumps({inputs.pipeline_of(kind): str(self.bundle(kind))})
         env = _device(gpu) | {"SCOPENODE_BUNDLES": bundles}
@@ -96,8 +102,9 @@ class Rig:
 
     @contextmanager
     def baseline(self, kind, workers, gpu=False):
-        """Yields the plain node's port, once it is warmed up. Its workers share the cores out."""
-        folder, port = self.folder(), free_port()
+        """Run the plain node, and yield its port once it is warmed up. Its workers share the cores out."""
+        folder = self.folder()
+        port = free_port()
         with servers.redis(folder) as broker, ExitStack() as running:
             settings = {
                 "broker": broker,
@@ -122,15 +129,16 @@ class Rig:
             yield port
 
     def backlog(self, port, studies):
-        """Seconds from the first byte sent to the last result stored."""
+        """Return the seconds from the first byte sent to the last result stored."""
         command = storescu(port, self.saved(studies), "-xn" if "NumberOfFrames" in studies[0][0] else "-xy")
         start = time.perf_counter()
         run(*command, check=True)
         return self.pacs.last_report(studies) - start
 
     def wait_after(self, port, images):
-        """Seconds beyond the quiet period, for a study that is sent at one image a second."""
-        association, start = associate(port, images), time.perf_counter()
+        """Return the seconds beyond the quiet period, for a study that is sent at one image a second."""
+        association = associate(port, images)
+        start = time.perf_counter()
         for second, image in enumerate(images):
             time.sleep(max(start + second - time.perf_counter(), 0))
             assert association.send_c_store(image).Status == Status.SUCCESS

@@ -1,4 +1,4 @@
-"""The rows that time a running node. Each yields its work, its target and what it measured."""
+"""This module times a running node. Each row yields its work, its target and what it measured."""
 
 import os
 import subprocess
@@ -27,7 +27,8 @@ def backlog(rig, kind, gpu=False):
     # One process a core is the baseline's fastest way through a backlog.
     workers = Runtime.create().parallel_batches
     count = 1 if rig.small else workers * STUDIES_PER_WORKER[kind] * (5 if gpu else 1)
-    studies, rounds = [inputs.study(kind, 2 if rig.small else None) for _ in range(count)], []
+    studies = [inputs.study(kind, 2 if rig.small else None) for _ in range(count)]
+    rounds = []
     for _ in range(1 if rig.small else ROUNDS):
         with rig.baseline(kind, workers, gpu) as port:
             plain = 3600 * count / rig.backlog(port, studies)
@@ -76,7 +77,10 @@ def video(rig):
 
 
 def intake(rig):
-    """The stills name no known examination, so that they are held and nothing but intake runs."""
+    """Time intake alone.
+
+    The stills name no known examination, so that they are held and nothing else runs.
+    """
     with rig.scopenode("uc") as node, servers.orthanc(rig.folder()) as orthanc:
         orthanc.call("/modalities/sender", {"AET": "PACS", "Host": "127.0.0.1", "Port": 1}, "PUT")
         for senders in 1, 8:
@@ -95,7 +99,8 @@ def intake(rig):
 
 
 def memory(rig):
-    stills, peaks = 4 if rig.small else inputs.STILLS["uc"], []
+    stills = 4 if rig.small else inputs.STILLS["uc"]
+    peaks = []
     with rig.scopenode("uc") as node:
         rig.backlog(node.port, [inputs.study("colposcopy")])
         for count in stills, 10 * stills:
@@ -111,16 +116,18 @@ def memory(rig):
 
 def images_per_second(port, files):
     os.sync()  # Or the first fsync would pay for writing the inputs.
-    env, start = os.environ | {"TCP_NODELAY": "1"}, time.perf_counter()
+    env = os.environ | {"TCP_NODELAY": "1"}
+    start = time.perf_counter()
     senders = [subprocess.Popen(storescu(port, each), env=env) for each in files]
     assert {sender.wait() for sender in senders} == {0}
     return sum(map(len, files)) / (time.perf_counter() - start)
 
 
 def _compared(rounds, unit):
-    """The middle round of our rate and theirs, and the range of the ratios."""
+    """Describe the median round of our rate and theirs, and the range of the ratios."""
     rounds = sorted(rounds, key=lambda rates: rates[0] / rates[1])
-    ratios, (ours, theirs) = [ours / theirs for ours, theirs in rounds], rounds[len(rounds) // 2]
+    ratios = [ours / theirs for ours, theirs in rounds]
+    (ours, theirs) = rounds[len(rounds) // 2]
     return (
         f"{ours / theirs:.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}): {ours:.0f} {unit} against {theirs:.0f}"
     )

@@ -1,4 +1,7 @@
-"""Measures every speed target, and prints the table of docs/speed.md. Run `python -m benchmarks.speed`."""
+"""This program measures every speed target, and prints the table of docs/speed.md.
+
+Run it as `python -m benchmarks.speed`.
+"""
 
 import io
 import sys
@@ -35,7 +38,8 @@ def main(rows, small):
     runtime = Runtime.create()
     print(f"Cores: {CORES}. Precision: {runtime.precision_name} on {runtime.device}.\n")
     print("| Work | Target | Measured |\n|---|---|---|", flush=True)
-    pacs, table = Pacs(), sys.stdout
+    pacs = Pacs()
+    table = sys.stdout
     try:
         for name in rows or ROWS:
             with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):  # The nodes' logs.

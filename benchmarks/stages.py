@@ -1,4 +1,4 @@
-"""The rows that say where a still's time goes on one core, and how far that is from the least it could be."""
+"""This module measures where a still's time goes on one core, and how far that is from the least possible."""
 
 import time
 from io import BytesIO
@@ -34,7 +34,8 @@ def stages(rig):
 def _stages_of(rig, kind, runtime, operations_per_ms):
     analyst = Analyst(inputs.pipeline_of(kind), rig.bundle(kind), runtime=runtime)
     images = inputs.study(kind, 1)
-    [path], stream = rig.saved([images]), get_frame(images[0].PixelData, 0, number_of_frames=1)
+    [path] = rig.saved([images])
+    stream = get_frame(images[0].PixelData, 0, number_of_frames=1)
 
     def decode():
         return [picture for _, picture in pictures(path, analyst.model.working_size, 1)]
@@ -72,7 +73,7 @@ def _operations(work):
 
 
 def _milliseconds(work, repeats=5):
-    """The least processor time."""
+    """Return the least CPU time of some repeats."""
 
     def once():
         start = time.process_time()

@@ -1,1 +1,1 @@
-"""Data sets, recipes, trainers and generated studies."""
+"""This package holds data sets, recipes, trainers, evaluation and generated studies."""

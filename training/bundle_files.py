@@ -1,4 +1,4 @@
-"""Moves bundles between machines: a ZIP file holds the card, the weights and the backbones."""
+"""This module moves bundles between machines, as ZIP files of the card, the weights and the backbones."""
 
 import shutil
 import tempfile
@@ -16,6 +16,7 @@ MAX_UNPACKED_BYTES = 8 * 10**9
 
 
 def pack(bundle: Bundle, archive: Path) -> None:
+    """Write a bundle and its backbones to a ZIP file, which appears only once it is whole."""
     files = {name: bundle.folder / name for name in (CARD_FILE, WEIGHTS_FILE)}
     for backbone in bundle.card.backbones:
         files[f"{BACKBONE_FOLDER}/{backbone.path.name}"] = verified_path(backbone)
@@ -29,7 +30,7 @@ def pack(bundle: Bundle, archive: Path) -> None:
 
 @contextmanager
 def unpacked(source: Path) -> Iterator[Bundle]:
-    """From a bundle's folder, a file in it, or a ZIP file."""
+    """Open a bundle from its folder, from a file in that folder, or from a ZIP file."""
     if source.is_dir() or source.name in (CARD_FILE, WEIGHTS_FILE):
         yield Bundle.open(source if source.is_dir() else source.parent)
         return
@@ -43,19 +44,23 @@ def unpacked(source: Path) -> Iterator[Bundle]:
 
 
 def write_patients(folder: Path, names: Collection[str]) -> None:
+    """List the names of a bundle's training patients in a file beside it."""
     if names:
         (folder / PATIENTS_FILE).write_text("".join(f"{name}\n" for name in sorted(names)), encoding="utf-8")
 
 
 def patients_of(bundle: Bundle) -> set[str]:
-    """All of its training manifest: the test patients chose what it serves, and their scores are known."""
+    """Return every patient of a bundle's training manifest.
+
+    The test patients count too, because they chose what it serves and their scores are known.
+    """
     file = bundle.folder / PATIENTS_FILE
     named = file.read_text(encoding="utf-8").splitlines() if file.is_file() else []
     return {*bundle.card.training_data.pseudonyms, *named}
 
 
 def _unpack(source: Path, archive: ZipFile, folder: Path) -> None:
-    """Only by the names that a bundle's files have, so that none lands outside the folder."""
+    """Unpack only the names that a bundle's files have, so that none lands outside the folder."""
     members = {PurePosixPath(member.filename): member for member in archive.infolist()}
     homes = [name.parent for name in members if name.name == CARD_FILE]
     if len(homes) != 1 or homes[0] / WEIGHTS_FILE not in members:

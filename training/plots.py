@@ -1,4 +1,4 @@
-"""The pictures of training runs and evaluations."""
+"""This module draws the charts of training runs and evaluations."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import confusion_matrix, roc_curve
 
-BLUE, RED, GREY = "#3b6ea5", "#c8432f", "#c9ccd1"
+BLUE = "#3b6ea5"
+RED = "#c8432f"
+GREY = "#c9ccd1"
 
 
 def _chart(title: str, across: str, up: str) -> tuple[Figure, Any]:
@@ -22,6 +24,7 @@ def _chart(title: str, across: str, up: str) -> tuple[Figure, Any]:
 
 
 def curves(points: Sequence[Mapping[str, float]]) -> Figure:
+    """Plot the losses and the validation score of a run, by step."""
     figure = Figure((9, 3.6), layout="constrained")
     losses, validation = figure.subplots(1, 2)
     steps = [point["step"] for point in points]
@@ -42,6 +45,7 @@ def roc(truth: ArrayLike, scores: ArrayLike) -> Figure:
 
 
 def calibration(truth: ArrayLike, probabilities: ArrayLike) -> Figure:
+    """Plot the share of positives against the stated probability."""
     figure, axes = _chart("Calibration", "Stated probability", "Share that is positive")
     observed, stated = calibration_curve(truth, probabilities, n_bins=6, strategy="quantile")
     axes.plot([0, 1], [0, 1], color=GREY, linestyle="--")
@@ -50,7 +54,7 @@ def calibration(truth: ArrayLike, probabilities: ArrayLike) -> Figure:
 
 
 def confusion(title: str, calls: Sequence[tuple[str, str]], names: Sequence[str]) -> Figure:
-    """From pairs of a label and the model's answer."""
+    """Draw a confusion matrix from pairs of a label and the model's answer."""
     truth, called = zip(*calls, strict=True)
     figure, axes = _chart(title, "Model", "Label")
     counts = confusion_matrix(truth, called, labels=names)
@@ -71,7 +75,7 @@ def histogram(title: str, across: str, values: ArrayLike) -> Figure:
 
 
 def strips(examinations: Sequence[Mapping[str, Sequence[int]]]) -> Figure:
-    """For each examination, named rows of 1 (UC), 0 (normal) and -1 (unlabelled) in capture order."""
+    """Draw each examination as named rows of 1 (UC), 0 (normal) and -1 (unlabelled), in capture order."""
     figure = Figure((10, 0.5 + 1.3 * len(examinations)), layout="constrained")
     figure.suptitle("Images in capture order. Red: UC. Blue: normal. Grey: unlabelled.")
     for axes, rows in zip(figure.subplots(len(examinations), squeeze=False)[:, 0], examinations, strict=True):

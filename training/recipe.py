@@ -15,6 +15,8 @@ Augmentation = Literal["none", "rotation", "weak", "colour", "device"]
 
 
 class NetworkRecipe(Architecture):
+    """A network recipe is an architecture, and the settings with which it is trained."""
+
     method: Literal["supervised", "pseudo-label", "fixmatch", "probe"] = "supervised"
     augmentation: Augmentation = "colour"
     occlusion: bool = False
@@ -46,7 +48,7 @@ class NetworkRecipe(Architecture):
     @model_validator(mode="before")
     @classmethod
     def _with_backbone(cls, values: Any) -> Any:
-        """An encoder's name with a tag, such as resnet50.a1_in1k, asks for those public weights."""
+        """Add the public weights that an encoder's tag asks for, as in resnet50.a1_in1k."""
         if isinstance(values, dict) and "." in str(values.get("encoder")) and not values.get("backbone"):
             if values["encoder"] not in BACKBONES:
                 raise ValueError(f"the encoders with public weights are {', '.join(BACKBONES)}")
@@ -65,10 +67,13 @@ class NetworkRecipe(Architecture):
 
     @property
     def architecture(self) -> Architecture:
+        """Return the part of the recipe that a card records."""
         return Architecture(**{name: getattr(self, name) for name in Architecture.model_fields})
 
 
 class Recipe(Section):
+    """A recipe says how to split the data, and which networks to train in which way."""
+
     seed: int = Field(0, ge=0)
     folds: PositiveInt = 1
     shares: tuple[PositiveInt, PositiveInt, PositiveInt] = (8, 1, 1)
@@ -81,7 +86,7 @@ class Recipe(Section):
 
     @classmethod
     def read(cls, pipeline: PipelineName, name: str, **changes: Any) -> Self:
-        """`name` is a file, or one of the pipeline's own recipes."""
+        """Read a recipe from a file, or by the name of one of the pipeline's own."""
         values = merged(_inherited(pipeline, name), changes)
         defaults = values.pop("defaults", {})
         if isinstance(networks := values.get("networks"), dict):
@@ -93,7 +98,7 @@ class Recipe(Section):
 
 
 class About(Section):
-    """What only the person who trains knows: the bundle's name, and whose data it learnt from."""
+    """This record holds what only the person who trains knows: the bundle's name, and whose data it used."""
 
     name: Label
     version: Label
@@ -102,6 +107,7 @@ class About(Section):
 
 
 def merged(base: Any, changes: Any) -> Any:
+    """Apply `changes` to `base`, merging tables within tables."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
     return base | {key: merged(base.get(key), value) for key, value in changes.items()}

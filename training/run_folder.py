@@ -1,4 +1,4 @@
-"""The folder in which a run keeps its checkpoints."""
+"""This module guards the folder in which a training run keeps its checkpoints."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from training.data.manifest import Sample
 
 
 def hashes_of(samples: Sequence[Sample]) -> list[str]:
-    """Of each sample's picture."""
+    """Return the fingerprint of each sample's picture."""
     files = {path: file_sha256(path) for path in {sample.image for sample in samples}}
     return [
         hashlib.sha256(f"{files[each.image]} {each.frame or 1}".encode()).hexdigest()[:12] for each in samples
@@ -19,7 +19,10 @@ def hashes_of(samples: Sequence[Sample]) -> list[str]:
 
 
 def claim(folder: Path, settings: object, samples: Sequence[Sample], hashes: Sequence[str]) -> None:
-    """Checkpoints from other data or settings must not be resumed: they may have seen the test images."""
+    """Mark a folder as this run's, and refuse one that holds a run with other data or settings.
+
+    The checkpoints of such a run may have seen this one's test images.
+    """
     labels = [
         (replace(each, image=Path(), region=None), each.region and file_sha256(each.region))
         for each in samples

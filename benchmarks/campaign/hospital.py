@@ -1,4 +1,4 @@
-"""Two sites that share one node, a supervisor that restarts what dies, and the faults that strike them."""
+"""This module runs two sites that share one node, restarts what dies, and has the faults that strike them."""
 
 import json
 import os
@@ -33,7 +33,7 @@ SITES = ["NORTH", "SOUTH"]
 
 
 class Service:
-    """A program that is started again when it dies, as systemd would."""
+    """A service is a program that is started again when it dies, as systemd would."""
 
     def __init__(self, name, command, folder, **options):
         self.name = name
@@ -145,7 +145,7 @@ class Hospital:
         return faults | ({"disk filled": self.fill_disk} if os.path.ismount(self.disk) else {})
 
     def hangs(self):
-        """Each takes up to a minute to be noticed."""
+        """List the faults that make something hang. Each takes up to a minute to be noticed."""
         return {
             "worker hung on a read": self.hang_worker,
             "worker frozen in a transaction": self.freeze_worker,
@@ -201,7 +201,7 @@ class Hospital:
         (self.disk / "unmounted").rename(self.spool.root)
 
     def damage_result(self, dice):
-        """While both PACS are down, so that one is waiting to be sent."""
+        """Damage a result while both PACS are down, so that one is waiting to be sent."""
         for pacs in self.named("PACS"):
             pacs.kill(3)
         waiting = select(Result.path).join(Delivery).where(Delivery.state == "pending").limit(1)
@@ -246,7 +246,7 @@ class Hospital:
         return wait_for(answer)[0]
 
     def act(self, study_uid, action, **options):
-        """As an administrator, who tries again while the database or the spool is away."""
+        """Act on a study as an administrator, who tries again while the database or the spool is away."""
 
         def is_answered():
             try:

@@ -1,4 +1,4 @@
-"""Compares the two PACS, the spool and the ledger with what was sent."""
+"""This module compares the two PACS, the spool and the ledger with what was sent."""
 
 from collections import Counter, defaultdict
 from itertools import pairwise
@@ -15,7 +15,7 @@ from tests.support.studies import cited
 
 
 def broken_promises(hospital, traffic):
-    """Returns how often each was broken, and how many studies are in each state."""
+    """Return how often each promise was broken, and how many studies are in each state."""
     broken = Counter()
     filed = defaultdict(list)
     for site in SITES:
@@ -62,7 +62,7 @@ def broken_after_expiry(hospital):
 
 
 def current_reports(results):
-    """The SRs that no other names as its predecessor."""
+    """Return the SRs that no other names as its predecessor."""
     reports = [(site, each) for site, each in results if each.Modality == "SR"]
     sequences = (each.get("PredecessorDocumentsSequence", []) for _, each in reports)
     replaced = {uid for sequence in sequences for item in sequence for uid in cited(item)}

@@ -1,4 +1,4 @@
-"""The studies that the two sites send, and what becomes of each."""
+"""This module sends the studies of the two sites, and notes what becomes of each."""
 
 import random
 import threading
@@ -34,7 +34,7 @@ HELD = {"images moved", "two patients", "unknown kind"}
 
 
 class Traffic:
-    """Sends as a PACS does: again and again, until each image is acknowledged."""
+    """The traffic is sent as a PACS would send it: again and again, until each image is acknowledged."""
 
     def __init__(self, hospital, count, seed):
         dice = random.Random(seed)

@@ -1,1 +1,1 @@
-"""Training and generated pictures for the acetowhite segmenter."""
+"""This package trains and scores the colposcopy networks, and generates pictures for them."""

@@ -1,4 +1,4 @@
-"""Generated colposcopies, with known lesions. Some cases show only under iodine, or in their cytology."""
+"""This module generates colposcopies with known lesions. Some show only under iodine, or in cytology."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import numpy as np
 from models.findings import Stain
 from training.synthetic.canvas import Canvas, Generated
 
-# Each kind of case: its share, its histology, and the stains under which its lesions show.
+# Each kind of case has its share, its histology, and the stains under which its lesions show.
 KINDS = [
     (0.36, "normal", ()),
     (0.14, "LSIL", ("acetic", "iodine")),
@@ -32,6 +32,8 @@ LESION = {
 
 @dataclass(frozen=True)
 class Lesion:
+    """A lesion to draw has a grade, an angle from the os, and the radius and stretch of an ellipse."""
+
     grade: str
     angle: float
     radius: float
@@ -39,7 +41,7 @@ class Lesion:
 
 
 def examination(rng: np.random.Generator, rows: int) -> Iterator[Generated]:
-    """An acetic and an iodine picture of one cervix."""
+    """Generate an acetic and an iodine picture of one cervix."""
     _, histology, visible = KINDS[rng.choice(len(KINDS), p=[share for share, _, _ in KINDS])]
     angle = rng.uniform(0, 2 * np.pi)
     lesions = [_lesion(rng, histology, angle)]
@@ -61,13 +63,14 @@ def examination(rng: np.random.Generator, rows: int) -> Iterator[Generated]:
 
 
 def picture(rng: np.random.Generator, positive: bool) -> Generated:
-    """A plain case after acetic acid, at the size of a real still."""
+    """Generate a plain case after acetic acid, at the size of a real still."""
     return photograph(
         rng, 600, "acetic", [_lesion(rng, "HSIL", rng.uniform(0, 2 * np.pi))] if positive else []
     )
 
 
 def photograph(rng: np.random.Generator, rows: int, stain: Stain, lesions: Sequence[Lesion]) -> Generated:
+    """Draw a cervix under one stain. Generators in the same state draw the same anatomy."""
     canvas = Canvas(rng, rows, 3 * rows // 2, TISSUE[stain])
     x, y = rng.uniform(-0.06, 0.06, 2)
     radius = canvas.distance(x, y, stretch=1.15) / rng.uniform(0.43, 0.5) * (1 + 0.025 * canvas.noise(4))

@@ -1,4 +1,4 @@
-"""Compares outlines, boxes and sites with the annotated lesions, at each image's own size."""
+"""This module compares outlines, boxes and sites with the annotated lesions, at each image's own size."""
 
 import weakref
 from collections.abc import Sequence
@@ -25,6 +25,8 @@ CENTRAL_BOX = [0.35, 0.3, 0.65, 0.7]
 
 @dataclass(frozen=True)
 class Comparison:
+    """A comparison counts how one image's outline and boxes overlap its annotated lesions."""
+
     sample: Sample
     finding: Finding | None
     graded: bool
@@ -33,19 +35,22 @@ class Comparison:
     outlined: int
     overlap: int
     blobs: Table
-    """Dice's numerator and denominator for a fixed central disc of each radius."""
+    """Each row holds Dice's numerator and denominator for a fixed central disc of one radius."""
     hsil_iou: Table
-    """Detected boxes x annotated lesions."""
+    """This table has a row for each detected box, and a column for each annotated lesion."""
     sil_iou: Table
     central_hits: int
 
 
 _compared: dict[int, list[Comparison]] = {}
-"""By the identity of an examination, while it lives: figures, devices and illustrations all ask for it."""
+"""Comparisons are kept by the identity of their examination, while it lives.
+
+Figures, devices and illustrations all ask for them.
+"""
 
 
 def compare(examined: Sequence[Examined], stain: Stain) -> list[Comparison]:
-    """An image that was not assessed counts as one in which nothing was found."""
+    """Compare each annotated image of a stain. One that was not assessed counts as showing nothing."""
     for each in examined:
         if id(each) not in _compared:
             _compared[id(each)] = [
@@ -58,6 +63,7 @@ def compare(examined: Sequence[Examined], stain: Stain) -> list[Comparison]:
 
 
 def outline_figures(compared: Sequence[Comparison], stain: Stain) -> list[Figure]:
+    """Score a segmenter, with the best fixed central disc as its baseline."""
     if not compared:
         return []
     patients = [each.sample.patient for each in compared]
@@ -77,12 +83,15 @@ def outline_figures(compared: Sequence[Comparison], stain: Stain) -> list[Figure
 
 
 def detection_figures(compared: Sequence[Comparison], stain: Stain) -> list[Figure]:
+    """Score a detector, with a fixed central box as its baseline."""
     graded = [each for each in compared if each.graded]
     scorer = Scorer(HSIL_SITES[stain], [each.sample.patient for each in graded])
-    hsil, sil = [each.hsil_iou > MATCH for each in graded], [each.sil_iou > MATCH for each in graded]
+    hsil = [each.hsil_iou > MATCH for each in graded]
+    sil = [each.sil_iou > MATCH for each in graded]
     central = sum(each.central_hits for each in graded) / max(sum(each.shape[1] for each in hsil), 1)
     for matches, suffix, baseline in (hsil, "", central), (sil, " for any SIL", None):
-        found, lesions = [each.any(axis=0).sum() for each in matches], [each.shape[1] for each in matches]
+        found = [each.any(axis=0).sum() for each in matches]
+        lesions = [each.shape[1] for each in matches]
         scorer.share(f"recall{suffix}", found, lesions, baseline)
         scorer.share(f"{PPV}{suffix}", [each.any(axis=1).sum() for each in matches], list(map(len, matches)))
     best = [each.hsil_iou.max(axis=1, initial=0) for each in graded]
@@ -99,7 +108,8 @@ def detection_figures(compared: Sequence[Comparison], stain: Stain) -> list[Figu
 
 
 def _compare(sample: Sample, outcome: Outcome, lesions: Lesions) -> Comparison:
-    finding, truth = outcome if isinstance(outcome, Finding) else None, lesions.mask
+    finding = outcome if isinstance(outcome, Finding) else None
+    truth = lesions.mask
     rows, columns = truth.shape
     outlined = finding.region.mask(rows, columns) if finding and finding.region else np.zeros_like(truth)
     sites = finding.sites if finding else ()

@@ -1,4 +1,4 @@
-"""What the colposcopy pipeline learns, and how it is scored: Yuan et al.'s measures, with intervals."""
+"""This module says what the colposcopy pipeline learns, and scores it by Yuan et al.'s measures."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,6 +23,7 @@ CALLS = {False: "normal", True: "LSIL+"}
 
 
 def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure]:
+    """Score each of `outputs`, and the colposcopists' own impressions where the manifest has them."""
     result = _case_figures(examined) if LSIL in outputs else []
     result += _colposcopist_figures(examined)
     for stain in STAINS:
@@ -43,6 +44,7 @@ def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure
 
 
 def _classified(examined: Sequence[Examined]) -> list[tuple[Sample, bool, float]]:
+    """List each classified case's first sample, whether it is LSIL or worse, and the model's probability."""
     return [
         (
             each.samples[0],
@@ -77,8 +79,11 @@ def _colposcopist_figures(examined: Sequence[Examined]) -> list[Figure]:
 
 
 def illustrations(examined: Sequence[Examined], outputs: Sequence[str]) -> Illustrations:
-    cases, charts = _classified(examined), []
-    truth, probabilities = [case[1] for case in cases], [case[2] for case in cases]
+    """Collect the charts and the mistakes for an evaluation's page."""
+    cases = _classified(examined)
+    charts = []
+    truth = [case[1] for case in cases]
+    probabilities = [case[2] for case in cases]
     if len(set(truth)) > 1:
         calls = [(CALLS[positive], CALLS[probability >= 0.5]) for _, positive, probability in cases]
         charts += [plots.roc(truth, probabilities), plots.calibration(truth, probabilities)]

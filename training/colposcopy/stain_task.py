@@ -1,4 +1,4 @@
-"""Trains the stain classifier: further from a site's labels, or afresh if a table of colours is given."""
+"""This module trains the stain classifier: further from a site's labels, or afresh from a colour table."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,13 +24,13 @@ from training.scoring.stains import compare_stains
 
 COPIES = 6
 PENALTY = 10
-"""On the squared distance of the weights from where they start, against the loss summed over all copies."""
+"""The penalty weighs the squared distance of the weights from their start against the summed loss."""
 FOLDS = 5
 GENERATED_CASES = 12
 
 
 class Colours(NamedTuple):
-    """These are some pixels from the middle of one picture."""
+    """A picture's colours are some pixels from its middle, with its labelled stain."""
 
     pixels: Pixels
     stain: Stain | None
@@ -40,6 +40,8 @@ Case = list[Colours]
 
 
 class StainTask:
+    """A stain task samples each picture's colours once, and fits the classifier on any part of them."""
+
     name = stain_classifier.NAME
 
     def __init__(self, samples: Sequence[Sample], table: Path | None) -> None:
@@ -56,13 +58,15 @@ class StainTask:
 
     def table_figures(self, seed: int) -> list[Figure]:
         """Cross-validate by case within the table."""
-        own, names = self._cases(range(len(self.samples))), list(self.table)
-        told = []
+        own = self._cases(range(len(self.samples)))
+        names = list(self.table)
+        predictions = []
         for fold in range(FOLDS if names else 0):
             held_out = names[fold::FOLDS]
             classifier = _fit(own, [self.table[name] for name in names if name not in held_out], seed)
             for name in held_out:
-                case, untagged = self.table[name], AssignedStain("acetic", BY_COLOUR).traits
+                case = self.table[name]
+                untagged = AssignedStain("acetic", BY_COLOUR).traits
                 outcomes = [
                     NotAssessed(
                         reason="", traits=untagged, notes={"colours": colour_percentiles(each.pixels)}
@@ -70,10 +74,10 @@ class StainTask:
                     for each in case
                 ]
                 assignments = assign_stains(classifier, outcomes, {})
-                told += [
+                predictions += [
                     (name, each.stain, assignments[at].stain) for at, each in enumerate(case) if each.stain
                 ]
-        return compare_stains(told, " in the colour table")
+        return compare_stains(predictions, " in the colour table")
 
     def _cases(self, rows: Sequence[int]) -> list[Case]:
         usable = (row for row in rows if row in self.colours)
@@ -83,7 +87,8 @@ class StainTask:
 def read_colours(path: Path) -> dict[str, Case]:
     """Read a table with one row for each picture: its case, order, stain, and pixels as RGB in hex."""
     columns = ["case", "order", "stain", "pixels"]
-    cases, faults = defaultdict(list), []
+    cases = defaultdict(list)
+    faults = []
     for line, row in read_table(path, {name: [name] for name in columns}, required=columns):
         try:
             pixels = np.frombuffer(bytes.fromhex(row["pixels"]), np.uint8).reshape(-1, 3)
@@ -103,14 +108,16 @@ def read_colours(path: Path) -> dict[str, Case]:
 def _fit(own: list[Case], table: list[Case], seed: int) -> StainClassifier:
     rng = np.random.default_rng(seed)
     if table:
-        classifier, cases = StainClassifier(), [*own, *table, *_generated(rng)]
+        classifier = StainClassifier()
+        cases = [*own, *table, *_generated(rng)]
         colours = torch.tensor([colour_percentiles(each.pixels) for case in cases for each in case])
         classifier.mean.copy_(colours.mean(dim=0))
         classifier.scale.copy_(colours.std(dim=0))
         for parameter in classifier.parameters():
             nn.init.zeros_(parameter)
     else:
-        classifier, cases = StainClassifier.reference(), own
+        classifier = StainClassifier.reference()
+        cases = own
         # From one class alone it would only learn to give that answer.
         if len({_class_of(each.stain) for case in cases for each in case if each.stain}) < 2:
             return classifier
@@ -138,7 +145,8 @@ def _varied(case: Case, rng: np.random.Generator) -> Iterator[Case]:
 
 def _regress(layer: nn.Linear, features: Tensor, labels: Tensor) -> None:
     """Fit a logistic regression that is drawn towards the layer's present weights, with balanced classes."""
-    features, labels = features[labels >= 0], labels[labels >= 0]
+    features = features[labels >= 0]
+    labels = labels[labels >= 0]
     counts = labels.bincount(minlength=len(CLASSES))
     weights = len(labels) / (counts.count_nonzero() * counts.clamp(min=1))
     starts = [parameter.detach().clone() for parameter in layer.parameters()]

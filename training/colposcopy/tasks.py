@@ -1,4 +1,4 @@
-"""Trains the case classifier, the segmenters and the detectors."""
+"""This module trains the case classifier, the segmenters and the detectors."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,10 +32,12 @@ THRESHOLDS = torch.arange(0.15, 0.8, 0.05)
 INNER_FOLDS = 3
 
 Case = dict[Stain, list[int]]
-"""The rows of each stain."""
+"""A case lists the rows of each of its stains."""
 
 
 class ClassifierTask(Task):
+    """This task trains the case classifier on the cases that have histology."""
+
     def __init__(
         self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path, runtime: Runtime
     ) -> None:
@@ -45,7 +47,8 @@ class ClassifierTask(Task):
             found = find_colpophotograph(picture_of(sample))
             return None if isinstance(found, NotAssessed) else (found.close_up.view(recipe), None)
 
-        self.samples, self.recipe = samples, recipe
+        self.samples = samples
+        self.recipe = recipe
         self.runtime = runtime
         self.images = PreparedImages(samples, prepare, recipe, upright=True, scratch=scratch, runtime=runtime)
 
@@ -56,7 +59,8 @@ class ClassifierTask(Task):
     def fit(self, split: Split, seed: int, folder: Path) -> CaseClassifier:
         recipe = self.recipe
         network = initialised(lambda: CaseClassifier(recipe.architecture), seed, self.runtime)
-        train, validation = self._cases(network, split.train), self._cases(network, split.validation)
+        train = self._cases(network, split.train)
+        validation = self._cases(network, split.validation)
         truth = self._labels(validation).cpu().numpy()
 
         def losses(_: int) -> dict[str, Tensor]:
@@ -91,7 +95,7 @@ class ClassifierTask(Task):
         return network
 
     def _cases(self, network: CaseClassifier, rows: Sequence[int]) -> list[Case]:
-        """Those that the served classifier would assess."""
+        """Group rows into cases, and keep those that the served classifier would assess."""
         cases = []
         for case in examinations(self.samples, self.images.usable(rows)):
             stained = {stain: [row for row in case if self.samples[row].stain == stain] for stain in STAINS}
@@ -123,9 +127,8 @@ class ClassifierTask(Task):
         embeddings = []
         for stain in STAINS:
             embedding = torch.zeros(len(cases), network.width + 1, device=self.runtime.device)
-            if shown := [
-                index for index, case in enumerate(cases) if stain in case and hidden[index] != stain
-            ]:
+            shown = [index for index, case in enumerate(cases) if stain in case and hidden[index] != stain]
+            if shown:
                 rows = [self._pick(cases[index][stain], level) for index in shown]
                 feature_maps, planes = self.images.feature_maps(network.encoders[stain], rows, level)
                 embedding[shown] = network.embed(stain, feature_maps, planes[:, :1]).float()
@@ -148,7 +151,7 @@ def _partly_hidden(clinical: Clinical, dropout: float) -> Clinical:
 
 
 class OutlinedTask(Task):
-    """A network that learns from the outlines of one stain."""
+    """This task's network learns from the outlines of one stain, which the network's name begins with."""
 
     needs_grades = False
 
@@ -159,7 +162,8 @@ class OutlinedTask(Task):
             if sample.region is None or sample.stain != _stain(name):
                 return None
             picture = picture_of(sample)
-            found, lesions = find_colpophotograph(picture), lesions_of(sample, picture.pixels.shape)
+            found = find_colpophotograph(picture)
+            lesions = lesions_of(sample, picture.pixels.shape)
             if (
                 isinstance(found, NotAssessed)
                 or lesions is None
@@ -169,12 +173,16 @@ class OutlinedTask(Task):
             view = found.view(recipe)
             return view, view.place(lesions.numbered, labels=True)
 
-        self.name, self.samples, self.recipe = name, samples, recipe
+        self.name = name
+        self.samples = samples
+        self.recipe = recipe
         self.runtime = runtime
         self.images = PreparedImages(samples, prepare, recipe, upright=True, scratch=scratch, runtime=runtime)
 
     def rows(self, split: Split) -> tuple[list[int], list[int]]:
-        train, validation = self.images.usable(split.train), self.images.usable(split.validation)
+        """Return the usable rows for training and for validation."""
+        train = self.images.usable(split.train)
+        validation = self.images.usable(split.validation)
         if not train or not validation:
             raise UserError(
                 f"Too few usable outlines for the {self.name}. Add some, or set it to false in a recipe."
@@ -183,6 +191,8 @@ class OutlinedTask(Task):
 
 
 class SegmenterTask(OutlinedTask):
+    """This task trains a segmenter, and chooses its thresholds."""
+
     @staticmethod
     def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]:
         stain = _stain(name)
@@ -234,7 +244,7 @@ class SegmenterTask(OutlinedTask):
             return {"cross-entropy": functional.binary_cross_entropy_with_logits(logits, lesion)}
 
         def dice() -> float:
-            """At the best threshold, which thereby joins the checkpoint."""
+            """Return the Dice at the best threshold, and set that, so that it joins the checkpoint."""
             thresholds = (torch.tensor([recipe.threshold]) if recipe.threshold else THRESHOLDS).to(
                 self.runtime.device
             )
@@ -242,7 +252,8 @@ class SegmenterTask(OutlinedTask):
             for rows in chunks(validation, 16):
                 logits, lesion = (each.flatten()[:, None] for each in predict(rows, "none"))
                 outlined = logits.sigmoid() >= thresholds
-                overlap, total = overlap + (outlined * lesion).sum(0), total + outlined.sum(0) + lesion.sum()
+                overlap = overlap + (outlined * lesion).sum(0)
+                total = total + outlined.sum(0) + lesion.sum()
             scores = 2 * overlap / total.clamp(min=1)
             network.threshold.copy_(thresholds[scores.argmax()])
             return float(scores.max())
@@ -252,6 +263,8 @@ class SegmenterTask(OutlinedTask):
 
 
 class DetectorTask(OutlinedTask):
+    """This task trains a detector on the outlines that tell HSIL from lesser lesions."""
+
     needs_grades = True
 
     @staticmethod
@@ -263,7 +276,8 @@ class DetectorTask(OutlinedTask):
         return [HSIL_SITES[stain]] if any(each.histology == "HSIL" for each in outlined) else []
 
     def fit(self, split: Split, seed: int, folder: Path) -> Detector:
-        recipe, (train, validation) = self.recipe, self.rows(split)
+        recipe = self.recipe
+        (train, validation) = self.rows(split)
         detector = initialised(lambda: Detector(recipe.architecture), seed, self.runtime)
 
         def losses(_: int) -> dict[str, Tensor]:
@@ -271,12 +285,14 @@ class DetectorTask(OutlinedTask):
             return dict(detector.network(list(pictures), [_hsil_target(each[1]) for each in planes]))
 
         def f1() -> float:
-            hits = total = 0.0
+            hits = 0.0
+            total = 0.0
             for rows in chunks(validation, recipe.batch_size):
                 pictures, planes = self.images.pictures(rows, "none")
                 for found, each in zip(detector.network(list(pictures)), planes, strict=True):
                     matches = box_iou(found["boxes"], _hsil_target(each[1])["boxes"]) > 0.5
-                    hits, total = hits + float(matches.any(dim=0).sum()), total + sum(matches.shape)
+                    hits += float(matches.any(dim=0).sum())
+                    total += sum(matches.shape)
             return 2 * hits / max(total, 1)
 
         optimise(detector, losses, f1, recipe, len(train), seed, folder, self.runtime)

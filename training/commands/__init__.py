@@ -1,1 +1,1 @@
-"""The subcommands of `scopenode` for data sets, training and bundles."""
+"""This package holds the subcommands of `scopenode` for data sets, training and bundles."""

@@ -1,4 +1,4 @@
-"""`scopenode models`. SQL and torch are imported only by the commands that use them."""
+"""This module defines `scopenode models`. SQL and torch are imported only by the commands that use them."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -21,6 +21,8 @@ bundle_argument = click.argument("name", metavar="BUNDLE")
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options --config and --data-dir, and pass it the settings that they name."""
+
     @config_option
     @data_dir_option
     @wraps(command)
@@ -211,7 +213,7 @@ def _install_bundle(settings: Settings, source: Path) -> None:
 
 
 def _try_out(bundle: Bundle) -> None:
-    """So that a bundle which cannot load is never there to be activated."""
+    """Load a bundle once, so that one which cannot load is never there to be activated."""
     from models.pipeline import load
     from models.runtime import Runtime
 
@@ -228,7 +230,7 @@ def _download(backbones: Iterable[Backbone]) -> None:
 
 
 def _anywhere(settings: Settings, name: str) -> Bundle:
-    """From a folder, from the node or, on a machine without one, from the default bundles."""
+    """Find a bundle in a folder, in the node or, on a machine without one, among the default bundles."""
     if name not in PIPELINES and Path(name).is_dir():
         return Bundle.open(Path(name))
     if not _has_node(settings):

@@ -1,4 +1,7 @@
-"""`scopenode train`, `evaluate`, `experiment` and `dataset`. Torch is imported after input is checked."""
+"""This module defines `scopenode train`, `evaluate`, `experiment` and `dataset`.
+
+Torch takes seconds to import, so each command checks its input first.
+"""
 
 from collections import Counter
 from datetime import UTC, datetime
@@ -21,6 +24,7 @@ from training.recipe import About, Recipe
 if TYPE_CHECKING:
     from models.runtime import Runtime
 
+COUNTED_COLUMNS = "uc", "mayo", "location", "stain", "histology", "hpv", "cytology", "zone", "split", "device"
 EXISTING = click.Path(exists=True, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 pipeline_argument = click.argument("pipeline", type=click.Choice(TRAINABLE_PIPELINES))
@@ -69,7 +73,8 @@ def train(
         defaults = {"name": f"{pipeline}-site", "version": f"{datetime.now(UTC):%Y.%m.%d.%H%M}"}
         described = About.model_validate(defaults | (read_toml(about) if about else {}))
     chosen = Recipe.read(pipeline, recipe, **({} if seed is None else {"seed": seed}))
-    samples, others = read_manifests(data), read_manifests(decline)
+    samples = read_manifests(data)
+    others = read_manifests(decline)
     runtime = _runtime(config)
 
     from training.fit.trainer import Trainer
@@ -116,7 +121,8 @@ def evaluate(bundle: str, data: Path, out: Path, stress: bool, config: Path | No
 @config_option
 def experiment(data: Path, out: Path, recipe: str, labelled: float, seeds: int, config: Path | None) -> None:
     """Compare the order-guided UC method with its baselines and ablations, on a share of the labels."""
-    chosen, samples = Recipe.read("uc", recipe), read_manifest(data)
+    chosen = Recipe.read("uc", recipe)
+    samples = read_manifest(data)
     runtime = _runtime(config)
 
     from training.uc.experiment import Experiment
@@ -227,7 +233,8 @@ def generate(pipeline: PipelineName, out: Path, patients: int, rows: int, seed: 
     from training.synthetic.generated import write_examinations
 
     manifest = _new_manifest(out)
-    write_manifest(manifest, samples := write_examinations(pipeline, patients, rows, seed, out / "images"))
+    samples = write_examinations(pipeline, patients, rows, seed, out / "images")
+    write_manifest(manifest, samples)
     _describe(samples)
 
 
@@ -247,19 +254,9 @@ def _new_manifest(folder: Path) -> Path:
 
 def _describe(samples: list[Sample]) -> None:
     click.echo(f"{len(samples)} images of {len({each.patient for each in samples})} patients")
-    for column in (
-        "uc",
-        "mayo",
-        "location",
-        "stain",
-        "histology",
-        "hpv",
-        "cytology",
-        "zone",
-        "split",
-        "device",
-    ):
-        if counts := Counter(value for each in samples if (value := getattr(each, column)) not in (None, "")):
+    for column in COUNTED_COLUMNS:
+        values = (getattr(each, column) for each in samples)
+        if counts := Counter(value for value in values if value not in (None, "")):
             click.echo(
                 f"  {column}: {', '.join(f'{value} {count}' for value, count in sorted(counts.items()))}"
             )

@@ -1,4 +1,4 @@
-"""What `scopenode models` does to a node's bundles. Each method returns what to tell the user."""
+"""This module does what `scopenode models` asks of a node's bundles."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,6 +19,11 @@ from training.bundle_files import patients_of, write_patients
 
 
 class NodeBundles:
+    """This class manages the bundles that are installed in a node.
+
+    Each method but `open` returns what to tell the user.
+    """
+
     def __init__(self, settings: Settings, create: bool = False) -> None:
         self.ledger = Ledger(settings, create=create)
         self.spool = self.ledger.open_spool().root
@@ -28,6 +33,7 @@ class NodeBundles:
                 bundle_store.active(session, settings, pipeline, self.actor)
 
     def open(self, name: str) -> Bundle:
+        """Return an installed bundle, with its files checked and its backbones on this machine."""
         with self.ledger.read() as session:
             checksum = bundles.find(session, name).checksum
         return bundle_store.ready(self.spool, checksum)
@@ -47,10 +53,10 @@ class NodeBundles:
         write_patients(kept.folder, patients_of(bundle) | patients_of(kept))  # An export lists fewer.
         with self.ledger.write() as session:
             entry = bundles.register(session, bundle, self.actor)
-            said = f"{card.title} is installed, {entry.status}."
+            message = f"{card.title} is installed, {entry.status}."
             if bundles.active(session, card.pipeline) is entry:
-                return f"{said} It is active."
-        return f"{said} To serve it, run `scopenode models activate {card.name}:{card.version}`."
+                return f"{message} It is active."
+        return f"{message} To serve it, run `scopenode models activate {card.name}:{card.version}`."
 
     def activate(self, name: str) -> str:
         checksum = self.open(name).checksum
@@ -88,21 +94,22 @@ class NodeBundles:
             return f"{bundles.stop_shadow(session, bundle.pipeline, self.actor).title} has left the shadow."
 
     def overview(self) -> str:
+        """List the bundles, each with the first figure of each output."""
         paragraphs = []
         with self.ledger.read() as session:
             for bundle in bundles.installed(session):
-                figures = bundle.card.figures
-                firsts = (
-                    next((f for f in figures if f.output == each), None) for each in bundle.card.outputs
-                )
-                lines = [_heading(session, bundle), *(f"  {figure}" for figure in firsts if figure)]
+                first_figures = {figure.output: figure for figure in reversed(bundle.card.figures)}
+                lines = [_heading(session, bundle)]
+                lines += [f"  {first_figures[each]}" for each in bundle.card.outputs if each in first_figures]
                 paragraphs.append("\n".join(lines))
         return "\n\n".join(paragraphs)
 
     def describe(self, name: str) -> str:
+        """Describe a bundle's card, its validations and how it compares in shadow."""
         with self.ledger.read() as session:
             bundle = bundles.find(session, name)
-            card, summary = bundle.card, bundles.shadow_summary(session, bundle)
+            card = bundle.card
+            summary = bundles.shadow_summary(session, bundle)
             sections = {
                 _heading(session, bundle): [
                     f"Installed on {bundle.installed_at:%Y-%m-%d} by {bundle.installed_by}",
@@ -139,8 +146,10 @@ def _heading(session: Session, bundle: InstalledBundle) -> str:
 
 
 def _now_active(bundle: InstalledBundle) -> str:
-    said = f"The {bundle.pipeline} pipeline now uses {bundle.title}, {bundle.status}."
-    return said if bundle.validation else f"{said} Its results go only to destinations that have opted in."
+    message = f"The {bundle.pipeline} pipeline now uses {bundle.title}, {bundle.status}."
+    return (
+        message if bundle.validation else f"{message} Its results go only to destinations that have opted in."
+    )
 
 
 def _compared(summary: ShadowSummary) -> Iterator[str]:

@@ -1,1 +1,1 @@
-"""Data sets: their manifests, pictures, splits, importers and export."""
+"""This package handles data sets: their manifests, pictures, splits, importers and export."""

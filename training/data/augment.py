@@ -1,4 +1,4 @@
-"""Random changes that another hand, scope, light source or recorder could have made."""
+"""This module makes the random changes that another hand, scope, light source or recorder could have made."""
 
 import math
 from io import BytesIO
@@ -7,22 +7,24 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional
+from torchvision.transforms.v2.functional import gaussian_blur, pil_to_tensor, to_pil_image
 
 from training.recipe import Augmentation
 
-# The most that brightness, contrast, saturation, hue (in turns), gamma and white balance change.
+# Brightness, contrast, saturation, hue (in turns), gamma and white balance change by at most this much.
 COLOUR_RANGES = {"colour": (0.15, 0.15, 0.15, 0.015, 0, 0), "device": (0.3, 0.25, 0.45, 0.025, 0.3, 0.1)}
 
 
 def augment(layers: Tensor, level: Augmentation, upright: bool) -> tuple[Tensor, Tensor]:
-    """From a batch of bytes, with RGB and then masks in the last axis, to altered pictures and masks.
+    """Return augmented pictures and masks, from bytes whose last axis holds RGB and then the masks.
 
     `upright` allows mirroring, but no turning.
     """
     if level != "none":
         layers = torch.stack([_move(each, level, upright) for each in layers])
     layers = layers.movedim(-1, 1).contiguous()
-    pictures, planes = layers[:, :3] / 255, layers[:, 3:].float()
+    pictures = layers[:, :3] / 255
+    planes = layers[:, 3:].float()
     if level == "device":
         pictures, planes = _zoom(pictures, planes)
     if level in COLOUR_RANGES:
@@ -35,14 +37,15 @@ def augment(layers: Tensor, level: Augmentation, upright: bool) -> tuple[Tensor,
 
 
 def recolour(pictures: Tensor, *changes: Tensor) -> Tensor:
-    """Each change is relative: zero leaves the pictures as they are."""
+    """Change brightness, contrast, saturation, hue, gamma and channel gains. Zero changes nothing."""
     brightness, contrast, saturation, hue, gamma, gains = changes
     if gamma.any():
         pictures = pictures ** gamma.exp()
     # The rest is linear, so it is worked out on the three primaries, and applied as one matrix.
     primaries = torch.eye(3, device=pictures.device)[None, :, :, None] * (1 + brightness) * (1 + gains)
     grey = primaries.mean(dim=1, keepdim=True)
-    chroma, angle = primaries - grey, 2 * math.pi * hue
+    chroma = primaries - grey
+    angle = 2 * math.pi * hue
     turned = chroma * angle.cos() + (chroma.roll(1, 1) - chroma.roll(-1, 1)) * angle.sin() / math.sqrt(3)
     matrix = (1 + contrast) * (grey + (1 + saturation) * turned)
     level = (grey * pictures.mean(dim=(2, 3))[:, None, :, None]).sum(dim=2)
@@ -56,7 +59,10 @@ def _uniform(like: Tensor, limit: float, channels: int = 1) -> Tensor:
 
 
 def _move(layers: Tensor, level: Augmentation, upright: bool) -> Tensor:
-    """By whole pixels, since interpolation would blur the fine texture that shows disease."""
+    """Turn, mirror and shift by whole pixels.
+
+    Interpolation would blur the fine texture that shows disease.
+    """
     turns, mirror, down, right = torch.rand(4).tolist()
     rows, columns = layers.shape[:2]
     if not upright:
@@ -83,13 +89,10 @@ def _zoom(pictures: Tensor, planes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _degrade(picture: Tensor) -> Tensor:
-    from torchvision.transforms.v2.functional import gaussian_blur, pil_to_tensor, to_pil_image  # Slow.
-
     blur, quality = torch.rand(2).tolist()
     if blur < 0.4:
         picture = gaussian_blur(picture, [5, 5], [0.3 + 1.5 * blur] * 2)
-    to_pil_image((255 * picture).round().byte().cpu()).save(
-        jpeg := BytesIO(), "JPEG", quality=int(60 + 40 * quality)
-    )
+    jpeg = BytesIO()
+    to_pil_image((255 * picture).round().byte().cpu()).save(jpeg, "JPEG", quality=int(60 + 40 * quality))
     compressed: Tensor = pil_to_tensor(Image.open(jpeg))
     return compressed.to(picture.device) / 255

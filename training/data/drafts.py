@@ -1,28 +1,31 @@
-"""A model's outlines as labelme files. They count as labels only once a person has been over them."""
+"""This module writes a model's outlines as labelme files.
+
+They count as labels once a person has checked them.
+"""
 
 import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dicom_node.errors import UserError
 from models.findings import Region
 
 FLAG = "checked"
 STAMP = "scopenodeDraft"
-"""The checksum of the shapes as the model drew them."""
+"""This key holds the checksum of the shapes as the model drew them."""
 TOLERANCE = 0.002
-"""How far a polygon may stray, as a share of the picture's height. It saves most of the points to drag."""
+"""A polygon may stray by this share of the picture's height, which saves most of the points to drag."""
 
 
 def write_draft(path: Path, image: Path, region: Region | None, rows: int, columns: int) -> None:
+    """Write a model's outline as a labelme file for a person to correct."""
     import cv2  # Reading a manifest does without it.
 
-    outlines = (
-        cv2.findContours(region.mask(rows, columns).view("u1"), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
-        if region
-        else []
-    )
+    mask = region.mask(rows, columns) if region else np.zeros((rows, columns), bool)
+    outlines, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     polygons = [cv2.approxPolyDP(each, TOLERANCE * rows, closed=True)[:, 0].tolist() for each in outlines]
     shapes = [
         {"label": "lesion", "points": points, "group_id": None, "shape_type": "polygon", "flags": {}}
@@ -34,6 +37,7 @@ def write_draft(path: Path, image: Path, region: Region | None, rows: int, colum
 
 
 def carry_over(corrected: Path, path: Path, image: Path) -> None:
+    """Copy a corrected labelme file from an earlier export, and point it at `image`."""
     try:
         _write(path, json.loads(corrected.read_bytes()), image)
     except (TypeError, ValueError) as error:
@@ -41,7 +45,10 @@ def carry_over(corrected: Path, path: Path, image: Path) -> None:
 
 
 def is_draft(path: Path) -> bool:
-    """Neither corrected nor ticked. No model may learn from its own outlines, or be scored on them."""
+    """Tell whether an outline is neither corrected nor ticked as checked.
+
+    No model may learn from its own outlines, or be scored on them.
+    """
     if path.suffix.lower() != ".json":
         return False
     try:

@@ -1,4 +1,4 @@
-"""Manifests for public data sets, as they are downloaded."""
+"""This module makes manifests for public data sets, as they are downloaded."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -26,19 +26,17 @@ ACETOWHITE_STROKE = (255, 0, 255)
 
 
 def limuc(folder: Path, out: Path) -> Iterator[Sample]:
-    """Its file numbers are not capture order. The download holds each image in more than one folder."""
+    """List LIMUC's images. Its file numbers are not capture order, and each image lies in several folders."""
     patients = re.compile(r"UC_patient_(\d+)_\d+", re.IGNORECASE)
     for image in _by_name(folder, ".bmp"):
-        grade, patient = (
-            re.fullmatch(r"mayo[ _]?([0-3])", image.parent.name.lower()),
-            patients.fullmatch(image.stem),
-        )
+        grade = re.fullmatch(r"mayo[ _]?([0-3])", image.parent.name.lower())
+        patient = patients.fullmatch(image.stem)
         if grade and patient:
             yield Sample(image, f"limuc-{patient[1]}", device="limuc", mayo=int(grade[1]), uc=grade[1] != "0")
 
 
 def hyperkvasir(folder: Path, out: Path) -> Iterator[Sample]:
-    """It names no patients, so each image stands for one."""
+    """List HyperKvasir's colon images. It names no patients, so each image stands for one."""
     for image in _by_name(folder, ".jpg", keep=lambda path: path.parent.name in HYPERKVASIR):
         yield Sample(
             image, f"hyperkvasir-{image.stem}", device="hyperkvasir", **HYPERKVASIR[image.parent.name]
@@ -46,10 +44,12 @@ def hyperkvasir(folder: Path, out: Path) -> Iterator[Sample]:
 
 
 def annocerv(folder: Path, out: Path) -> Iterator[Sample]:
-    """Its strokes are often open curves, so each one's convex hull stands in for the area."""
+    """List AnnoCerv's images. Its strokes are often open curves, so their convex hulls stand in for areas."""
     for image in _by_name(folder, ".jpg"):
         if name := re.fullmatch(r"c(\d+)(aceto|iod|green) ?(?:\((\d+)\))?", image.stem.lower()):
-            stain, strokes, region = ANNOCERV_STAINS[name[2]], image.with_suffix(".png"), None
+            stain = ANNOCERV_STAINS[name[2]]
+            strokes = image.with_suffix(".png")
+            region = None
             if stain == "acetic" and strokes.is_file():
                 region = out / "regions" / strokes.name
                 region.parent.mkdir(parents=True, exist_ok=True)

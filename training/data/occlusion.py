@@ -1,4 +1,4 @@
-"""Instruments and insets are drawn over a colonoscopy still, so that a model learns to disregard them."""
+"""This module draws instruments and insets over colonoscopy stills, which a model learns to disregard."""
 
 import cv2
 import numpy as np
@@ -7,7 +7,7 @@ import torch
 from models.findings import Mask, Pixels
 from models.uc.pipeline import NEUTRAL_MUCOSA
 
-# Steel, and the blue, white, black and green sheaths of forceps, snares and needles.
+# The colours are steel, and the blue, white, black and green sheaths of forceps, snares and needles.
 SHEATHS = [(150, 135, 130), (60, 80, 170), (225, 220, 225), (35, 30, 30), (90, 160, 120)]
 
 
@@ -40,9 +40,9 @@ def with_instrument(pixels: Pixels, rng: np.random.Generator) -> tuple[Pixels, M
     colour = np.where(shaft[..., None], SHEATHS[rng.integers(len(SHEATHS))], SHEATHS[0])
     lit = colour * (roundness * coils)[..., None] + glint[..., None]
     reflection = rng.uniform(0.05, 0.35)
-    painted = (1 - reflection) * lit + reflection * cv2.blur(pixels, (15, 15))
+    instrument = (1 - reflection) * lit + reflection * cv2.blur(pixels, (15, 15))
     covered = shaft | jaws
-    return np.where(covered[..., None], painted.clip(0, 255), pixels).astype(np.uint8), covered
+    return np.where(covered[..., None], instrument.clip(0, 255), pixels).astype(np.uint8), covered
 
 
 def with_inset(pixels: Pixels, rng: np.random.Generator) -> tuple[Pixels, Mask]:

@@ -1,4 +1,4 @@
-"""Reads a sample's picture and its annotated lesions."""
+"""This module reads a sample's picture and its annotated lesions."""
 
 import json
 import sys
@@ -21,10 +21,12 @@ MAX_LESIONS = 127
 
 
 class Lesions(NamedTuple):
+    """This record holds the annotated lesions of one picture."""
+
     numbered: Pixels
-    """0 outside lesions. Each has a number of its own, which is even for HSIL."""
+    """This plane is 0 outside lesions. Each has a number of its own, which is even for HSIL."""
     graded: bool
-    """Whether the annotation tells HSIL from the rest."""
+    """A graded annotation tells HSIL from the rest."""
 
     @property
     def mask(self) -> Mask:
@@ -32,6 +34,7 @@ class Lesions(NamedTuple):
 
 
 def read_picture(path: Path, frame: int | None = None, shorter_side: int = sys.maxsize) -> Pixels:
+    """Read a picture file, or one frame of a DICOM file, as RGB."""
     try:
         if is_dicom(path):
             return decode(path, frame or 1, shorter_side)
@@ -50,7 +53,7 @@ def picture_of(sample: Sample, shorter_side: int = sys.maxsize) -> Picture:
 
 
 def lesions_of(sample: Sample, shape: tuple[int, ...] | None = None) -> Lesions | None:
-    """From a labelme file, or from a mask in which anything but black is lesion."""
+    """Read a sample's lesions from a labelme file, or from a mask in which anything but black is lesion."""
     if sample.region is None:
         return None
     if sample.region.suffix.lower() == ".json":
@@ -72,7 +75,7 @@ def _labelme(path: Path) -> Lesions:
         lesions = [(grade, shape) for grade, shape in graded if grade != "normal"]
         if len(lesions) > MAX_LESIONS:
             raise ValueError(f"it has more than {MAX_LESIONS} lesions")
-        # HSIL last, since it often lies within a lower-grade area.
+        # HSIL is drawn last, since it often lies within a lower-grade area.
         for index, (grade, shape) in enumerate(sorted(lesions, key=lambda pair: pair[0] == "HSIL")):
             _draw(ImageDraw.Draw(plane), shape, fill=2 * index + (2 if grade == "HSIL" else 1))
     except (KeyError, TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Blacks out all of a picture but its field of view, since scopes burn names and dates into the margin."""
+"""This module blacks out all of a picture but its field of view, since scopes burn names into the margin."""
 
 import cv2
 import numpy as np
@@ -7,10 +7,10 @@ from models.findings import Mask, Pixels
 
 BLACK = 24
 NOISE = 5
-"""What an analogue capture leaves in an even area, after smoothing."""
+"""An analogue capture leaves this much noise in an even area, after smoothing."""
 LETTER_CONTRAST = 90
 THICKEST_STROKE = 0.03
-"""As a share of the picture's shorter side."""
+"""No letter has a stroke thicker than this share of the picture's shorter side."""
 COLOUR_STEP = 16
 MIN_PANEL = 0.01
 MIN_FIELD = 0.08
@@ -19,18 +19,19 @@ SOME = np.s_[::2, ::2]
 
 
 def redacted(pixels: Pixels) -> Pixels | None:
-    """None if it has no field of view, as a scanned letter or a title screen has not."""
+    """Black out all but the field of view. Return None if there is none, as in a scanned letter."""
     field = field_of_view(pixels)
     return None if field is None else np.asarray(cv2.copyTo(pixels, field))
 
 
 def field_of_view(pixels: Pixels) -> Pixels | None:
-    """The largest solid area that is no backdrop, and what it encloses.
+    """Return a mask of the largest solid area that is no backdrop, and of what it encloses.
 
     Letters are thin and hard-edged, so never solid. That shows only at full size: shrunk, they blur together.
     """
     red, green, blue = cv2.split(pixels)
-    brightest, darkest = cv2.max(cv2.max(red, green), blue), cv2.min(cv2.min(red, green), blue)
+    brightest = cv2.max(cv2.max(red, green), blue)
+    darkest = cv2.min(cv2.min(red, green), blue)
     lit = (brightest > BLACK) & ~_panel_coloured(pixels)
     field = _largest_solid(lit & _even(pixels, 3, LETTER_CONTRAST))
     if not field.any():
@@ -56,7 +57,7 @@ def _largest_solid(mask: Mask) -> Pixels:
 
 
 def _panel_coloured(pixels: Pixels) -> Mask:
-    """Pixels with the colour of a drawn panel: one exact colour over a wide area, or an even grey or blue."""
+    """Mark the colours of drawn panels: one exact colour over a wide area, or an even grey or blue."""
     enough = MIN_PANEL * pixels[SOME].size / 3
     exact = pixels[SOME] @ np.array([1 << 16, 1 << 8, 1], np.int32)
     values, counts = np.unique(exact[_even(pixels, 5, 0)[SOME]], return_counts=True)
@@ -73,7 +74,7 @@ def _panel_coloured(pixels: Pixels) -> Mask:
 
 
 def _even(pixels: Pixels, size: int, tolerance: int) -> Mask:
-    """Where no channel varies by more than `tolerance` within a square."""
+    """Mark where no channel varies by more than `tolerance` within a square."""
     spread = cv2.morphologyEx(pixels, cv2.MORPH_GRADIENT, _square(size))
     return np.asarray(cv2.inRange(spread, np.zeros(3), np.full(3, float(tolerance))) > 0)
 

@@ -1,9 +1,9 @@
-"""Divides a data set by patient."""
+"""This module divides a data set by patient."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, cycle
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,11 @@ VALIDATION_EVERY = 6
 
 @dataclass(frozen=True)
 class Split:
+    """A split lists the rows for training, validation and test.
+
+    Its name is that of its checkpoints' folder.
+    """
+
     name: str
     train: list[int]
     validation: list[int]
@@ -29,10 +34,16 @@ class Split:
 
 
 class Splitter:
-    """Deals patients out like cards, after sorting them by kind, so every part gets its share of each."""
+    """A splitter makes stratified splits.
+
+    It sorts patients by kind and hands them to the parts in turn, so that every part gets its share of each
+    kind.
+    """
 
     def __init__(self, samples: Sequence[Sample], hashes: Sequence[str], recipe: Recipe) -> None:
-        self.samples, self.hashes, self.recipe = samples, hashes, recipe
+        self.samples = samples
+        self.hashes = hashes
+        self.recipe = recipe
         rows_of = defaultdict(list)
         for row, sample in enumerate(samples):
             rows_of[sample.patient].append(row)
@@ -45,7 +56,7 @@ class Splitter:
         self.patients = [patients[index] for index in np.lexsort([*keys, list(map(self._kind, patients))])]
 
     def held_out(self) -> list[Split]:
-        """The manifest's own split, or one by the recipe's shares, or folds."""
+        """Return the manifest's own split, or else the recipe's folds, or one split by its shares."""
         if any(sample.split for sample in self.samples):
             return [self._given()]
         if (folds := self.recipe.folds) > 1:
@@ -53,29 +64,24 @@ class Splitter:
                 self.without(f"fold-{fold + 1}", _rows(self.patients[fold::folds])) for fold in range(folds)
             ]
         parts = np.repeat(range(3), self.recipe.shares)
-        dealt = [
-            _rows([rows for i, rows in enumerate(self.patients) if parts[i % len(parts)] == p])
-            for p in range(3)
-        ]
-        return [self._checked(Split("split", *dealt))]
+        rows_by_part: list[list[int]] = [[], [], []]
+        for rows, part in zip(self.patients, cycle(parts)):
+            rows_by_part[part] += rows
+        return [self._checked(Split("split", *(sorted(rows) for rows in rows_by_part)))]
 
     def across_devices(self) -> dict[str, Split]:
+        """Return a split for each device, which tests on that device's patients. One device gives none."""
         devices = sorted({sample.device for sample in self.samples})
-        return {
-            device: self.without(
-                f"device-{number}",
-                _rows(
-                    [
-                        rows
-                        for rows in self.patients
-                        if any(self.samples[row].device == device for row in rows)
-                    ]
-                ),
-            )
-            for number, device in enumerate(devices if len(devices) > 1 else [], 1)
-        }
+        if len(devices) < 2:
+            return {}
+        splits = {}
+        for number, device in enumerate(devices, 1):
+            seen = [rows for rows in self.patients if any(self.samples[row].device == device for row in rows)]
+            splits[device] = self.without(f"device-{number}", _rows(seen))
+        return splits
 
     def without(self, name: str, test: list[int]) -> Split:
+        """Return the split that tests on some rows, and trains and validates on all other patients."""
         held_out = set(test)
         others = [rows for rows in self.patients if rows[0] not in held_out]
         train = [rows for index, rows in enumerate(others) if index % VALIDATION_EVERY]
@@ -95,12 +101,13 @@ class Splitter:
         )
 
     def _checked(self, split: Split) -> Split:
-        """The same file under two patients would be learnt in one part and scored in another."""
+        """Refuse one file under two patients, which would be learnt in one part and scored in another."""
         for one, other in combinations([split.train, split.validation, split.test], 2):
             seen = {self.hashes[row]: row for row in one}
             for row in other:
                 if self.hashes[row] in seen:
-                    first, second = self.samples[seen[self.hashes[row]]].image, self.samples[row].image
+                    first = self.samples[seen[self.hashes[row]]].image
+                    second = self.samples[row].image
                     raise UserError(f"{first} and {second} are one image under two patients. Remove one.")
         return split
 
@@ -109,7 +116,10 @@ class Splitter:
         return f"{max(each.histology or '' for each in samples)} {any(each.uc for each in samples)}"
 
     def _clusters(self, patients: list[list[int]]) -> list[int]:
-        """Yuan et al.'s K-means on appearance, by each patient's first picture, to keep patients whole."""
+        """Cluster by appearance with K-means, as Yuan et al. do.
+
+        Each patient's first picture counts, so that patients stay whole.
+        """
         if not self.recipe.clusters:
             return [0] * len(patients)
         firsts = (self.samples[rows[0]] for rows in patients)

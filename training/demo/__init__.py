@@ -1,1 +1,1 @@
-"""The demo sends generated studies through a node and a small PACS."""
+"""This package is the demo, which sends generated studies through a node and a small PACS."""

@@ -1,4 +1,4 @@
-"""`scopenode demo`."""
+"""This module defines the command `scopenode demo`."""
 
 import shlex
 import signal
@@ -49,7 +49,7 @@ def demo(images: Path | None, pipeline: PipelineName | None, out: Path) -> None:
 
     studies = [_study(kind, images) for kind in kinds]
     with closing(SmallPacs()) as pacs:
-        # Not validated, so that SCOPENODE_* variables cannot send demo patients to a real database.
+        # These settings ignore SCOPENODE_* variables, which could send demo patients to a real database.
         node = Settings.model_construct(
             data_dir=(out / "node").absolute(),
             port=_free_port(),

@@ -1,4 +1,4 @@
-"""Just enough of a PACS for the demo: it sends studies, and keeps what comes back."""
+"""This module has just enough of a PACS for the demo."""
 
 import threading
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ from dicom_node.settings.peers import Destination
 
 
 class SmallPacs:
+    """The small PACS sends studies to a node, and keeps what comes back in memory."""
+
     def __init__(self) -> None:
         self.received: list[Dataset] = []
         self._arrival = threading.Condition()

@@ -1,4 +1,7 @@
-"""Makes the two generated studies that the demo sends. Training draws its own from other seeds."""
+"""This module makes the two generated studies that the demo sends.
+
+Training draws its own from other seeds.
+"""
 
 import numpy as np
 from pydicom import Dataset
@@ -22,6 +25,7 @@ CLINICAL = {"HPV": "positive", "Cytology": "LSIL", "Transformation zone": "1"}
 
 
 def colonoscopy() -> list[Dataset]:
+    """Generate a colonoscopy that shows left-sided colitis."""
     rng = np.random.default_rng(SEED)
     stills = (
         still(rng, 540, place, activity, tint=0)

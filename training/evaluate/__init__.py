@@ -1,1 +1,1 @@
-"""The evaluation and validation of a finished bundle."""
+"""This package evaluates and validates a finished bundle."""

@@ -1,4 +1,4 @@
-"""Measures a bundle on a manifest, and writes a page that needs no other file."""
+"""This module measures a bundle on a manifest, and writes a page that needs no other file."""
 
 import base64
 import json
@@ -29,7 +29,7 @@ from training.scoring.prediction import Examined, Mistake, examine, outcomes, sh
 from training.scoring.stains import stain_figures
 
 MISTAKES_SHOWN = 12
-# Brightness, contrast, saturation, hue, gamma, and gains for red, green and blue.
+# Each shift changes brightness, contrast, saturation, hue, gamma, and the gains of red, green and blue.
 COLOUR_SHIFTS = {
     "Brighter and more saturated": (0.3, 0.1, 0.5, 0, -0.2, (0, 0, 0)),
     "Darker and paler": (-0.3, -0.1, -0.4, 0, 0.2, (0, 0, 0)),
@@ -41,9 +41,11 @@ COLOUR_SHIFTS = {
 def evaluate(
     bundle: Bundle, pipeline: Pipeline, samples: Sequence[Sample], stress: bool, out: Path
 ) -> list[Figure]:
+    """Measure a bundle's pipeline, write index.html and figures.json, and return the overall figures."""
     card = bundle.card
     plan = plan_for(card.pipeline)
-    outputs, given = list(card.outputs), len(samples)
+    outputs = list(card.outputs)
+    given = len(samples)
     samples = _unseen(bundle, samples)
 
     figures = partial(figures_of, bundle)
@@ -68,7 +70,8 @@ def evaluate(
                 examine(pipeline, samples, range(len(samples)), stain_given=True)
             )
 
-    overall, illustrations = figures(examined), plan.illustrations(examined, outputs)
+    overall = figures(examined)
+    illustrations = plan.illustrations(examined, outputs)
     worst = sorted(illustrations.mistakes, key=lambda mistake: -mistake.size)[:MISTAKES_SHOWN]
     tables = {"Figures": {"All images": overall}, "By device": by_device, "Under stress": stressed}
     page = Environment(loader=PackageLoader("training", "evaluate"), autoescape=True).get_template(
@@ -99,6 +102,7 @@ def evaluate(
 
 
 def figures_of(bundle: Bundle, examined: Sequence[Examined]) -> list[Figure]:
+    """Score a bundle's outputs, its stains and the share of images that it assessed."""
     card = bundle.card
     return (
         plan_for(card.pipeline).figures(examined, list(card.outputs))
@@ -108,7 +112,7 @@ def figures_of(bundle: Bundle, examined: Sequence[Examined]) -> list[Figure]:
 
 
 def _unseen(bundle: Bundle, samples: Sequence[Sample]) -> list[Sample]:
-    """Without the patients that the bundle learnt from, and without generated images beside real ones."""
+    """Leave out the patients that the bundle learnt from, and generated images beside real ones."""
     learnt = set(bundle.card.training_data.fingerprints)
     seen = {
         sample.patient for sample, each in zip(samples, hashes_of(samples), strict=True) if each in learnt
@@ -138,7 +142,8 @@ def _rows(columns: dict[str, list[Figure]]) -> dict[tuple[str, str], dict[str, F
 
 
 def _chart(chart: Chart) -> str:
-    chart.savefig(png := BytesIO(), format="png", dpi=130)
+    png = BytesIO()
+    chart.savefig(png, format="png", dpi=130)
     return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
 
 
@@ -152,5 +157,6 @@ def _picture(mistake: Mistake) -> str:
         )
     if mistake.finding:
         picture = annotated(picture, mistake.finding.with_changes(sites=()))
-    picture.save(jpeg := BytesIO(), "JPEG", quality=85)
+    jpeg = BytesIO()
+    picture.save(jpeg, "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"

@@ -1,4 +1,4 @@
-"""Scores a bundle on site cases that are new to it, against thresholds that are on record first."""
+"""This module scores a bundle on site cases that are new to it, against thresholds recorded first."""
 
 import hashlib
 from collections.abc import Collection, Sequence
@@ -33,6 +33,7 @@ def validate(
     actor: str,
     page: Path | None,
 ) -> Validation:
+    """Record the thresholds, score the bundle, and record whether it passed and in which precision."""
     samples = _admissible(bundle, given, thresholds)
     hashes = hashes_of(samples)
     with ledger.read() as session:
@@ -85,7 +86,7 @@ def validate(
 
 
 def _admissible(bundle: Bundle, given: Sequence[Sample], thresholds: Thresholds) -> list[Sample]:
-    """Generated cases count only for a bundle that will never assess a real one."""
+    """Return the cases that count. Generated ones do only for a bundle that never assesses a real one."""
     samples = [each for each in given if not each.generated]
     if not samples and bundle.card.training_data.real_images:
         raise UserError(f"Generated cases cannot validate {bundle.card.title}, which assesses real ones.")
@@ -100,7 +101,9 @@ def _admissible(bundle: Bundle, given: Sequence[Sample], thresholds: Thresholds)
 
 
 def _refuse_learnt(session: Session, bundle: Bundle, samples: Sequence[Sample], hashes: list[str]) -> None:
-    card, patients = bundle.card, patients_of(bundle)
+    """Refuse the cases if the bundle was trained with any of their patients."""
+    card = bundle.card
+    patients = patients_of(bundle)
     if learnt := _shared(session, samples, hashes, patients, card.training_data.fingerprints):
         raise UserError(
             f"{card.title} was trained with {learnt}. Leave them out: an equal name or image counts as the "
@@ -117,16 +120,19 @@ def _refuse_learnt(session: Session, bundle: Bundle, samples: Sequence[Sample], 
 def _refuse_scored(
     session: Session, bundle: Bundle, samples: Sequence[Sample], hashes: list[str], thresholds: Thresholds
 ) -> None:
-    """Else thresholds could be fitted to known scores. Renaming the weights makes no new bundle."""
-    for twin in bundles.installed(session):
-        if twin.card.weights_sha256 != bundle.card.weights_sha256:
+    """Refuse patients on whom these weights were scored against other thresholds.
+
+    Otherwise thresholds could be fitted to known scores. Renaming the weights makes no new bundle.
+    """
+    for installed in bundles.installed(session):
+        if installed.card.weights_sha256 != bundle.card.weights_sha256:
             continue
-        for earlier in twin.validations:
+        for earlier in installed.validations:
             if earlier.thresholds != thresholds.model_dump() and (
                 scored := _shared(session, samples, hashes, earlier.patients, earlier.fingerprints)
             ):
                 raise UserError(
-                    f"On {earlier.started_at:%Y-%m-%d}, {twin.title} was scored against other thresholds on "
+                    f"On {earlier.started_at:%Y-%m-%d}, {installed.title} was scored against other thresholds on "
                     f"{scored}. Keep those thresholds, or use other patients."
                 )
 
@@ -138,8 +144,9 @@ def _shared(
     patients: Collection[str],
     fingerprints: Collection[str],
 ) -> str | None:
-    """Describes the samples' patients who are among `patients`, or have one of those images."""
-    person, images = pseudonyms.owners(session), set(fingerprints)
+    """Describe the samples' patients who are among `patients`, or have one of those images."""
+    person = pseudonyms.owners(session)
+    images = set(fingerprints)
     people = {person.get(name, name) for name in patients}
     shared = sorted(
         {
@@ -153,7 +160,7 @@ def _shared(
 
 
 def _digest(samples: Sequence[Sample], hashes: Sequence[str]) -> str:
-    """Of the images and their labels, wherever the files lie."""
+    """Return a checksum of the images and their labels, wherever the files lie."""
     labels = [
         (asdict(each) | {"image": image, "region": each.region and file_sha256(each.region)})
         for each, image in zip(samples, hashes, strict=True)

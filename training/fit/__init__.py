@@ -1,1 +1,1 @@
-"""The trainer, which turns a manifest and a recipe into a bundle."""
+"""This package holds the trainer, which turns a manifest and a recipe into a bundle."""

@@ -1,4 +1,4 @@
-"""The one optimisation loop: seeded, in mixed precision on a GPU, and resumable after a kill."""
+"""This module has the optimisation loop, which is seeded and can be resumed after a kill."""
 
 import csv
 import math
@@ -58,11 +58,14 @@ def optimise(
         for name, part in parts.items():
             part.load_state_dict(saved[name])
 
-    interval, sums, since = math.ceil(recipe.steps / recipe.validations), defaultdict[str, float](float), 0
+    interval = math.ceil(recipe.steps / recipe.validations)
+    sums = defaultdict[str, float](float)
+    steps_since_validation = 0
     title = f"{folder.parent.name} {folder.name}"
     bar = trange(progress["step"] + 1, recipe.steps + 1, desc=title, disable=None, leave=False)
     for step in bar:
-        torch.manual_seed(seed * 10_000_019 + step)  # So that a resumed run draws what an unbroken one would.
+        # Each step has its own seed, so that a resumed run draws what an unbroken one would.
+        torch.manual_seed(seed * 10_000_019 + step)
         network.train()
         with torch.autocast(device.type, runtime.precision, enabled=mixed_precision):
             terms = losses(step)
@@ -76,7 +79,8 @@ def optimise(
         scaler.step(optimizer)
         scaler.update()
 
-        since, progress["epoch_loss"] = since + 1, progress["epoch_loss"] + total.item()
+        steps_since_validation += 1
+        progress["epoch_loss"] += total.item()
         for name, term in terms.items():
             sums[name] += term.item()
         if not isinstance(schedule, lr_scheduler.ReduceLROnPlateau):
@@ -90,10 +94,12 @@ def optimise(
             with torch.no_grad():
                 validation = score()
             if validation >= progress["best_score"]:
-                progress["best"], progress["best_score"] = deepcopy(network.state_dict()), validation
-            means = {name: value / since for name, value in sums.items()}
+                progress["best"] = deepcopy(network.state_dict())
+                progress["best_score"] = validation
+            means = {name: value / steps_since_validation for name, value in sums.items()}
             progress["curves"].append({"step": step, "validation": validation, **means})
-            progress["step"], since = step, 0
+            progress["step"] = step
+            steps_since_validation = 0
             sums.clear()
             bar.set_postfix(validation=f"{validation:.3f}")
             _save(
@@ -132,7 +138,8 @@ def _schedule(optimizer: torch.optim.Optimizer, recipe: NetworkRecipe) -> lr_sch
 
 def _save(checkpoint: Path, state: dict[str, Any]) -> None:
     checkpoint.parent.mkdir(parents=True, exist_ok=True)
-    torch.save(state, partial := checkpoint.with_suffix(".partial"))
+    partial = checkpoint.with_suffix(".partial")
+    torch.save(state, partial)
     partial.replace(checkpoint)
 
 

@@ -1,4 +1,4 @@
-"""Prepares each image once, as serving would, and feeds it to a network."""
+"""This module prepares each training image once, as serving would, and makes batches of them."""
 
 import math
 import tempfile
@@ -25,11 +25,14 @@ PIXELS_AT_ONCE = 100_000
 """Small pictures are encoded together until they make a batch that is worth its overhead."""
 
 PreparedImage = tuple[View, Pixels | None]
-"""A view, and the plane of numbered lesions that goes with it."""
+"""A prepared image is a view, and the plane of numbered lesions that goes with it."""
 
 
 class PreparedImages:
-    """Views lie in a scratch file, so a data set need not fit in memory. Rows index the samples."""
+    """Prepared images lie in a scratch file, so that a data set need not fit in memory.
+
+    A row is an index into the samples.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,8 @@ class PreparedImages:
         runtime: Runtime,
     ) -> None:
         self.runtime = runtime
-        self.recipe, self.upright = recipe, upright
+        self.recipe = recipe
+        self.upright = upright
         self.sharpness: dict[int, float] = {}
         self._encoded: dict[tuple[int, int], tuple[list[Tensor], Tensor]] = {}
         self._pooled: dict[int, Tensor] = {}
@@ -56,10 +60,11 @@ class PreparedImages:
                 self.sharpness[row] = view.sharpness
 
     def usable(self, rows: Iterable[int]) -> list[int]:
+        """Return the rows whose images could be prepared."""
         return [row for row in rows if row in self.sharpness]
 
     def pictures(self, rows: Sequence[int], level: Augmentation) -> tuple[Tensor, Tensor]:
-        """Pictures, and two planes for each: tissue, and numbered lesions."""
+        """Return augmented pictures, and two planes for each: tissue and numbered lesions."""
         layers = self._layers[list(rows)]
         if self.recipe.occlusion and level != "none":
             layers = np.stack([occluded(each) for each in layers])
@@ -68,7 +73,10 @@ class PreparedImages:
     def feature_maps(
         self, encoder: Encoder, rows: Sequence[int], level: Augmentation
     ) -> tuple[list[Tensor], Tensor]:
-        """Features, and two planes: tissue and lesion. A frozen encoder reads each copy only once."""
+        """Return the feature maps of augmented pictures, and two planes for each: tissue and lesion.
+
+        A frozen encoder reads each augmented copy only once.
+        """
         if not self.recipe.frozen:
             pictures, planes = self.pictures(rows, level)
             return encoder(pictures), planes.clamp(max=1)
@@ -82,8 +90,12 @@ class PreparedImages:
         return feature_maps, torch.cat(planes_by_image).to(device, torch.float32)
 
     def pooled(self, encoder: Encoder, rows: Sequence[int]) -> Tensor:
-        """Mean features of a frozen encoder: rows x copies x features. The first copy is unaltered."""
-        copies, new = self.recipe.copies, [row for row in rows if row not in self._pooled]
+        """Return a frozen encoder's mean features, as rows x copies x features.
+
+        The first copy is unaltered.
+        """
+        copies = self.recipe.copies
+        new = [row for row in rows if row not in self._pooled]
         batches = list(chunks(new, max(PIXELS_AT_ONCE // (copies * math.prod(self.recipe.input_size)), 1)))
         for batch in tqdm(batches, "Encoding", disable=None, leave=False):
             feature_maps, planes = self._encode(encoder, product(batch, range(copies)))
@@ -102,7 +114,10 @@ class PreparedImages:
         return self._encoded[row, copy]
 
     def _encode(self, encoder: Encoder, copies: Iterable[tuple[int, int]]) -> tuple[list[Tensor], Tensor]:
-        """A copy depends on its row and number alone, so a resumed run sees the same ones."""
+        """Encode augmented copies.
+
+        Each depends on its row and number alone, so a resumed run sees the same.
+        """
         altered = []
         with (
             torch.random.fork_rng(devices=[]),

@@ -1,4 +1,4 @@
-"""Sets the screen's limits from the training pictures, and from pictures of other anatomy."""
+"""This module sets the screen's limits from the training pictures, and from pictures of other anatomy."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,12 +19,14 @@ from training.fit.prepared_images import PreparedImage, PreparedImages
 from training.recipe import NetworkRecipe
 
 MAX_PICTURES = 600
-# Room beyond the oddest training pictures, for scopes that the model has not seen.
+# These leave room beyond the oddest training pictures, for scopes that the model has not seen.
 SHARPNESS_MARGIN = 0.7
 OTHER_ANATOMY_ODDS = 4
 
 
 class ScreenTask:
+    """A screen task prepares up to 600 pictures of each kind, and fits a screen on any part of them."""
+
     def __init__(
         self,
         pipeline: type[Pipeline],
@@ -35,8 +37,10 @@ class ScreenTask:
         scratch: Path,
         runtime: Runtime,
     ) -> None:
-        self.recipe, self.reasons = recipe, set[str]()
-        self.own, self.others = _some(samples), _some(others)
+        self.recipe = recipe
+        self.reasons = set[str]()
+        self.own = _some(samples)
+        self.others = _some(others)
 
         def prepare(sample: Sample) -> PreparedImage | None:
             found = pipeline.find(picture_of(sample))
@@ -50,7 +54,9 @@ class ScreenTask:
         )
 
     def fit(self, rows: Sequence[int], seed: int) -> Screen:
-        screen, allowed = Screen(self.recipe.architecture), set(rows)
+        """Fit a screen that passes pictures like those at `rows`, and declines the other anatomy."""
+        screen = Screen(self.recipe.architecture)
+        allowed = set(rows)
         own = self.images.usable(place for place, row in enumerate(self.own) if row in allowed)
         if len(own) < PROTOTYPES:
             raise UserError(
@@ -66,9 +72,11 @@ class ScreenTask:
             SHARPNESS_MARGIN * np.quantile([self.images.sharpness[place] for place in own], 0.02)
         )
 
-        weight, bias = torch.zeros(1, len(scale)), torch.tensor([-1.0])
+        weight = torch.zeros(1, len(scale))
+        bias = torch.tensor([-1.0])
         if others := self.images.usable(range(len(self.own), len(self.own) + len(self.others))):
-            foreign, mean = self.images.pooled(screen.encoder, others).flatten(0, 1), features.mean(dim=0)
+            foreign = self.images.pooled(screen.encoder, others).flatten(0, 1)
+            mean = features.mean(dim=0)
             regression = LogisticRegression(C=0.01, class_weight="balanced", max_iter=500)
             regression.fit(
                 (torch.cat([features, foreign]) - mean) / scale, [0] * len(features) + [1] * len(foreign)

@@ -1,4 +1,4 @@
-"""How one network of a pipeline is trained, and what else a pipeline's folder under `training` supplies."""
+"""This module defines how a network is trained, and what else a pipeline supplies for training."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ Item = TypeVar("Item")
 
 
 class Task(ABC):
-    """Prepares its images once, and can then be fitted on any split of them."""
+    """A task prepares one network's images once, and can then fit the network on any split of them."""
 
     @abstractmethod
     def __init__(
@@ -40,14 +40,17 @@ class Task(ABC):
     @staticmethod
     @abstractmethod
     def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]:
-        """What the labels allow this network to learn. The first output is the one that it is there for."""
+        """List what the labels allow this network to learn, starting with its main output."""
 
     @abstractmethod
     def fit(self, split: Split, seed: int, folder: Path) -> nn.Module: ...
 
 
 class StainLearner(Protocol):
-    """It learns the stains, which takes no recipe, and may have a table of colours beside the images."""
+    """A stain learner fits the stain classifier.
+
+    It takes no recipe, and may have a table of colours beside the images.
+    """
 
     name: str
 
@@ -58,18 +61,20 @@ class StainLearner(Protocol):
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan says which networks a pipeline trains, how they are scored, and what the card says of them."""
+
     tasks: Mapping[str, type[Task]]
     upright: bool
-    """Whether its pictures have a right way up."""
+    """An upright pipeline's pictures have a right way up, so augmentation does not turn them."""
     meanings: Mapping[str, str]
     limits: tuple[str, ...]
     figures: Callable[[Sequence["Examined"], Sequence[str]], list[Figure]]
     """An output is served only if the interval of its first figure clears the baseline."""
     illustrations: Callable[[Sequence["Examined"], Sequence[str]], "Illustrations"]
     omissions: Mapping[str, Callable[[Sample], Sample | None]]
-    """Ways in which a real case may lack inputs."""
+    """Each omission removes an input that a real case may lack."""
     obstructions: Mapping[str, Callable[[Pixels], Pixels]] = field(default_factory=dict)
-    """Things that may come into view, and should not change the answer."""
+    """Each obstruction draws something that may come into view, and should not change the answer."""
     stain_task: Callable[[Sequence[Sample], Path | None], StainLearner] | None = None
 
 
@@ -79,6 +84,7 @@ def plan_for(pipeline: PipelineName) -> Plan:
 
 
 def initialised(build: Callable[[], Module], seed: int, runtime: Runtime) -> Module:
+    """Build a network from a seed and its encoders' public weights, on the runtime's device."""
     torch.manual_seed(seed)
     network = build()
     for module in network.modules():
@@ -88,6 +94,7 @@ def initialised(build: Callable[[], Module], seed: int, runtime: Runtime) -> Mod
 
 
 def draw(items: Sequence[Item], count: int) -> list[Item]:
+    """Draw items at random, with replacement, by torch's generator."""
     return [items[index] for index in torch.randint(len(items), [count])]
 
 
@@ -96,7 +103,7 @@ def chunks(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
 
 
 def calibrate(calibration: Calibration, logits: Any, labels: ArrayLike, balanced: bool) -> None:
-    """`balanced` reads the probability as if both classes were equally common."""
+    """Fit Platt scaling. With `balanced`, probabilities read as if both classes were equally common."""
     spread = float(logits.std()) or 1
     regression = LogisticRegression(C=10, class_weight="balanced" if balanced else None)
     regression.fit(logits.reshape(-1, 1) / spread, labels)

@@ -1,4 +1,4 @@
-"""From a manifest and a recipe to a bundle: splits, fits, measures, and keeps what is good enough."""
+"""This module trains a bundle: it splits the data, fits, measures, and keeps what is good enough."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -30,6 +30,8 @@ OTHERS_HELD_OUT_EVERY = 4
 
 
 class Trainer:
+    """A trainer turns labelled samples and a recipe into a bundle in the folder `out`."""
+
     def __init__(
         self,
         pipeline: PipelineName,
@@ -40,8 +42,11 @@ class Trainer:
         runtime: Runtime,
         stain_colours: Path | None = None,
     ) -> None:
-        """`others` show other anatomy, which the bundle learns to decline."""
-        self.pipeline, self.plan, self.recipe, self.out = pipeline, plan_for(pipeline), recipe, out
+        """Prepare the images. `others` show other anatomy, which the bundle learns to decline."""
+        self.pipeline = pipeline
+        self.plan = plan_for(pipeline)
+        self.recipe = recipe
+        self.out = out
         self.runtime = runtime
         if stain_colours and not self.plan.stain_task:
             raise UserError(f"A {pipeline} bundle reads no stains. Leave out --stain-colours.")
@@ -60,10 +65,12 @@ class Trainer:
         parts = [recipe.screen, *(recipe.networks[name] for name in self.outputs)]
         check_installed(part.backbone for part in parts if part.backbone)
 
-        self.given, self.hashes, self.folder = samples, hashes_of(samples), out / RUN_FOLDER
+        self.given = samples
+        self.hashes = hashes_of(samples)
+        self.folder = out / RUN_FOLDER
         self.splitter = Splitter(samples, self.hashes, recipe)
         claim(self.folder, recipe.model_dump_json(), samples, self.hashes)
-        # Mixed in so that a generated study can test an installation. They are never held out.
+        # Generated cases let a generated study test an installation. They are never held out.
         generated = self.folder / "generated"
         self.samples = [
             *samples,
@@ -94,6 +101,7 @@ class Trainer:
         )
 
     def fit(self, split: Split) -> Pipeline:
+        """Fit the screen and every network on one split."""
         split = replace(split, train=[*split.train, *range(len(self.given), len(self.samples))])
         seed = self.recipe.seed
         networks = {
@@ -107,11 +115,12 @@ class Trainer:
         )
 
     def measure(self) -> tuple[Pipeline, list[Figure], list[int], str]:
-        """The pipeline to ship, its held-out figures, the rows that it has seen, and how it was measured."""
+        """Return the pipeline to ship, its held-out figures, the rows it has seen, and the method."""
         splits = self.splitter.held_out()
         folds = [(self.fit(split), self._scored(split.test)) for split in splits]
         figures = self._held_out_figures(folds)
-        for device, across in self.splitter.across_devices().items() if self.recipe.across_devices else ():
+        by_device = self.splitter.across_devices() if self.recipe.across_devices else {}
+        for device, across in by_device.items():
             elsewhere = examine(self.fit(across), self.samples, self._scored(across.test), stain_given=True)
             first = self._figures(elsewhere)[:1] + share_assessed(elsewhere)
             figures += _renamed(first, f" on {device}, trained without it")
@@ -120,10 +129,11 @@ class Trainer:
             pipeline = self.fit(split)
             method = f"Trained on all images, and measured by {len(splits)}-fold cross-validation by patient"
         else:
-            [split], [(pipeline, scored)] = splits, folds
+            [split] = splits
+            [(pipeline, scored)] = folds
             method = f"Measured on {len(scored)} images of patients held out from training"
-        strangers = examine(pipeline, self.unseen_others, range(len(self.unseen_others)))
-        figures += share_assessed(strangers, "held-out images of other anatomy wrongly assessed")
+        other_anatomy = examine(pipeline, self.unseen_others, range(len(self.unseen_others)))
+        figures += share_assessed(other_anatomy, "held-out images of other anatomy wrongly assessed")
         origin = "generated" if self._generated_only else "real"
         method += f". Figures are from {origin} images only, with 95% bootstrap intervals by patient."
         if self.stains:
@@ -159,6 +169,7 @@ class Trainer:
         return self.plan.figures(examined, [output for each in self.outputs.values() for output in each])
 
     def train(self, about: About) -> Card:
+        """Fit and measure the networks, and write a bundle of those that clear their baselines."""
         pipeline, figures, seen, method = self.measure()
         served: dict[str, list[str]] = {}
         for name, outputs in self.outputs.items():
@@ -180,6 +191,7 @@ class Trainer:
         method: str,
         about: About,
     ) -> Card:
+        """Write the weights and the card. `served` lists the outputs of each network that is kept."""
         parts = {"screen", *served, *([self.stains.name] if self.stains else [])}
         weights = {
             key: value.contiguous()
@@ -195,14 +207,14 @@ class Trainer:
             )
         if any(self.recipe.networks[name].balanced for name in served):
             limits.append("Its probabilities hold where positive and negative cases are equally common.")
+        if not real:
+            limits.append("It learnt only from generated images, and assesses no others.")
         card = Card(
             name=about.name,
             version=about.version,
             pipeline=self.pipeline,
             outputs={output: self.plan.meanings[output] for outputs in served.values() for output in outputs},
-            limits=tuple(
-                limits if real else [*limits, "It learnt only from generated images, and assesses no others."]
-            ),
+            limits=tuple(limits),
             method=method,
             figures=tuple(figures),
             preprocessing=pipeline.preprocessing,
@@ -231,7 +243,7 @@ class Trainer:
         return all(each.generated for each in self.given)
 
     def _scored(self, rows: Sequence[int]) -> list[int]:
-        """Generated images never count beside real ones."""
+        """Return the rows that count in figures. Generated images never count beside real ones."""
         return [row for row in rows if self._generated_only or not self.samples[row].generated]
 
 

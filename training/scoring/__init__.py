@@ -1,1 +1,1 @@
-"""The predictions and metrics that training and evaluation share."""
+"""This package holds the predictions and metrics that training and evaluation share."""

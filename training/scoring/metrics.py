@@ -1,4 +1,7 @@
-"""Figures with bootstrap intervals. A measure reads a table with one row per image or case."""
+"""This module computes figures with bootstrap intervals.
+
+A measure reads a table with a row for each image or case.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,17 +17,21 @@ RESAMPLES = 1000
 
 
 class Scorer:
-    """Collects the figures of one output. Patients are resampled whole, since their images are alike."""
+    """A scorer collects the figures of one output.
+
+    It resamples whole patients, since their images are alike.
+    """
 
     def __init__(self, output: str, patients: Sequence[str]) -> None:
-        self.output, self.figures = output, list[Figure]()
+        self.output = output
+        self.figures = list[Figure]()
         names, self.owner = np.unique(patients, return_inverse=True)
         rng = np.random.default_rng(0)
         chances = np.ones(len(names)) / len(names)
         self.draws = rng.multinomial(len(names), chances, RESAMPLES) if len(names) else np.empty(0, int)
 
     def add(self, name: str, measure: Measure, table: ArrayLike, baseline: float | None = None) -> None:
-        """A figure that these rows cannot give, such as a sensitivity without positives, is left out."""
+        """Add a figure, unless these rows cannot give it, as with a sensitivity without positives."""
         rows = np.asarray(table, float)
         if not rows.size or np.isnan(value := measure(rows)):
             return
@@ -44,7 +51,7 @@ class Scorer:
         )
 
     def _patients(self, measure: Measure, rows: Table) -> int:
-        """Those in a share's denominator, or in the rarer class of an AUC."""
+        """Count the patients in a share's denominator, or in the rarer class of an AUC."""
         groups = [self.owner]
         if measure is ratio:
             groups = [self.owner[rows[:, 1] > 0]]
@@ -53,19 +60,22 @@ class Scorer:
         return min(len(set(group)) for group in groups)
 
     def share(self, name: str, part: ArrayLike, whole: ArrayLike = 1, baseline: float | None = None) -> None:
+        """Add the figure that divides the sum of `part` by the sum of `whole`."""
         self.add(name, ratio, _columns(part, whole), baseline)
 
 
 def ratio(rows: Table) -> float:
-    """The first column's sum over the second's."""
+    """Divide the first column's sum by the second's."""
     part, whole = rows.sum(axis=0)
     return float(part / whole) if whole else np.nan
 
 
 def binary_measures(truth: ArrayLike, called: ArrayLike) -> dict[str, Table]:
-    """Tables for `ratio`."""
-    is_so, said_so = np.asarray(truth, float), np.asarray(called, float)
-    hit, cleared = is_so * said_so, (1 - is_so) * (1 - said_so)
+    """Return each usual measure of a yes-or-no call, as a table for `ratio`."""
+    is_so = np.asarray(truth, float)
+    said_so = np.asarray(called, float)
+    hit = is_so * said_so
+    cleared = (1 - is_so) * (1 - said_so)
     return {
         "Recall": _columns(hit, is_so),
         "Specificity": _columns(cleared, 1 - is_so),
@@ -77,6 +87,7 @@ def binary_measures(truth: ArrayLike, called: ArrayLike) -> dict[str, Table]:
 
 
 def add_binary(scorer: Scorer, truth: ArrayLike, called: ArrayLike) -> None:
+    """Add sensitivity, specificity, accuracy, PPV, NPV and F1."""
     measures = binary_measures(truth, called)
     names = {
         "Recall": "sensitivity",
@@ -90,15 +101,19 @@ def add_binary(scorer: Scorer, truth: ArrayLike, called: ArrayLike) -> None:
 
 
 def add_probability(scorer: Scorer, truth: Table, probability: Table) -> None:
-    """AUC comes first, since an output's first figure decides whether it is served."""
+    """Add the figures of a probability. AUC is first, since the first decides whether an output is served."""
     scorer.add("AUC", auc, np.c_[truth, probability], baseline=0.5)
     add_binary(scorer, truth, probability >= 0.5)
     scorer.share("Brier score", np.square(probability - truth))
 
 
 def auc(rows: Table) -> float:
-    """The chance that a positive outscores a negative, from rows of label and score. Ties count half."""
-    positives, negatives = rows[rows[:, 0] == 1, 1], np.sort(rows[rows[:, 0] == 0, 1])
+    """Return the chance that a positive outscores a negative, from rows of label and score.
+
+    Ties count half.
+    """
+    positives = rows[rows[:, 0] == 1, 1]
+    negatives = np.sort(rows[rows[:, 0] == 0, 1])
     if not positives.size or not negatives.size:
         return np.nan
     below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
@@ -106,7 +121,7 @@ def auc(rows: Table) -> float:
 
 
 def quadratic_kappa(rows: Table) -> float:
-    """From rows of two grades: one less their squared difference over that of unrelated grades."""
+    """Return Cohen's kappa with quadratic weights, from rows of two grades."""
     first, second = rows.T
     by_chance = first.var() + second.var() + (first.mean() - second.mean()) ** 2
     return float(1 - np.square(first - second).mean() / by_chance) if by_chance else np.nan

@@ -1,4 +1,4 @@
-"""Runs a pipeline over labelled examinations, exactly as the node would."""
+"""This module runs a pipeline over labelled examinations, exactly as the node would."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,14 +18,18 @@ from training.scoring.thresholds import SCREEN
 
 @dataclass(frozen=True)
 class Examined:
+    """This record holds one examination's samples, and a pipeline's answers for them."""
+
     samples: list[Sample]
     own: list[Outcome]
-    """With the stains settled, but before the study-level step."""
+    """These outcomes have their stains settled, but precede the study-level step."""
     summary: Summary
     pipeline: Pipeline
 
 
 class Mistake(NamedTuple):
+    """A mistake is a wrong answer to show on an evaluation's page. The largest are shown first."""
+
     size: float
     sample: Sample
     finding: Finding | None
@@ -33,6 +37,8 @@ class Mistake(NamedTuple):
 
 
 class Illustrations(NamedTuple):
+    """The illustrations of an evaluation are its charts and its mistakes."""
+
     charts: list[Chart]
     mistakes: list[Mistake]
 
@@ -44,7 +50,7 @@ def examine(
     alter: Callable[[Pixels], Pixels] | None = None,
     stain_given: bool = False,
 ) -> list[Examined]:
-    """Unless `stain_given`, the pipeline sees no label and must tell each stain itself."""
+    """Assess the examinations at `rows`. Unless `stain_given`, the pipeline must tell each stain itself."""
 
     def picture(row: int) -> Picture:
         read = picture_of(samples[row], pipeline.working_size)
@@ -65,15 +71,18 @@ def examine(
 
 
 def outcomes(examined: Sequence[Examined]) -> Iterator[tuple[Sample, Outcome]]:
+    """Pair each sample with its final outcome."""
     for each in examined:
         yield from zip(each.samples, each.summary.outcomes, strict=True)
 
 
 def findings(examined: Sequence[Examined]) -> list[tuple[Sample, Finding]]:
+    """Pair each sample that was assessed with its finding."""
     return [(sample, outcome) for sample, outcome in outcomes(examined) if isinstance(outcome, Finding)]
 
 
 def share_assessed(examined: Sequence[Examined], name: str = "images assessed") -> list[Figure]:
+    """Return the share of images that were assessed, as a list of at most one figure."""
     pairs = list(outcomes(examined))
     scorer = Scorer(SCREEN, [sample.patient for sample, _ in pairs])
     scorer.share(name, [isinstance(outcome, Finding) for _, outcome in pairs])

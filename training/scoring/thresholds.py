@@ -1,4 +1,4 @@
-"""What a bundle must reach to be validated, and whether its figures do."""
+"""This module defines what a bundle must reach to be validated, and checks its figures against that."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,9 +14,9 @@ from models.card import Card, Figure
 SCREEN = "Screening"
 STAIN = "Stain"
 PUT_TOGETHER = ", put together from stills"
-"""The ending of a measure whose examinations are not real ones. No threshold is checked against it."""
+"""A measure with this ending rests on no real examinations. No threshold is checked against it."""
 COUNTS = {"biopsies per case"}
-"""Every other measure lies between 0 and 1."""
+"""These measures are counts. Every other one lies between 0 and 1."""
 TRAINING_ONLY = (
     "trained without it",
     "wrongly assessed",
@@ -25,12 +25,14 @@ TRAINING_ONLY = (
     "drawn instrument",
     "drawn inset",
 )
-"""The endings of measures that no set of site cases can give."""
+"""No set of site cases can give a measure with one of these endings."""
 
 Limits = dict[str, dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]]]
 
 
 class Thresholds(BaseModel):
+    """Thresholds give the fewest patients, and the limits by output and measure, for a validation to pass."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     patients: int = Field(ge=2)
@@ -39,12 +41,13 @@ class Thresholds(BaseModel):
 
     @classmethod
     def read(cls, path: Path, card: Card) -> Self:
-        """With the card's own spelling of each output and measure."""
+        """Read a file of thresholds, and spell each output and measure as the card does."""
         remedy = "`scopenode models thresholds` writes a file to start from."
         with explaining_faults(f"Bad thresholds in {path}", remedy):
             written = cls.model_validate(read_toml(path))
         try:
-            at_least, at_most = _spelt(written.at_least, card), _spelt(written.at_most, card)
+            at_least = _spelt(written.at_least, card)
+            at_most = _spelt(written.at_most, card)
         except ValueError as fault:
             raise UserError(f"Bad thresholds in {path}: {fault}.") from fault
         if missing := [output for output in (*card.outputs, SCREEN) if output not in at_least]:
@@ -55,6 +58,7 @@ class Thresholds(BaseModel):
         return cls(patients=written.patients, at_least=at_least, at_most=at_most)
 
     def checks(self, figures: Sequence[Figure]) -> list[dict[str, Any]]:
+        """Return, for each limit, what is required, what was measured, and whether it is met."""
         measured = {(figure.output, figure.name): figure for figure in figures}
         return [
             _check(f"{output}, {name}", measured.get((output, name)), limit, at_least)
@@ -65,7 +69,10 @@ class Thresholds(BaseModel):
 
 
 def template(card: Card) -> str:
-    """It suggests no values: they follow from the clinical use, not from what the bundle reaches."""
+    """Return a file of thresholds to fill in.
+
+    It suggests no values, because they follow from the clinical use and not from what the bundle reaches.
+    """
     lines = [
         f"# Thresholds for {card.title}. Replace each ? that you need, and delete the other lines.",
         "# Each output, and Screening, needs one under at_least.",
@@ -90,13 +97,16 @@ def _measures(card: Card) -> dict[str, list[str]]:
     for figure in card.figures:
         served = figure.output in (*card.outputs, SCREEN, STAIN) or figure.name in COUNTS
         if served and not figure.name.endswith(TRAINING_ONLY):
-            names, name = measures.setdefault(figure.output, []), figure.name.removesuffix(PUT_TOGETHER)
-            names += [name] * (name not in names)
+            names = measures.setdefault(figure.output, [])
+            name = figure.name.removesuffix(PUT_TOGETHER)
+            if name not in names:
+                names.append(name)
     return measures
 
 
 def _spelt(limits: Limits, card: Card) -> Limits:
-    measures, spelt = _measures(card), dict[str, dict[str, float]]()
+    measures = _measures(card)
+    spelt = dict[str, dict[str, float]]()
     for written_output, values in limits.items():
         output = _choose(written_output, list(measures))
         for written_name, value in values.items():
@@ -119,7 +129,7 @@ def _check(measure: str, figure: Figure | None, limit: float, at_least: bool) ->
     requirement = f"{measure} {'at least' if at_least else 'at most'} {limit:g}"
     if figure is None or not figure.patients:
         return {"requirement": requirement, "measured": "these cases' labels cannot show it", "met": False}
-    # A bootstrap of faultless cases has no spread. No n patients show more than n out of n do, exactly.
+    # A bootstrap of faultless cases has no spread. Cap it at the Clopper-Pearson bound for n in n.
     proven = 0.025 ** (1 / figure.patients)
     bound = min(figure.low, proven) if at_least else max(figure.high, 1 - proven)
     side = "lower" if at_least else "upper"

@@ -1,1 +1,1 @@
-"""Generated pictures and studies, for tests and the demo."""
+"""This package generates pictures and studies, for tests and the demo."""

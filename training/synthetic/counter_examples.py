@@ -1,15 +1,18 @@
-"""Paints pictures that have the colours of mucosa but show none, so that a screen learns to decline them."""
+"""This module draws pictures with the colours of mucosa that show none, so that a screen learns to decline
+them.
+"""
 
 import numpy as np
 
 from models.findings import Pixels
 from training.synthetic.canvas import Canvas
 
-ROWS, COLUMNS = 300, 400
+ROWS = 300
+COLUMNS = 400
 
 
 def tissue_slide(rng: np.random.Generator) -> Pixels:
-    """Paint a section in haematoxylin and eosin: stroma, glands, nuclei and gaps."""
+    """Draw a section in haematoxylin and eosin: stroma, glands, nuclei and gaps."""
     canvas = Canvas(rng, ROWS, COLUMNS, rng.normal((222, 140, 180), (14, 25, 22)))
     zoom = rng.uniform(0.5, 1.6)
     canvas.shade(1 + 0.06 * canvas.noise(70 * zoom) + 0.04 * canvas.noise(12))
@@ -24,7 +27,7 @@ def tissue_slide(rng: np.random.Generator) -> Pixels:
 
 
 def skin(rng: np.random.Generator) -> Pixels:
-    """Paint dry, evenly lit skin with a mole and hairs."""
+    """Draw dry, evenly lit skin with a mole and hairs."""
     canvas = Canvas(rng, ROWS, COLUMNS, rng.uniform(0.6, 1.05) * rng.normal((225, 170, 150), 8))
     canvas.shade(1 + 0.02 * canvas.noise(90) + 0.025 * canvas.noise(8))
     mole = rng.uniform(0.05, 0.35) - canvas.distance(0, 0, rng.uniform(0.7, 1.4)) + 0.03 * canvas.noise(9)
@@ -34,7 +37,7 @@ def skin(rng: np.random.Generator) -> Pixels:
 
 
 def pattern(rng: np.random.Generator) -> Pixels:
-    """Paint a pink or red weave, as of a drape, a swab or a test chart."""
+    """Draw a pink or red weave, as of a drape, a swab or a test chart."""
     canvas = Canvas(rng, ROWS, COLUMNS, rng.normal((205, 115, 115), (25, 30, 30)))
     for _ in range(2):
         angle = rng.uniform(0, np.pi)

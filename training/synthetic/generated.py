@@ -1,4 +1,4 @@
-"""Generated pictures and data sets of each kind of study."""
+"""This module writes generated pictures and data sets for each kind of study."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from models.findings import Mask
 from models.plugins import PipelineName, training_package
 from training.data.manifest import Sample
 from training.synthetic.canvas import Generated
@@ -18,13 +19,14 @@ from training.synthetic.counter_examples import GENERATORS
 
 
 def generate(pipeline: PipelineName, positives: Iterable[bool], seed: int) -> Iterator[Generated]:
-    """Plain cases, unrelated to each other."""
+    """Generate plain cases that are unrelated to each other."""
     picture = import_module(f"{training_package(pipeline)}.generate").picture
     rng = np.random.default_rng(seed)
     return (picture(rng, positive) for positive in positives)
 
 
 def write_plain_cases(pipeline: PipelineName, count: int, seed: int, folder: Path) -> list[Sample]:
+    """Write unrelated pictures, of which every other one is positive, and return their samples."""
     pictures = generate(pipeline, (index % 2 == 0 for index in range(count)), seed)
     return [
         _write(picture, folder, f"generated-{pipeline}-{index}", None)
@@ -33,16 +35,18 @@ def write_plain_cases(pipeline: PipelineName, count: int, seed: int, folder: Pat
 
 
 def write_counter_examples(count: int, seed: int, folder: Path) -> list[Sample]:
+    """Write pictures that a screen should decline, and return their samples."""
     rng = np.random.default_rng(seed)
     return [
-        _write(Generated(paint(rng), {}), folder, f"generated-other-{index}", None)
-        for index, paint in zip(range(count), cycle(GENERATORS))
+        _write(Generated(draw(rng), {}), folder, f"generated-other-{index}", None)
+        for index, draw in zip(range(count), cycle(GENERATORS))
     ]
 
 
 def write_examinations(
     pipeline: PipelineName, count: int, rows: int, seed: int, folder: Path
 ) -> list[Sample]:
+    """Write an examination for each of `count` patients, and return the samples."""
     examination = import_module(f"{training_package(pipeline)}.generate").examination
     return [
         _write(picture, folder, f"generated-{seed}-{index}", order)
@@ -53,16 +57,14 @@ def write_examinations(
 
 def _write(picture: Generated, folder: Path, patient: str, order: int | None) -> Sample:
     folder.mkdir(parents=True, exist_ok=True)
-    image, region = folder / f"{patient}-{order or 1}.png", None
+    image = folder / f"{patient}-{order or 1}.png"
+    region = None
     Image.fromarray(picture.pixels).save(image, compress_level=1)
     if picture.lesions is not None:
         shapes = [
-            {"label": label, "shape_type": "polygon", "points": outline[:, 0].tolist()}
+            {"label": label, "shape_type": "polygon", "points": points}
             for label, mask in picture.lesions
-            for outline in cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[
-                0
-            ]
-            if cv2.contourArea(outline) > 8
+            for points in _polygons(mask)
         ]
         rows, columns = picture.pixels.shape[:2]
         labelme = {"shapes": shapes, "imagePath": image.name, "imageData": None}
@@ -71,3 +73,9 @@ def _write(picture: Generated, folder: Path, patient: str, order: int | None) ->
     return Sample(
         image, patient, order=order, device="generated", generated=True, region=region, **picture.labels
     )
+
+
+def _polygons(mask: Mask) -> list[list[list[int]]]:
+    """Return the corners of each area of a mask, but for specks."""
+    outlines, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    return [outline[:, 0].tolist() for outline in outlines if cv2.contourArea(outline) > 8]

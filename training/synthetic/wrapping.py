@@ -1,4 +1,4 @@
-"""Wraps pictures as the DICOM study that a scope would have made of them."""
+"""This module wraps pictures as the DICOM study that a scope would have made of them."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -21,9 +21,11 @@ DEVICES = {
 
 
 def as_study(pictures: Iterable[Pixels], pipeline: PipelineName, generated: bool = False) -> list[Dataset]:
-    """One series of JPEG stills, of a placeholder patient."""
+    """Return one series of JPEG stills, of a placeholder patient."""
     description, modality, sop_class = DEVICES[pipeline]
-    study_uid, series_uid, start = generate_uid(None), generate_uid(None), datetime.now().astimezone()
+    study_uid = generate_uid(None)
+    series_uid = generate_uid(None)
+    start = datetime.now().astimezone()
     images = []
     for number, pixels in enumerate(pictures, 1):
         jpeg = BytesIO()

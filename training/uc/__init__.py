@@ -1,1 +1,1 @@
-"""Training and generated pictures for the UC classifier."""
+"""This package trains and scores the UC network, and generates pictures for it."""

@@ -1,4 +1,4 @@
-"""Scores the call and the grade that a whole colonoscopy gets."""
+"""This module scores the call and the grade that a whole colonoscopy gets."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,9 @@ Graded = tuple[LabelledExamination, Grade]
 
 
 def examination_figures(examined: Sequence[Examined]) -> list[Figure]:
-    patients, graded = [], list[Graded]()
+    """Score the recorded examinations and, if they are too few, others that are put together from stills."""
+    patients = []
+    graded = list[Graded]()
     for each in examined:
         for truth in recorded(each.samples):
             patients.append(each.samples[0].patient)

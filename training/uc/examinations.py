@@ -1,4 +1,4 @@
-"""Finds the labelled examinations of a data set, or puts some together where it has only loose stills."""
+"""This module finds a data set's labelled examinations, or puts some together from its loose stills."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -10,10 +10,13 @@ from training.data.manifest import Sample, examinations
 
 ENOUGH = 10
 """So many active examinations, and as many healthy ones, make putting others together needless."""
-SHORTEST, LONGEST = 10, 40
+SHORTEST = 10
+LONGEST = 40
 
 
 class LabelledExamination(NamedTuple):
+    """A labelled examination has its rows in capture order, and its true activity and grade."""
+
     rows: list[int]
     is_active: bool
     mayo: int | None

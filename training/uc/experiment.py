@@ -1,4 +1,4 @@
-"""Harada et al.'s comparison of methods and its ablations, on any manifest with locations and order."""
+"""This module runs Harada et al.'s comparison and ablations, on any manifest with locations and order."""
 
 import json
 from collections.abc import Sequence
@@ -28,17 +28,13 @@ from training.uc.task import UcTask
 MEASURES = ["Precision", "Recall", "F1", "Specificity", "Accuracy"]
 STRIPS = 6
 
-ALL_LABELS, SUPERVISED, PSEUDO_LABEL, FIXMATCH = (
-    "Supervised, all labels",
-    "Supervised",
-    "Pseudo-Label",
-    "FixMatch",
-)
-LOCATION, DISENTANGLED, PROPOSED = (
-    "+ location",
-    "+ location, disentangling",
-    "+ location, disentangling, order",
-)
+ALL_LABELS = "Supervised, all labels"
+SUPERVISED = "Supervised"
+PSEUDO_LABEL = "Pseudo-Label"
+FIXMATCH = "FixMatch"
+LOCATION = "+ location"
+DISENTANGLED = "+ location, disentangling"
+PROPOSED = "+ location, disentangling, order"
 
 Changes = dict[str, Any]
 PLAIN: Changes = {
@@ -65,6 +61,8 @@ METHODS: dict[str, tuple[str | None, list[Changes]]] = {
 
 @dataclass(frozen=True)
 class Run:
+    """A run holds the results of one method with one seed."""
+
     validation_accuracy: float
     location_in_uc_feature: float
     calls: list[int]
@@ -73,6 +71,8 @@ class Run:
 
 
 class Experiment:
+    """An experiment trains each method with a share of the labels, and tests them all on the same images."""
+
     def __init__(
         self, samples: Sequence[Sample], recipe: Recipe, labelled_share: float, out: Path, runtime: Runtime
     ) -> None:
@@ -80,19 +80,21 @@ class Experiment:
             raise UserError("The experiment needs the columns location and order. Add them to the manifest.")
         hashes = hashes_of(samples)
         claim(out, [recipe.model_dump_json(), labelled_share], samples, hashes)
-        self.share, self.out, self.base = labelled_share, out, recipe.networks["classifier"]
+        self.share = labelled_share
+        self.out = out
+        self.base = recipe.networks["classifier"]
         self.split = Splitter(samples, hashes, recipe).held_out()[0]
         self.task = UcTask("classifier", samples, self.base, out, runtime)
         self.truth = self.task.uc
         self.test = self.task.labelled(self.task.images.usable(self.split.test))
-        # As in the paper's figure 3, training examinations, of which only some labels are given.
+        # As in the paper's figure 3, the strips show training examinations, with only some labels given.
         sequences = self.task.sequences(self.task.labelled(self.task.images.usable(self.split.train)))
         self.shown = sorted(sequences, key=lambda rows: len(self.truth[rows].unique()) < 2)[:STRIPS]
         self.chosen: dict[str | None, Changes] = {None: {}}
         self.runs: dict[str, list[Run]] = {}
 
     def run(self, seeds: int) -> str:
-        """Returns the tables. Runs that have finished are read back, so the command resumes."""
+        """Run every method, and return the tables. Finished runs are read back, so the command resumes."""
         for method, (parent, candidates) in METHODS.items():
             options = [self.chosen[parent] | changes for changes in candidates]
             self.chosen[method] = max(
@@ -105,7 +107,10 @@ class Experiment:
         return tables
 
     def _given(self, seed: int) -> torch.Tensor:
-        """The labels that remain, the same for every method. Validation images keep theirs."""
+        """Return the labels that remain, which are the same for every method.
+
+        Validation images keep theirs.
+        """
         labelled = self.task.labelled(self.split.train)
         hidden = np.random.default_rng(seed).permutation(labelled)[round(self.share * len(labelled)) :]
         return self.truth.index_fill(0, torch.tensor(hidden), MISSING)
@@ -119,10 +124,8 @@ class Experiment:
             task.uc = self.truth if method == ALL_LABELS else self._given(seed)
             network = task.fit(self.split, seed, folder)
             task.uc = self.truth
-            validation, logits = (
-                task.labelled(task.images.usable(self.split.validation)),
-                task.logits(network, self.test),
-            )
+            validation = task.labelled(task.images.usable(self.split.validation))
+            logits = task.logits(network, self.test)
             run = Run(
                 task.accuracy(network, validation),
                 self._location_probe(network, validation),
@@ -136,7 +139,7 @@ class Experiment:
         return Run(**json.loads(result.read_text()))
 
     def _location_probe(self, network: Any, validation: list[int]) -> float:
-        """How well a fresh linear classifier tells the location from the UC feature."""
+        """Measure how well a fresh linear classifier tells the location from the UC feature."""
         task = self.task
         train, test = (
             [row for row in rows if task.location[row] != MISSING] for rows in (validation, self.test)

@@ -1,4 +1,4 @@
-"""Generated colonoscopies. Location sets the gross appearance, and runs of disease the fine texture."""
+"""This module generates colonoscopies. Location sets the gross appearance, and disease the fine texture."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from models.findings import Location, Pixels
 from training.synthetic.canvas import Canvas, Generated
 
-# Colour, folds along the tunnel, how triangular they are, and how plain the vessels are.
+# Each segment has a colour, a number of folds, how triangular those are, and how plain its vessels are.
 SEGMENTS: dict[Location, tuple[tuple[int, int, int], float, float, float]] = {
     "right colon": ((216, 156, 104), 3.2, 0.16, 0.7),
     "left colon": ((222, 138, 116), 2.2, 0.0, 1.0),
@@ -17,12 +17,13 @@ SEGMENTS: dict[Location, tuple[tuple[int, int, int], float, float, float]] = {
 # Activity follows a standard normal distribution, a third of which lies above the first of these.
 MAYO_FROM = (0.43, 0.97, 1.55)
 CARRY_OVER = 0.9
-"""How much of its activity an image passes to the next."""
+"""An image passes this share of its activity on to the next."""
 
 
 def examination(rng: np.random.Generator, rows: int) -> Iterator[Generated]:
-    """About 26 stills, as the scope is withdrawn. Disease is independent of location."""
-    tint, activity = rng.normal(0, 7, 3), rng.normal()
+    """Generate about 26 stills, as the scope is withdrawn. Disease is independent of location."""
+    tint = rng.normal(0, 7, 3)
+    activity = rng.normal()
     places = [
         place for place, mean in zip(SEGMENTS, (9, 9, 5), strict=True) for _ in range(1 + rng.poisson(mean))
     ]
@@ -37,19 +38,20 @@ def examination(rng: np.random.Generator, rows: int) -> Iterator[Generated]:
 
 
 def picture(rng: np.random.Generator, positive: bool) -> Generated:
-    """A plain case, at the size of a real still."""
+    """Generate a plain case, at the size of a real still."""
     place = list(SEGMENTS)[rng.integers(len(SEGMENTS))]
     return Generated(still(rng, 540, place, 3.5 if positive else -2, rng.normal(0, 4, 3)), {"uc": positive})
 
 
 def still(rng: np.random.Generator, rows: int, place: Location, activity: float, tint: Any) -> Pixels:
-    """Paint one still. `MAYO_FROM` says which grade an activity has."""
+    """Draw one still. `MAYO_FROM` says which grade an activity has."""
     colour, folds, triangular, vessels = SEGMENTS[place]
     canvas = Canvas(rng, rows, 7 * rows // 6, np.add(colour, tint))
     canvas.paint((205, 105, 90), 0.25 + 0.2 * canvas.noise(4))
     inflamed = 1 / (1 + np.exp(-2.5 * (activity - 0.7)))
-    # What disease must be told from: distance, each patient's vessels, a mottled lining, and residue.
-    nearness, plainness = rng.uniform(0.7, 1.3), vessels * rng.uniform(0.3, 1.3)
+    # Distance, each patient's vessels, a mottled lining and residue all make disease harder to tell.
+    nearness = rng.uniform(0.7, 1.3)
+    plainness = vessels * rng.uniform(0.3, 1.3)
     for cells, width, strength in (6, 0.06, 0.5), (13, 0.1, 0.35):
         network = np.exp(
             -np.square((canvas.noise(nearness * cells) + 0.15 * canvas.noise(4 * cells)) / width)

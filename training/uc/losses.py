@@ -1,4 +1,7 @@
-"""The losses of Harada et al., with their gradient routing. A missing label is -1, and is skipped."""
+"""This module has Harada et al.'s losses, with their gradient routing.
+
+A missing label is -1, and is skipped.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +14,7 @@ MISSING = -1
 
 
 class OrderGuidedNetwork(nn.Module):
-    """The served network, and the two discriminators that only training needs."""
+    """This network adds to the served one the two discriminators that only training needs."""
 
     def __init__(self, served: UcNetwork) -> None:
         super().__init__()
@@ -21,7 +24,7 @@ class OrderGuidedNetwork(nn.Module):
 
 
 def classification_loss(logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Cross-entropy. A single logit stands for two classes."""
+    """Return the cross-entropy of the labelled images. A single logit stands for two classes."""
     if logits.shape[1] == 1:
         logits = functional.pad(logits, (1, 0))
     each = functional.cross_entropy(logits.float(), labels, weights, ignore_index=MISSING, reduction="none")
@@ -29,12 +32,12 @@ def classification_loss(logits: Tensor, labels: Tensor, weights: Tensor | None =
 
 
 def discriminative_loss(discriminator: nn.Module, features: Tensor, labels: Tensor) -> Tensor:
-    """Moves the discriminator only."""
+    """Return the loss that trains the discriminator, and nothing before it."""
     return classification_loss(discriminator(features.detach()), labels)
 
 
 def adversarial_loss(discriminator: nn.Module, features: Tensor, labels: Tensor) -> Tensor:
-    """Moves only what made the features, towards a uniform answer from the frozen discriminator.
+    """Return the loss that moves the features towards a uniform answer from the frozen discriminator.
 
     Equation 1 prints this without the minus sign, which would drive it away from uniform.
     """
@@ -44,13 +47,16 @@ def adversarial_loss(discriminator: nn.Module, features: Tensor, labels: Tensor)
 
 
 def ordinal_loss(triplets: Tensor, margin: float) -> Tensor:
-    """Equation 2, on triplets x 3 x features: an image lies nearer to the next than to the one after."""
+    """Return equation 2, by which an image lies nearer to the next than to the one after that.
+
+    `triplets` is triplets x 3 x features.
+    """
     first, second, third = triplets.float().unbind(dim=1)
     return functional.relu((first - second).square().sum(1) - (first - third).square().sum(1) + margin).mean()
 
 
 def mayo_loss(severity: Tensor, cut_points: Tensor, grades: Tensor) -> Tensor:
-    """One yes-or-no question for each cut point: is the grade above it?"""
+    """Return the cross-entropy of one question for each cut point: is the grade above it?"""
     above = (grades[:, None] > torch.arange(len(cut_points), device=grades.device)).float()
     each = functional.binary_cross_entropy_with_logits(severity - cut_points, above, reduction="none")
     return _labelled_mean(each.mean(dim=1), grades)

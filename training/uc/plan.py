@@ -1,4 +1,4 @@
-"""What the UC pipeline learns, and how it is scored."""
+"""This module says what the UC pipeline learns, and how it is scored."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -23,6 +23,7 @@ CALLS = {False: "normal", True: "UC", None: "indeterminate"}
 
 
 def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure]:
+    """Score the probability, grade and location of each image, and then whole examinations."""
     pairs = findings(examined)
 
     labelled = [(sample, found) for sample, found in pairs if sample.uc is not None]
@@ -56,9 +57,11 @@ def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure
 
 
 def illustrations(examined: Sequence[Examined], outputs: Sequence[str]) -> Illustrations:
+    """Collect the charts and the mistakes for an evaluation's page."""
     pairs = findings(examined)
     labelled = [(sample, found) for sample, found in pairs if sample.uc is not None]
-    truth, values = [bool(sample.uc) for sample, _ in labelled], [found.value for _, found in labelled]
+    truth = [bool(sample.uc) for sample, _ in labelled]
+    values = [found.value for _, found in labelled]
     charts = [plots.roc(truth, values), plots.calibration(truth, values)] if len(set(truth)) > 1 else []
     matrices: dict[str, tuple[list[tuple[str, str]], list[str]]] = {
         "UC": ([(CALLS[s.uc], CALLS[f.positive]) for s, f in labelled], list(CALLS.values())),

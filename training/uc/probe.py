@@ -1,4 +1,7 @@
-"""Ridge regression on a frozen encoder's mean features: the most that a few hundred labels support."""
+"""This module fits a linear probe: a ridge regression on a frozen encoder's mean features.
+
+That is the most that a few hundred labels support.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -19,13 +22,13 @@ from training.recipe import NetworkRecipe
 from training.uc.losses import MISSING
 
 PENALTIES = np.logspace(-1, 1.5, 6)
-"""Per feature."""
+"""These ridge penalties are tried, each multiplied by the number of features."""
 INNER_FOLDS = 5
 GENERATED_WEIGHT = 0.2
 
 
 class LabelledImages(Protocol):
-    """The part of `UcTask` that a probe learns from."""
+    """A probe learns from this part of `UcTask`."""
 
     samples: Sequence[Sample]
     recipe: NetworkRecipe
@@ -41,14 +44,13 @@ class LabelledImages(Protocol):
 def fit_probe(
     task: LabelledImages, network: UcNetwork, rows: list[int], seed: int
 ) -> tuple[list[int], Tensor]:
-    """Returns the rows that count for calibration, and their scores from folds that did not see them."""
+    """Fit the network's linear heads, and return the rows for calibration with their out-of-fold scores."""
 
     def regress(layer: nn.Linear, labels: Tensor, targets: Tensor) -> tuple[list[int], Any]:
         known = [row for row in rows if labels[row] != MISSING]
         samples = [task.samples[row] for row in known]
-        mixed_in = np.array([bool(each.generated) for each in samples]) & any(
-            not each.generated for each in samples
-        )
+        is_generated = np.array([bool(each.generated) for each in samples])
+        mixed_in = is_generated & ~is_generated.all()  # Without real images, the generated ones count fully.
         features = task.images.pooled(network.encoder, known).double().numpy()
         patients = np.array([each.patient for each in samples])
         scores = _ridge(
@@ -75,7 +77,8 @@ def _ridge(
 ) -> Any:
     """Fit `layer` to images x copies x features. The penalty is chosen by cross-validation within them."""
     _, copies, width = features.shape
-    real, generated = np.flatnonzero(~mixed_in), np.flatnonzero(mixed_in)
+    real = np.flatnonzero(~mixed_in)
+    generated = np.flatnonzero(mixed_in)
     scaler = StandardScaler().fit(features[real].reshape(-1, width))
     features = (features - scaler.mean_) / scaler.scale_
     weights = np.full(len(labels), GENERATED_WEIGHT)

@@ -1,4 +1,6 @@
-"""Trains the UC network: supervised, by Pseudo-Label or FixMatch, or guided by location and order."""
+"""This module trains the UC network: supervised, by Pseudo-Label or FixMatch, or guided by location and
+order.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -31,10 +33,12 @@ CONFIDENT = 0.95
 PERSISTENCES = (0, 0.3, 0.5, 0.7, 0.8, 0.9)
 CALIBRATION_EXAMINATIONS = 1000
 SHARED_ERROR = 0.5
-"""The assumed spread of the error that one patient's images share, relative to that of healthy stills."""
+"""One patient's images are assumed to share an error with this spread, relative to that of healthy stills."""
 
 
 class UcTask(Task):
+    """This task trains the UC network, and calibrates its answers for images and for examinations."""
+
     def __init__(
         self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path, runtime: Runtime
     ) -> None:
@@ -45,7 +49,8 @@ class UcTask(Task):
         def labels(values: list[int | None]) -> Tensor:
             return torch.tensor([MISSING if value is None else int(value) for value in values])
 
-        self.samples, self.recipe = samples, recipe
+        self.samples = samples
+        self.recipe = recipe
         self.runtime = runtime
         self.images = PreparedImages(
             samples, prepare, recipe, upright=False, scratch=scratch, runtime=runtime
@@ -69,12 +74,14 @@ class UcTask(Task):
 
     def fit(self, split: Split, seed: int, folder: Path) -> UcNetwork:
         recipe = self.recipe
-        train, validation = self.images.usable(split.train), self.images.usable(split.validation)
+        train = self.images.usable(split.train)
+        validation = self.images.usable(split.validation)
         network = initialised(lambda: OrderGuidedNetwork(UcNetwork(recipe.architecture)), seed, self.runtime)
         if recipe.method == "probe":
             validation, logits = fit_probe(self, network.served, self.labelled(train + validation), seed)
         else:
-            labelled, validation = self.labelled(train), self.labelled(validation)
+            labelled = self.labelled(train)
+            validation = self.labelled(validation)
             step = partial(self._losses, network, labelled, train, self.triplets(train))
             score = partial(self.accuracy, network.served, validation)
             optimise(network, step, score, recipe, len(train), seed, folder, self.runtime)
@@ -84,6 +91,7 @@ class UcTask(Task):
         return network.served.eval()
 
     def labelled(self, rows: Sequence[int]) -> list[int]:
+        """Return the rows that have a UC label, and insist that both classes are among them."""
         labelled = [row for row in rows if self.uc[row] != MISSING]
         if len(self.uc[labelled].unique()) < 2:
             raise UserError(
@@ -92,7 +100,7 @@ class UcTask(Task):
         return labelled
 
     def triplets(self, rows: Sequence[int]) -> list[list[int]]:
-        """Three consecutive images of one examination."""
+        """List every three consecutive images of one examination."""
         return [run[start : start + 3] for run in self.sequences(rows) for start in range(len(run) - 2)]
 
     def sequences(self, rows: Sequence[int]) -> list[list[int]]:
@@ -109,6 +117,7 @@ class UcTask(Task):
         return logits[:, 0].cpu()
 
     def smoothed(self, network: UcNetwork, rows: Sequence[int], logits: Tensor, persistence: float) -> Tensor:
+        """Return the calibrated probabilities of some rows, smoothed along their examinations."""
         probabilities = dict(
             zip(rows, network.calibration(logits.to(self.runtime.device)).sigmoid().tolist(), strict=True)
         )
@@ -128,10 +137,16 @@ class UcTask(Task):
         triplets: list[list[int]],
         step: int,
     ) -> dict[str, Tensor]:
-        """A batch of labelled images and, where the method uses them, as many drawn from all images."""
-        recipe, served, size = self.recipe, network.served, self.recipe.batch_size
+        """Return one step's losses.
+
+        The batch has labelled images and, where the method uses them, as many drawn from all images.
+        """
+        recipe = self.recipe
+        served = network.served
+        size = self.recipe.batch_size
         ordered = bool(recipe.order_weight and triplets)
-        rows, others = draw(labelled, size), []
+        rows = draw(labelled, size)
+        others = []
         if ordered:
             others = [row for triplet in draw(triplets, max(size // 3, 1)) for row in triplet]
         elif recipe.method != "supervised" or recipe.location_weight:
@@ -179,7 +194,10 @@ class UcTask(Task):
 
     @torch.no_grad()
     def _guesses(self, network: UcNetwork, rows: list[int], logits: Tensor) -> Tensor:
-        """Pseudo-Label takes its own answer. FixMatch asks a rotated view, and keeps sure answers."""
+        """Guess labels.
+
+        Pseudo-Label takes its own answer; FixMatch asks a rotated view, and keeps sure ones.
+        """
         if self.recipe.method == "pseudo-label":
             return (logits[:, 0] > 0).long()
         feature_maps, planes = self.images.feature_maps(network.encoder, rows, "rotation")
@@ -204,7 +222,8 @@ class UcTask(Task):
         samples = [self.samples[row] for row in rows]
         probabilities = network.calibration(logits.to(self.runtime.device)).sigmoid().tolist()
         evidence = evidence_of(probabilities, float(network.prevalence))
-        labelled, spread = recorded(samples), 0.0
+        labelled = recorded(samples)
+        spread = 0.0
         if not has_enough(labelled):
             labelled = put_together(samples, CALIBRATION_EXAMINATIONS, rng)
             spread = SHARED_ERROR * float(evidence[[not each.uc for each in samples]].std())
