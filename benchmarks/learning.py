@@ -104,5 +104,6 @@ def _our_rate(kind, recipe, folder, runtime):
 
     images = PreparedImages(samples, prepare, recipe, upright=True, scratch=folder.parent, runtime=runtime)
     optimise(network, losses, score, recipe, IMAGES, 0, folder.parent, runtime)
-    steps, first = (recipe.steps, starts[0]) if recipe.frozen else (recipe.steps - 1, starts[2])
+    steps = recipe.steps if recipe.frozen else recipe.steps - 1
+    first = starts[0] if recipe.frozen else starts[2]
     return steps * recipe.batch_size / (starts[-1] - first)

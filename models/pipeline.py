@@ -224,6 +224,8 @@ def as_trained(bundle: Bundle, runtime: Runtime) -> Pipeline:
             if any(fnmatch(name, pattern) for pattern in kind.optional_weights)
         }
         pipeline.weights.load_state_dict(defaults | load_file(bundle.folder / WEIGHTS_FILE))
+    except torch.OutOfMemoryError as error:
+        raise BundleError(f"The GPU has too little free memory for {card.title}. Free some.") from error
     except (KeyError, RuntimeError, SafetensorError) as error:
         raise BundleError(f"The weights of {card.title} do not fit its networks. Train it again.") from error
     return pipeline

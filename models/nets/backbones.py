@@ -61,7 +61,7 @@ def public_block_widths(backbone: Backbone, size: Shape) -> list[int]:
         return block_widths(create_network(backbone.name, size))
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=8)  # That is enough for every encoder of a bundle in training.
 def frozen_extractor(
     backbone: Backbone, size: Shape, blocks: tuple[int, ...], device: torch.device, precision: torch.dtype
 ) -> nn.Module:

@@ -21,6 +21,7 @@ from training.colposcopy.generate import TISSUE, photograph
 from training.data.manifest import PARSERS, Sample, examinations
 from training.data.pictures import picture_of
 from training.scoring.stains import compare_stains
+from training.scoring.thresholds import IN_COLOUR_TABLE
 
 COPIES = 6
 PENALTY = 10
@@ -77,7 +78,7 @@ class StainTask:
                 predictions += [
                     (name, each.stain, assignments[at].stain) for at, each in enumerate(case) if each.stain
                 ]
-        return compare_stains(predictions, " in the colour table")
+        return compare_stains(predictions, IN_COLOUR_TABLE)
 
     def _cases(self, rows: Sequence[int]) -> list[Case]:
         usable = (row for row in rows if row in self.colours)

@@ -124,15 +124,15 @@ def _refuse_scored(
 
     Otherwise thresholds could be fitted to known scores. Renaming the weights makes no new bundle.
     """
-    for installed in bundles.installed(session):
-        if installed.card.weights_sha256 != bundle.card.weights_sha256:
+    for other in bundles.installed(session):
+        if other.card.weights_sha256 != bundle.card.weights_sha256:
             continue
-        for earlier in installed.validations:
+        for earlier in other.validations:
             if earlier.thresholds != thresholds.model_dump() and (
                 scored := _shared(session, samples, hashes, earlier.patients, earlier.fingerprints)
             ):
                 raise UserError(
-                    f"On {earlier.started_at:%Y-%m-%d}, {installed.title} was scored against other thresholds on "
+                    f"On {earlier.started_at:%Y-%m-%d}, {other.title} was scored against other thresholds on "
                     f"{scored}. Keep those thresholds, or use other patients."
                 )
 

@@ -15,13 +15,14 @@ SCREEN = "Screening"
 STAIN = "Stain"
 PUT_TOGETHER = ", put together from stills"
 """A measure with this ending rests on no real examinations. No threshold is checked against it."""
+IN_COLOUR_TABLE = " in the colour table"
+"""A stain measure with this ending comes from training. Site cases give the same measure without it."""
 COUNTS = {"biopsies per case"}
 """These measures are counts. Every other one lies between 0 and 1."""
 TRAINING_ONLY = (
     "trained without it",
     "wrongly assessed",
     "stain withheld",
-    "in the colour table",
     "drawn instrument",
     "drawn inset",
 )
@@ -98,7 +99,7 @@ def _measures(card: Card) -> dict[str, list[str]]:
         served = figure.output in (*card.outputs, SCREEN, STAIN) or figure.name in COUNTS
         if served and not figure.name.endswith(TRAINING_ONLY):
             names = measures.setdefault(figure.output, [])
-            name = figure.name.removesuffix(PUT_TOGETHER)
+            name = figure.name.removesuffix(PUT_TOGETHER).removesuffix(IN_COLOUR_TABLE)
             if name not in names:
                 names.append(name)
     return measures

@@ -160,6 +160,11 @@ def test_the_template_is_complete_once_it_is_filled_in(pipeline, tmp_path):
     assert Thresholds.read(tmp_path / "thresholds.toml", card).model_dump() == tomllib.loads(filled)
 
 
+def test_a_site_can_limit_the_stain_errors_that_the_card_knows_only_from_its_colour_table():
+    lines = template(Bundle.open(reference_folder("colposcopy")).card).splitlines()
+    assert '"green filter passed as acetic" = ?' in lines[lines.index('[at_most."Stain"]') :]
+
+
 @given(ill=st.integers(1, 60), well=st.integers(0, 60), images=st.integers(1, 5))
 def test_faultless_cases_prove_only_what_their_number_allows(ill, well, images):
     truth = np.repeat(np.arange(ill + well) < ill, images)
