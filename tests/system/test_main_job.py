@@ -21,6 +21,11 @@ def real_study(pipeline):
     return as_study((read_picture(SHARED / folder / row["image"]) for row in rows[:5]), pipeline)
 
 
+def generated_study(pipeline):
+    """Without a caption, a colposcopy's first image might precede the acetic acid, and get no outline."""
+    return study(pipeline, ImageComments="acetic acid") if pipeline == "colposcopy" else study(pipeline)
+
+
 @pytest.fixture(scope="module", params=["embedded", "redis and postgresql"])
 def hospital(request, tmp_path_factory):
     folder, env = tmp_path_factory.mktemp("hospital"), {}
@@ -39,7 +44,7 @@ def hospital(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("pipeline", ["uc", "colposcopy"])
-@pytest.mark.parametrize("source", [pytest.param(real_study, marks=needs_real_images), study])
+@pytest.mark.parametrize("source", [pytest.param(real_study, marks=needs_real_images), generated_study])
 def test_results_return_to_the_same_study(hospital, source, pipeline, tmp_path):
     pacs, node = hospital
     images = source(pipeline)
@@ -104,6 +109,7 @@ def test_a_late_image_gives_a_report_that_names_its_predecessor(hospital):
         lambda: [sr for sr in of_kind(pacs.instances(filed), "SR") if "v2" in sr.SeriesDescription]
     )
     assert cited(second.PredecessorDocumentsSequence[0]) == {first.SOPInstanceUID}
-    assert "does not exclude disease" in report_text(first)
-    assert "1 of 3" in report_text(second)
+    assert "fewer than 3 different views" in report_text(first)
+    assert "fewer than 3 different views" not in report_text(second)
+    assert "Looks inflamed" in report_text(second)
     assert node.actions(late.StudyInstanceUID).count("inference") == 3
