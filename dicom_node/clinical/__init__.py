@@ -1,1 +1,1 @@
-"""Clinical and laboratory data, as headers and spreadsheets state them."""
+"""This package reads clinical and laboratory data from headers and spreadsheets."""

@@ -1,4 +1,4 @@
-"""Some clinical data matter whatever a model says, and so open a colposcopy's report."""
+"""This module words the alerts that open a colposcopy's report, whatever a model says."""
 
 from models.findings import Clinical, Cytology
 
@@ -13,6 +13,7 @@ ALARMING_CYTOLOGY: dict[Cytology, str] = {
 
 
 def alerts(clinical: Clinical) -> list[str]:
+    """Return a sentence for alarming cytology, and one for a type 3 transformation zone."""
     sentences = []
     if clinical.cytology in ALARMING_CYTOLOGY:
         result = ALARMING_CYTOLOGY[clinical.cytology]

@@ -1,4 +1,4 @@
-"""Clinical data for a colposcopy, from its headers and from a laboratory's export."""
+"""This module reads a colposcopy's clinical data from its headers and from a laboratory's export."""
 
 import re
 from collections import defaultdict
@@ -41,44 +41,53 @@ CONCEPTS = {
     "cytology": r"cytolog|\bpap\b|smear|\btct\b",
     "zone": r"transformation zone|\btz\b",
 }
-CURRENT = r"(?!.*(date|vaccin|previous|prior|history))"
+"""These patterns recognise each result by the concept name of an Acquisition Context item."""
+CURRENT_RESULT = r"(?!.*(date|vaccin|previous|prior|history))"
+"""This lookahead rules out headings and concepts such as "Previous cytology" and "HPV vaccination"."""
 HEADINGS = {
     "accession number": ["accessionnumber", "accessionno", "accessionnr", "accession", "accno"],
     "patient ID": ["patientid", "patid", "pid", "mrn", "patientnumber", "patientno"],
     "histology": [
         "(histology|histo|biopsy)(result|diagnosis)?",
-        f"{CURRENT}(?!.*(no|nr|number|id)$).*histo.*",
+        f"{CURRENT_RESULT}(?!.*(no|nr|number|id)$).*histo.*",
     ],
-    "hpv": ["(hr)?hpv(result|status|test)?", f"{CURRENT}.*(hpv|papilloma).*"],
-    "cytology": ["(cytology|pap)(result)?", f"{CURRENT}.*([cz]yto|pap|smear|bethesda).*|tct|lbc"],
-    "zone": ["(transformationzone|tz|zone)(type)?", f"{CURRENT}.*(transformation|tz$).*"],
+    "hpv": ["(hr)?hpv(result|status|test)?", f"{CURRENT_RESULT}.*(hpv|papilloma).*"],
+    "cytology": ["(cytology|pap)(result)?", f"{CURRENT_RESULT}.*([cz]yto|pap|smear|bethesda).*|tct|lbc"],
+    "zone": ["(transformationzone|tz|zone)(type)?", f"{CURRENT_RESULT}.*(transformation|tz$).*"],
 }
 DASHES = {"-", "\u2013", "\u2212"}
 
 Key = tuple[str, str]
+"""A key holds an accession number and a Patient ID."""
 
 
 class Record(Clinical):
-    """With the histology, which is what models learn to predict, and so never one of their inputs."""
+    """A record holds a study's clinical data and its histology.
+
+    Models learn to predict the histology, so it is never one of their inputs.
+    """
 
     histology: Histology | None = None
 
     @property
     def inputs(self) -> Clinical:
+        """Return the values that a model may read."""
         return Clinical(**self.model_dump(exclude={"histology"}))
 
 
-Known = TypeVar("Known", bound=Clinical)
+ClinicalT = TypeVar("ClinicalT", bound=Clinical)
 
 
 def key(accession_number: str, patient_id: str) -> Key:
+    """Return the normalised accession number and Patient ID by which a record matches a study."""
     try:
         return identifier(accession_number), identifier(patient_id)
     except ValueError:  # No export can match this study.
         return "", ""
 
 
-def combined(earlier: Known, later: Known) -> Known:
+def combined(earlier: ClinicalT, later: ClinicalT) -> ClinicalT:
+    """Return the earlier values, overridden by each later one that is known."""
     return earlier.model_copy(update=later.model_dump(exclude_none=True))
 
 
@@ -89,7 +98,7 @@ def from_headers(headers: Iterable[Dataset], patient: Dataset | None = None) -> 
     """
     seen = defaultdict(set)
     for header in headers:
-        for name, value in [("age", _age(header, patient or header)), *_stated(header)]:
+        for name, value in [("age", _age(header, patient or header)), *_acquisition_context(header)]:
             if value is not None:
                 seen[name].add(value)
     if alarming := [result for result in ALARMING_CYTOLOGY if result in seen["cytology"]]:
@@ -100,7 +109,7 @@ def from_headers(headers: Iterable[Dataset], patient: Dataset | None = None) -> 
 
 
 def read_export(path: Path) -> dict[Key, Record]:
-    """All rows or none: each bad one is named."""
+    """Read a laboratory's export. If any row is bad, refuse the file and name each such row."""
     rows = list(read_table(path, HEADINGS, required=["accession number", "patient ID"]))
     if not any(PARSERS.keys() & row.keys() for _, row in rows):
         raise UserError(
@@ -111,8 +120,10 @@ def read_export(path: Path) -> dict[Key, Record]:
 
 
 def read_rows(path: Path, rows: list[tuple[int, dict[str, str]]], unit: str) -> dict[Key, Record]:
+    """Parse numbered rows into one record for each study. `unit` is an error's word for a row."""
     records: dict[Key, Record] = {}
-    dash, faults = _meaning_of_dash(path, [row for _, row in rows]), []
+    dash = _meaning_of_dash(path, [row for _, row in rows])
+    faults = []
     for line, row in rows:
         try:
             study = identifier(row.get("accession number", "")), identifier(row.get("patient ID", ""))
@@ -133,11 +144,12 @@ def read_rows(path: Path, rows: list[tuple[int, dict[str, str]]], unit: str) -> 
 
 
 def parse_record(written: dict[str, str]) -> Record:
+    """Parse the values of one row. One that is not understood raises ValueError."""
     return Record(**{name: parse(written.get(name, "")) for name, parse in PARSERS.items()})
 
 
 def _meaning_of_dash(path: Path, rows: list[dict[str, str]]) -> str:
-    """Under HPV a dash is the opposite of "+" in some files, and an empty cell in others."""
+    """Decide what a dash means under HPV: the opposite of "+" in some files, an empty cell in others."""
     results = {row["hpv"] for row in rows if "hpv" in row}
     marks_gaps = any(row.get(name) in DASHES for row in rows for name in ("cytology", "zone", "histology"))
     if "+" not in results:
@@ -149,20 +161,23 @@ def _meaning_of_dash(path: Path, rows: list[dict[str, str]]) -> str:
     return "negative"
 
 
-def _stated(header: Dataset) -> Iterator[tuple[str, Any]]:
+def _acquisition_context(header: Dataset) -> Iterator[tuple[str, Any]]:
+    """Yield the name and value of each clinical result among the Acquisition Context items."""
     for item in items(header, "AcquisitionContextSequence"):
         concept = text(item, "ConceptNameCodeSequence").lower()
         coded = [text(code, "CodeMeaning") for code in items(item, "ConceptCodeSequence")]
         value = " ".join(coded) or text(item, "TextValue") or text(item, "NumericValue")
         for name, words in CONCEPTS.items():
-            if re.match(f"{CURRENT}.*({words})", concept):
+            if re.match(f"{CURRENT_RESULT}.*({words})", concept):
                 with suppress(ValueError):  # The report then lists it as unknown.
                     yield name, PARSERS[name](value)
 
 
 def _age(header: Dataset, patient: Dataset) -> int | None:
-    born, seen = written_date(patient, "PatientBirthDate"), written_date(header, "StudyDate")
-    if born and seen and date(1901, 1, 1) < born <= seen:  # Earlier dates are placeholders.
-        return seen.year - born.year - ((seen.month, seen.day) < (born.month, born.day))
+    born = written_date(patient, "PatientBirthDate")
+    examined = written_date(header, "StudyDate")
+    if born and examined and date(1901, 1, 1) < born <= examined:  # Earlier dates are placeholders.
+        is_before_birthday = (examined.month, examined.day) < (born.month, born.day)
+        return examined.year - born.year - is_before_birthday
     years = re.fullmatch(r"(\d{1,3})Y?", text(header, "PatientAge").upper())
     return int(years[1]) if years and 0 < int(years[1]) <= 120 else None

@@ -1,4 +1,4 @@
-"""Reads the tables that people save: CSV with any usual separator, and Excel workbooks."""
+"""This module reads the tables that people save: CSV with any usual separator, and Excel workbooks."""
 
 import csv
 import re
@@ -17,12 +17,12 @@ Row = tuple[int, list[str]]
 
 
 def simplified(text: str) -> str:
-    """Without case, spaces or punctuation."""
+    """Return the text in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", text.casefold())
 
 
 def identifier(written: str) -> str:
-    """An ID without what spreadsheets change: case, spacing, leading zeros, a decimal point."""
+    """Return an ID without what spreadsheets change: case, spacing, leading zeros and a decimal point."""
     plain = " ".join(unicodedata.normalize("NFKC", written).casefold().split())
     if re.fullmatch(r"\d([.,]\d+)?e\+\d+|#.*[!?]|#?n/a|nan", plain):
         raise ValueError(
@@ -34,22 +34,16 @@ def identifier(written: str) -> str:
 def read_table(
     path: Path, columns: Mapping[str, Sequence[str]], required: Collection[str]
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Line numbers and filled cells, below the first row that names the required columns.
+    """Yield the line number and filled cells of each row below the header row.
 
-    `columns` gives patterns for each column's simplified heading, best first. A heading serves one column.
+    The header row is the first that names the required columns. `columns` gives patterns for each column's
+    simplified heading, best first. A heading serves one column.
     """
-    for rows in _readings(path):
+    for rows in _candidate_tables(path):
         for line, headings in rows:
-            places = _places(path, list(map(simplified, headings)), columns)
-            if places.keys() >= set(required):
-                for line, cells in rows:
-                    filled = {name: cells[at].strip() for name, at in places.items() if at < len(cells)}
-                    if any(cell.strip() for cell in cells[len(headings) :]):
-                        raise UserError(
-                            f"{path}, line {line} has more cells than the header. Quote its values."
-                        )
-                    if any(filled.values()) and cells != headings:
-                        yield line, {name: cell for name, cell in filled.items() if cell}
+            indices = _column_indices(path, list(map(simplified, headings)), columns)
+            if indices.keys() >= set(required):
+                yield from _filled_rows(path, rows, headings, indices)
                 return
             if line > MAX_TITLE_ROWS:
                 break
@@ -57,41 +51,51 @@ def read_table(
 
 
 def refuse(path: Path, faults: Sequence[str]) -> UserError:
+    """Return the error that lists a file's bad rows."""
     shown = [f"  {fault}" for fault in faults[:MAX_FAULTS_SHOWN]]
     if len(faults) > len(shown):
         shown.append(f"  and {len(faults) - len(shown)} more")
     return UserError("\n".join([f"{path} has bad rows. Correct or remove them:", *shown]))
 
 
-def _places(path: Path, headings: list[str], columns: Mapping[str, Sequence[str]]) -> dict[str, int]:
-    places: dict[str, int] = {}
+def _filled_rows(
+    path: Path, rows: Iterator[Row], headings: list[str], indices: Mapping[str, int]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    for line, cells in rows:
+        if any(cell.strip() for cell in cells[len(headings) :]):
+            raise UserError(f"{path}, line {line} has more cells than the header. Quote its values.")
+        named = {name: cells[index].strip() for name, index in indices.items() if index < len(cells)}
+        if any(named.values()) and cells != headings:
+            yield line, {name: cell for name, cell in named.items() if cell}
+
+
+def _column_indices(path: Path, headings: list[str], columns: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    indices: dict[str, int] = {}
     for name, patterns in columns.items():
         for pattern in patterns:
             found = [
-                at
-                for at, each in enumerate(headings)
-                if re.fullmatch(pattern, each) and at not in places.values()
+                index
+                for index, each in enumerate(headings)
+                if re.fullmatch(pattern, each) and index not in indices.values()
             ]
             if len(found) > 1:
                 raise UserError(
                     f"{path} has more than one column for {name}. Keep one, or rename the others."
                 )
             if found:
-                places[name] = found[0]
+                indices[name] = found[0]
                 break
-    return places
+    return indices
 
 
-def _readings(path: Path) -> Iterator[Iterator[Row]]:
-    """Each way to split the file into rows: one per worksheet, or one per separator."""
+def _candidate_tables(path: Path) -> Iterator[Iterator[Row]]:
+    """Yield each way to split the file into rows: one for each worksheet, or for each separator."""
     try:
         if path.suffix.lower() in (".xlsx", ".xlsm"):
             from openpyxl import load_workbook
 
             for sheet in load_workbook(path, read_only=True, data_only=True):
-                yield enumerate(
-                    (["" if cell is None else str(cell) for cell in row] for row in sheet.values), 1
-                )
+                yield enumerate(map(_as_text, sheet.values), 1)
         else:
             text = path.read_text(encoding="utf-8-sig")
             for separator in ",;\t|":
@@ -100,6 +104,10 @@ def _readings(path: Path) -> Iterator[Iterator[Row]]:
         raise UserError(
             f"{path} is neither UTF-8 text nor .xlsx. Save it as 'CSV UTF-8' or .xlsx."
         ) from error
+
+
+def _as_text(cells: Sequence[object]) -> list[str]:
+    return ["" if cell is None else str(cell) for cell in cells]
 
 
 def _split(path: Path, text: str, separator: str) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Clinical values as clinics write them. Anything else is an error, never a guess."""
+"""This module parses clinical values as clinics write them. Any other wording is an error, never a guess."""
 
 import re
 import unicodedata
@@ -17,16 +17,19 @@ MISSING = (
 
 @dataclass(frozen=True)
 class Spellings(Generic[Value]):
+    """A table of spellings parses one kind of value, and gives None for one that is stated as unknown."""
+
     advice: str
+    """An error tells the user to write this instead."""
     patterns: Mapping[Value, str]
-    """Matched whole, in lower case, with punctuation inside words turned into spaces."""
+    """Each must match the whole text, in lower case and with its punctuation turned into spaces."""
     unknown: str = MISSING
 
     def __call__(self, written: str) -> Value | None:
         plain = (
             unicodedata.normalize("NFKC", written).casefold().replace("\u2212", "-").replace("\u2013", "-")
         )
-        plain = re.sub(r"(?<=\d)[.,]0+$", "", plain.strip())  # A spreadsheet's 1.0
+        plain = re.sub(r"(?<=\d)[.,]0+$", "", plain.strip())  # A spreadsheet writes 1 as 1.0.
         plain = " ".join(re.sub(r"(?<=\w)[-_](?=\w)|[().,:;]", " ", plain).split())
         for value, pattern in self.patterns.items():
             if re.fullmatch(pattern, plain):

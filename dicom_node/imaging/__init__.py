@@ -1,1 +1,1 @@
-"""Reading DICOM images: headers, frames and routing."""
+"""This package reads DICOM images: their headers, their frames, and the pipeline that they belong to."""

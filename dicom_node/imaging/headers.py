@@ -1,4 +1,4 @@
-"""What the node needs to know of an image, read tolerantly from its header."""
+"""This module reads attributes from an image's header, and tolerates malformed values."""
 
 import re
 from dataclasses import dataclass
@@ -27,8 +27,8 @@ IMAGE_CLASSES = {
 
 DEVICE = ["Manufacturer", "ManufacturerModelName", "StationName"]
 TEXT_VRS = {"CS", "DA", "DT", "IS", "LO", "PN", "SH", "TM", "UI"}
-PLAIN = re.compile(rb"[ -<>-\[\]-}]*\0?")
-"""What reads the same in every character set, and holds one value."""
+PLAIN_ASCII = re.compile(rb"[ -<>-\[\]-}]*\0?")
+"""Bytes that match hold one value, and read the same in every character set."""
 CAPTIONS = [
     "ImageComments",
     "AcquisitionContextSequence",
@@ -44,6 +44,8 @@ class HeaderError(ValueError):
 
 @dataclass(frozen=True)
 class Header:
+    """A header holds the attributes by which the ledger files an image."""
+
     study_uid: str
     series_uid: str
     sop_class_uid: str
@@ -54,6 +56,7 @@ class Header:
 
     @classmethod
     def of(cls, dataset: Dataset, pixel_sha256: str) -> Self:
+        """Read them from a data set. A missing or malformed UID raises HeaderError."""
         return cls(
             study_uid=required_uid(dataset, "StudyInstanceUID"),
             series_uid=required_uid(dataset, "SeriesInstanceUID"),
@@ -66,6 +69,7 @@ class Header:
 
 
 def identity_of(dataset: Dataset) -> Identity:
+    """Return the patient and the accession number that an image states."""
     qualifiers = items(dataset, "IssuerOfPatientIDQualifiersSequence")
     return Identity(
         patient_id=text(dataset, "PatientID"),
@@ -79,6 +83,7 @@ def identity_of(dataset: Dataset) -> Identity:
 
 
 def reason_to_ignore(dataset: Dataset) -> str | None:
+    """Return why an object is not analysed, or None if it is an image to analyse."""
     if text(dataset, "Manufacturer") == MANUFACTURER:
         return "it is one of ScopeNode's own results"
     sop_class = uid.UID(required_uid(dataset, "SOPClassUID"))
@@ -86,6 +91,7 @@ def reason_to_ignore(dataset: Dataset) -> str | None:
 
 
 def required_uid(dataset: Dataset, keyword: str) -> str:
+    """Return a UID, or raise HeaderError if it is missing or malformed."""
     value = text(dataset, keyword)
     if not re.fullmatch(r"[!-~]{1,64}", value):
         raise HeaderError(f"{keyword} is missing or malformed")
@@ -93,19 +99,17 @@ def required_uid(dataset: Dataset, keyword: str) -> str:
 
 
 def text(dataset: Dataset, keyword: str) -> str:
-    """An attribute as one printable line. A sequence gives the values of its items."""
+    """Return an attribute as one printable line. A sequence gives the values of its items."""
     element = dataset.get_item(_tag(keyword), keep_deferred=True)
     if element is None:
         return ""
-    if (
-        isinstance(element, RawDataElement)
-        and element.VR in TEXT_VRS
-        and PLAIN.fullmatch(element.value or b"")
-    ):
-        return " ".join(
-            (element.value or b"").decode().rstrip("\0").split()
-        )  # Ten times faster than pydicom.
-    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", " ".join(_leaves(_value(dataset, keyword)))).split())
+    if isinstance(element, RawDataElement) and element.VR in TEXT_VRS:
+        encoded = element.value or b""
+        if PLAIN_ASCII.fullmatch(encoded):  # This is ten times faster than pydicom's conversion.
+            return " ".join(encoded.decode().rstrip("\0").split())
+    joined = " ".join(_leaves(_value(dataset, keyword)))
+    printable = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", joined)
+    return " ".join(printable.split())
 
 
 def texts(dataset: Dataset, keyword: str) -> list[str]:
@@ -114,17 +118,19 @@ def texts(dataset: Dataset, keyword: str) -> list[str]:
 
 
 def number(dataset: Dataset, keyword: str, default: int = 0) -> int:
+    """Return the whole number with which an attribute starts, or else the default."""
     found = re.match(r"\+?\d{1,12}", text(dataset, keyword))
     return int(found[0]) if found else default
 
 
 def items(dataset: Dataset, keyword: str) -> list[Dataset]:
+    """Return the items of a sequence, or none if it is absent or malformed."""
     value = _value(dataset, keyword)
     return [item for item in value if isinstance(item, Dataset)] if isinstance(value, ConstrainedList) else []
 
 
 def written_date(dataset: Dataset, keyword: str) -> date | None:
-    """Only year, month, day is certain; a date in any other order is unknown."""
+    """Return a date that is written as year, month, day. Any other order is ambiguous, and gives None."""
     try:
         return date.fromisoformat(re.sub(r"[./]", "-", text(dataset, keyword)))
     except ValueError:
@@ -144,18 +150,18 @@ def patient_sex(dataset: Dataset) -> str:
 
 
 def frame_count(dataset: Dataset) -> int:
-    """An image past the limit counts as one frame, which is then not decoded."""
+    """Return Number of Frames. An image past the limit counts as one frame, which is then not decoded."""
     frames = number(dataset, "NumberOfFrames")
     return frames if 0 < frames <= MAX_FRAMES else 1
 
 
 def caption(dataset: Dataset) -> str:
-    """What was written about the image, from the most specific attribute to the least, a line each."""
+    """Return what was written about the image, a line for each attribute, the most specific first."""
     return "\n".join(filter(None, (text(dataset, keyword) for keyword in CAPTIONS)))
 
 
 def captured_at(dataset: Dataset) -> str:
-    """Date and time as digits that sort, or empty."""
+    """Return the date and time of capture as digits that sort, or an empty string."""
     for keywords in (
         ["AcquisitionDateTime"],
         ["AcquisitionDate", "AcquisitionTime"],
@@ -172,11 +178,12 @@ _tag = cache(Tag)
 def _value(dataset: Dataset, key: str | int) -> Any:
     try:
         return dataset[key].value
-    except Exception:  # Absent, or one of the many errors that pydicom raises on a malformed value.
+    except Exception:  # It is absent or malformed, and pydicom has no one error for the latter.
         return None
 
 
 def _leaves(value: Any) -> list[str]:
+    """Flatten a value, with any sequences in it, into a list of strings."""
     if isinstance(value, Dataset):
         value = [_value(value, tag) for tag in sorted(value.keys())]
     if isinstance(value, list | ConstrainedList):
@@ -185,6 +192,7 @@ def _leaves(value: Any) -> list[str]:
 
 
 def dataset(**attributes: Any) -> Dataset:
+    """Build a data set from attributes that are given by keyword."""
     result = Dataset()
     for keyword, value in attributes.items():
         setattr(result, keyword, value)

@@ -1,4 +1,4 @@
-"""A patient's identity as an image states it, and the rules by which two identities are compared."""
+"""This module holds a patient's identity as an image states it, and the rules for comparing two."""
 
 from dataclasses import asdict, dataclass, fields, replace
 from enum import StrEnum
@@ -9,7 +9,7 @@ ISSUERS = ("issuer", "universal_issuer")
 
 
 class Conflict(StrEnum):
-    """Why an image takes no part in its study's results."""
+    """A conflict is the reason why an image takes no part in its study's results."""
 
     PATIENT = "patient"
     DEMOGRAPHICS = "demographics"
@@ -19,6 +19,7 @@ class Conflict(StrEnum):
 
     @property
     def sentence(self) -> str:
+        """Return the conflict in words for a person."""
         return {
             Conflict.PATIENT: "two patients share this Study Instance UID",
             Conflict.DEMOGRAPHICS: (
@@ -32,13 +33,13 @@ class Conflict(StrEnum):
 
 @dataclass(frozen=True)
 class Identity:
-    """The values by which a PACS files an image. One that the image does not state is empty."""
+    """An identity holds the values by which a PACS files an image. A value that is not stated is empty."""
 
     patient_id: str = ""
     issuer: str = ""
-    """Issuer of Patient ID."""
+    """It comes from Issuer of Patient ID."""
     universal_issuer: str = ""
-    """The Universal Entity ID among the issuer's qualifiers."""
+    """It comes from the Universal Entity ID among the issuer's qualifiers."""
     name: str = ""
     birth_date: str = ""
     sex: str = ""
@@ -46,12 +47,14 @@ class Identity:
 
     def differences(self, other: Self) -> list[str]:
         """List the fields that differ, including those that only one of the two states."""
-        return [each.name for each in fields(self) if self._plain(each.name) != other._plain(each.name)]
+        return [
+            each.name for each in fields(self) if self._normalised(each.name) != other._normalised(each.name)
+        ]
 
     def conflict_with(self, other: Self) -> Conflict | None:
         """Return why the two may be different people, or None if one at most corrects the other."""
         different = set(self.differences(other))
-        contradicting = {name for name in different if self._plain(name) and other._plain(name)}
+        contradicting = {name for name in different if self._normalised(name) and other._normalised(name)}
         if "patient_id" in different or (not self.patient_id and "name" in different):
             return Conflict.PATIENT
         # An issuer that one names locally and the other universally cannot be shown to be the same.
@@ -64,15 +67,16 @@ class Identity:
 
     def completed_by(self, earlier: Self, names: tuple[str, ...] | None = None) -> Self:
         """Fill this identity's empty fields, or those of them that are named, from an earlier one."""
-        empty = [name for name in names or asdict(self) if not self._plain(name)]
+        empty = [name for name in names or asdict(self) if not self._normalised(name)]
         return replace(self, **{name: getattr(earlier, name) for name in empty})
 
     @property
     def stated_issuer(self) -> str:
+        """Return the issuer's local name, or else its universal one."""
         return self.issuer or self.universal_issuer
 
-    def _plain(self, field: str) -> str:
-        """Devices differ in the case of a name, and in how many empty components they add to it."""
+    def _normalised(self, field: str) -> str:
+        """Return a field for comparison. Devices differ in a name's case and in its empty components."""
         value: str = getattr(self, field)
         if field != "name":
             return value

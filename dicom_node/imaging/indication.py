@@ -1,4 +1,7 @@
-"""Reads why a study was requested. It understands ICD codes, and that "no history of colitis" names none."""
+"""This module reads why a study was requested.
+
+It understands diagnosis codes, and that "no history of colitis" names no disease.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -29,7 +32,7 @@ ATTRIBUTES = [
 
 
 IBD = "(IBD, inflammatory bowel disease)"
-# ICD-10, with or without its dot, then ICD-9-CM, ICD-11 and SNOMED CT.
+# Each pattern lists ICD-10, with or without its dot, then ICD-9-CM, ICD-11 and SNOMED CT.
 CODES = {
     f"ulcerative colitis, UC {IBD}": r"k51(\.?\d{1,3})?|556\.\d|dd71(\.\w+)?|64766004",
     f"Crohn's disease {IBD}": r"k50(\.?\d{1,3})?|555\.\d|dd70(\.\w+)?|34000006",
@@ -69,8 +72,8 @@ DENIED_AFTER = re.compile(
     r"[\w']*( disease)?[ :(]+((was|is|has been) )?"
     rf"(excluded|ruled out|negative\b(?! for)|ausgeschlossen|no\W*$|in (\w+ )?{_RELATIVE}\b)"
 )
-CONTEXT = 80
-"""How many characters on either side of a disease are searched for a denial."""
+DENIAL_REACH = 80
+"""A denial is sought within this many characters on either side of a disease."""
 
 
 def mentions(dataset: Dataset, keyword: str, word: str) -> bool:
@@ -86,13 +89,21 @@ def mentions(dataset: Dataset, keyword: str, word: str) -> bool:
 
 def other_colitis(headers: Iterable[Dataset]) -> str | None:
     """Name the colitis other than UC that a study's indication states or suspects, if there is one."""
-    statements = _indication(each for header in headers for each in (header, *items(header, REQUESTS)))
-    named = (name for name, words in OTHER_COLITIDES.items() if any(_affirms(s, words) for s in statements))
-    return next(named, None)
+    statements: set[str] = set()
+    for header in headers:
+        statements |= _indication([header, *items(header, REQUESTS)])
+    for name, pattern in OTHER_COLITIDES.items():
+        if any(_affirms(statement, pattern) for statement in statements):
+            return name
+    return None
 
 
 def _indication(datasets: Iterable[Dataset]) -> set[str]:
-    return {each for dataset in datasets for keyword in ATTRIBUTES for each in _statements(dataset, keyword)}
+    statements: set[str] = set()
+    for dataset in datasets:
+        for keyword in ATTRIBUTES:
+            statements.update(_statements(dataset, keyword))
+    return statements
 
 
 def _statements(dataset: Dataset, keyword: str) -> Iterator[str]:
@@ -106,9 +117,10 @@ def _statements(dataset: Dataset, keyword: str) -> Iterator[str]:
 
 
 def _affirms(statement: str, pattern: str) -> bool:
+    """Tell whether a statement holds the pattern at least once without denying it."""
     for found in re.finditer(pattern, statement):
-        before = re.sub(r"\w+$", "", statement[max(found.start() - CONTEXT, 0) : found.start()])
-        after = statement[found.end() : found.end() + CONTEXT]
+        before = re.sub(r"\w+$", "", statement[max(found.start() - DENIAL_REACH, 0) : found.start()])
+        after = statement[found.end() : found.end() + DENIAL_REACH]
         if not (DENIED_BEFORE.search(before) or DENIED_AFTER.match(after)):
             return True
     return False
