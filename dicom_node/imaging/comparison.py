@@ -1,15 +1,16 @@
-"""Tells whether two encodings hold the same picture, as after a PACS has recompressed an image."""
+"""This module tells whether two encodings hold the same picture, as after a PACS has recompressed it."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from pydicom import uid
 
-from dicom_node.imaging.frames import Frames, decode, open_frames
-from dicom_node.imaging.headers import frame_count
+from dicom_node.imaging.frames import Frames, open_frames
+from dicom_node.imaging.image_file import JPEG_XL, JPEG_XL_RECOMPRESSION
 from dicom_node.imaging.samples import MAX_PIXELS, DecodeError
-from models.findings import Pixels
+from models.findings import WORKING_SIZE, Pixels
 
 LOSSY_SYNTAXES = {
     uid.JPEGBaseline8Bit,
@@ -17,10 +18,12 @@ LOSSY_SYNTAXES = {
     uid.JPEGLSNearLossless,
     uid.JPEG2000,
     uid.HTJ2K,
+    JPEG_XL_RECOMPRESSION,
+    JPEG_XL,
 }
 BLOCK = 8
 TOLERANCE = 4
-"""The levels by which a block's mean colour may differ, since lossy streams decode a little unevenly."""
+"""A block's mean colour may differ by this many levels, since lossy streams decode a little unevenly."""
 THUMBNAIL_SIDE = 8
 MAX_FRAMES_COMPARED = 50
 
@@ -28,8 +31,8 @@ MAX_FRAMES_COMPARED = 50
 def same_picture(first: Path, second: Path) -> bool:
     """Compare two files by their decoded pixels. One that cannot be decoded equals no other."""
     with open_frames(first) as ours, open_frames(second) as theirs:
-        count = frame_count(ours.header)
-        if count != frame_count(theirs.header):
+        count = ours.count
+        if count != theirs.count:
             return False
         frames = np.linspace(1, count, min(count, MAX_FRAMES_COMPARED)).round()
         try:
@@ -45,15 +48,23 @@ def thumbnail(pixels: Pixels) -> str:
 
 
 def matches_thumbnail(path: Path, frame: int, known: str) -> bool:
-    try:
-        own = thumbnail(decode(path, frame))
-    except DecodeError:
-        return False
-    return _are_close(*(np.frombuffer(bytes.fromhex(each), np.uint8) for each in (own, known)))
+    """Tell whether a file's frame has the colours of a known thumbnail."""
+    with open_frames(path) as frames, suppress(DecodeError):
+        # The known thumbnail may have been made without the ICC profile, by an earlier release.
+        for apply_profile in (True, False):
+            own = thumbnail(frames.decode(frame, WORKING_SIZE, apply_profile))
+            if _are_close(_colours(own), _colours(known)):
+                return True
+    return False
+
+
+def _colours(encoded_thumbnail: str) -> Pixels:
+    return np.frombuffer(bytes.fromhex(encoded_thumbnail), np.uint8)
 
 
 def _same_frame(ours: Frames, theirs: Frames, frame: int) -> bool:
-    pictures = [each.decode(frame, shorter_side=MAX_PIXELS) for each in (ours, theirs)]
+    # A PACS that transcodes an image drops a profile that was embedded in its codestream.
+    pictures = [each.decode(frame, MAX_PIXELS, apply_profile=False) for each in (ours, theirs)]
     if pictures[0].shape != pictures[1].shape:
         return False
     # Converting between YBR and RGB rounds too.

@@ -1,205 +1,238 @@
-"""The one path from a DICOM file to RGB pixels."""
+"""This module is the one path from a DICOM file to sRGB pixels."""
 
-import struct
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import imagecodecs
-import numpy as np
 from pydicom import Dataset, uid
-from pydicom.pixels import get_decoder
 
-from dicom_node.imaging import codestreams
+from dicom_node.imaging import codestreams, colour_profiles, native
 from dicom_node.imaging.headers import MAX_FRAMES, frame_count, number, text
 from dicom_node.imaging.image_file import ImageFile, Span, open_image
-from dicom_node.imaging.samples import DecodeError, Samples, reduction
+from dicom_node.imaging.samples import DAMAGED, MAX_SIDE, DecodeError, Samples
 from models.findings import WORKING_SIZE, Pixels
 
 if TYPE_CHECKING:
     from dicom_node.imaging.video import Clip
 
 MAX_FRAME_BYTES = 500_000_000
+JOINED_FRAMES = re.compile(rb"\xff\xd9\0?\xff[\xd8\x4f]\xff")
 
 
 def decode(path: Path, frame: int = 1, shorter_side: int = WORKING_SIZE) -> Pixels:
-    """One frame, counted from 1. A large one is reduced, but not below `shorter_side`."""
+    """Decode one frame, counted from 1. A large one is reduced, but not below `shorter_side`."""
     with open_frames(path) as frames:
         return frames.decode(frame, shorter_side)
 
 
 def read_header(path: Path) -> Dataset:
-    """Its Rows and Columns are those of the picture, even where the device wrote others."""
-    with open_frames(path) as frames, suppress(DecodeError), frames.explaining_faults():
-        frames.header.Rows, frames.header.Columns = frames.shape()
-    return frames.header
+    """Return a file's header, with the size and the number of the frames that are really there."""
+    with open_frames(path) as frames:
+        return frames.header
 
 
 @contextmanager
 def open_frames(path: Path) -> Iterator["Frames"]:
+    """Open a file for decoding any number of its frames."""
     with open_image(path) as image:
         yield Frames(image)
 
 
 class Frames:
+    """This class counts, measures and decodes the frames of one open file, in any encoding."""
+
     def __init__(self, image: ImageFile) -> None:
-        self.image, self.header = image, image.header
-        self.photometric = text(self.header, "PhotometricInterpretation").upper()
+        self.image = image
+        self.photometric = text(image.header, "PhotometricInterpretation").upper()
         self.is_video = image.syntax in uid.MPEGTransferSyntaxes
+        self.stated_count = frame_count(image.header)
+        self._has_too_many = number(image.header, "NumberOfFrames") > MAX_FRAMES
 
-    def decode(self, frame: int, shorter_side: int) -> Pixels:
-        with self.explaining_faults():
-            if number(self.header, "NumberOfFrames") > MAX_FRAMES:
-                raise DecodeError(f"the image has more than {MAX_FRAMES:,} frames")
+    @cached_property
+    def header(self) -> Dataset:
+        """Return the header, with Rows, Columns and Number of Frames corrected where the device erred.
+
+        Results take their geometry from it, and so lie on the decoded pixels.
+        """
+        header = self.image.header
+        if self.count != self.stated_count:
+            header.add_new("NumberOfFrames", "IS", self.count)
+        with suppress(DecodeError), self.explaining_faults():
+            for keyword, value in zip(("Rows", "Columns"), self._shape, strict=True):
+                if text(header, keyword) != str(value):
+                    header.add_new(keyword, "US", value)
+        return header
+
+    @cached_property
+    def count(self) -> int:
+        """Return the number of frames.
+
+        Those that are there count, not those that the header states. But where the data break off, the
+        stated number stands, so that the lost frames are reported.
+        """
+        with suppress(DecodeError), self.explaining_faults():
+            self._check_header()
             if self.is_video:
-                from dicom_node.imaging.video import as_rgb
+                found = self.clip.count
+            elif self._is_native:
+                found = self._native.count
+            else:
+                found = len(self._frame_fragments)
+            if 0 < found <= MAX_FRAMES and (found >= self.stated_count or not self._breaks_off()):
+                return found
+        return self.stated_count
 
-                found, picture = next(self.clip.frames(frame), (0, None))
-                if picture is None or found != frame:
-                    raise DecodeError("the frame is missing or damaged")
-                return as_rgb(picture, shorter_side)
-            samples, factor = self._samples(frame - 1, shorter_side)
-            return samples.as_rgb(self.header, factor)
+    @cached_property
+    def clip(self) -> "Clip":
+        """Return the video stream."""
+        from dicom_node.imaging.video import Clip  # FFmpeg is slow to load, and most studies do without it.
 
-    def shape(self) -> tuple[int, int]:
-        if self.is_video:
-            return self.clip.rows, self.clip.columns
-        if self._is_codestream:
-            first = self._streams[0][0]
-            stream = codestreams.parse(self.image.peek(first.start, min(first.length, 1 << 17)))
-            return stream.rows, stream.columns
-        return number(self.header, "Rows"), number(self.header, "Columns")
+        self._check_header()
+        return Clip(partial(self.image.excerpt, self._fragments))
+
+    def decode(self, frame: int, shorter_side: int, apply_profile: bool = True) -> Pixels:
+        """Decode one frame, counted from 1, or raise DecodeError with the reason."""
+        with self.explaining_faults():
+            self._check_header()
+            embedded_profile = None
+            if self.is_video:
+                pixels = self.clip.decode(frame, shorter_side)
+            elif not self.image.pixel_data.length:
+                raise DecodeError("the image has no pixels")
+            else:
+                samples, embedded_profile = self._samples(frame - 1, shorter_side)
+                pixels = samples.as_rgb(self.image.header)
+            return self.to_srgb(pixels, embedded_profile) if apply_profile else pixels
+
+    def to_srgb(self, pixels: Pixels, embedded_profile: bytes | None = None) -> Pixels:
+        """Apply the header's ICC profile, or else the one that is embedded in the codestream."""
+        profile = colour_profiles.stated_profile(self.image.header) or embedded_profile
+        return colour_profiles.to_srgb(pixels, profile)
 
     @contextmanager
     def explaining_faults(self) -> Iterator[None]:
+        """Turn any error of a codec into a DecodeError, since each codec has errors of its own."""
         try:
             yield
         except (DecodeError, MemoryError):
             raise
-        except Exception as error:  # Each codec has errors of its own.
-            raise DecodeError(
-                f"its pixels are damaged or in an unsupported encoding ({self.image.syntax.name})"
-            ) from error
+        except Exception as error:
+            raise self._undecodable() from error
 
-    def _samples(self, index: int, shorter_side: int) -> tuple[Samples, int]:
-        """And the factor by which they have yet to be reduced."""
-        if not self.image.pixel_data.length:
-            raise DecodeError("the image has no pixels")
-        if not self._is_codestream:
-            rows, columns = self.shape()
-            factor = reduction(rows, columns, shorter_side)
-            return (self._rle if self.image.encapsulated else self._native)(index, rows, columns), factor
-        stream = codestreams.parse(self._read(index))
-        samples, factor = stream.decode(
-            self.photometric, reduction(stream.rows, stream.columns, shorter_side)
+    def _undecodable(self) -> DecodeError:
+        return DecodeError(f"its pixels are damaged or in an unsupported encoding ({self.image.syntax.name})")
+
+    def _check_header(self) -> None:
+        if self._has_too_many:
+            raise DecodeError(f"the image has more than {MAX_FRAMES:,} frames")
+        if self.image.damaged_tags:
+            raise DecodeError(f"its header is damaged at {self.image.damaged_tags[0]}")
+
+    def _breaks_off(self) -> bool:
+        """Tell whether frames may have been lost, or may lie where they cannot be found."""
+        if self.image.is_cut_short:
+            return True
+        if self.is_video:
+            return self.clip.breaks_off()
+        return not self._is_native and bool(JOINED_FRAMES.search(self._read(0)))
+
+    @cached_property
+    def _shape(self) -> tuple[int, int]:
+        """Return the rows and columns of the stream, or the header's where it has none of its own."""
+        if self.is_video:
+            return self.clip.shape
+        if not self._signature:
+            return number(self.image.header, "Rows"), number(self.image.header, "Columns")
+        for index in range(len(self._frame_fragments)):
+            with suppress(DecodeError), self.explaining_faults():  # A damaged frame does not spoil the rest.
+                stream = self._codestream(index)
+                if 0 < stream.rows <= MAX_SIDE and 0 < stream.columns <= MAX_SIDE:
+                    return stream.rows, stream.columns
+        raise self._undecodable()
+
+    def _samples(self, index: int, shorter_side: int) -> tuple[Samples, bytes | None]:
+        """Return a frame's samples, and the ICC profile that is embedded in its codestream."""
+        if self._is_native:
+            return self._native.decode(index, shorter_side), None
+        if not self._signature:
+            if (
+                self.image.syntax != uid.RLELossless
+                and self.image.syntax not in uid.UncompressedTransferSyntaxes
+            ):
+                raise self._undecodable()
+            return native.decode_rle(self._read(index), self.image.header, shorter_side), None
+        stream = self._codestream(index)
+        samples = stream.decode(self.photometric, shorter_side)
+        if (stream.rows, stream.columns) != self._shape:  # A mask on it would have no place in the SEG.
+            raise DecodeError("the frame differs in size from the first")
+        stored = number(self.image.header, "BitsStored")
+        if 8 <= stored < samples.bits and samples.values.max() < 1 << stored:
+            samples = replace(samples, bits=stored)  # The stream is wider than its values need.
+        return samples, stream.icc_profile
+
+    def _codestream(self, index: int) -> codestreams.Codestream:
+        return codestreams.parse(self._read(index)) if index else self._first_codestream
+
+    @cached_property
+    def _first_codestream(self) -> codestreams.Codestream:
+        return codestreams.parse(self._read(0))
+
+    @cached_property
+    def _native(self) -> native.NativeFrames:
+        return native.NativeFrames(self.image)
+
+    @cached_property
+    def _is_native(self) -> bool:
+        if self.image.encapsulated:
+            return False
+        return (
+            self.image.syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless) and not self._signature
         )
-        stored = number(self.header, "BitsStored")
-        if 8 <= stored < samples.bits and samples.values.max() < 1 << stored:  # A wider stream than needed.
-            samples = Samples(samples.values, samples.photometric, stored)
-        return samples, factor
 
-    def _native(self, index: int, rows: int, columns: int) -> Samples:
-        header, pixel_data, photometric = self.header, self.image.pixel_data, self.photometric
-        samples, allocated, high_bit = self._layout()
-        whole = rows * columns * samples * allocated // 8
-        # Software that decompresses an image often leaves this value as it was.
-        halved = photometric.endswith("_422") and pixel_data.length < whole * frame_count(header)
-        if pixel_data.length < (index + 1) * (whole * 2 // 3 if halved else whole):
-            raise DecodeError("its pixels are cut short")
-        syntax = uid.ExplicitVRLittleEndian if self.image.little_endian else uid.ExplicitVRBigEndian
-        layout: dict[str, Any] = {
-            "rows": rows,
-            "columns": columns,
-            "number_of_frames": frame_count(header),
-            "samples_per_pixel": samples,
-            "photometric_interpretation": "YBR_FULL_422"
-            if halved
-            else "RGB"
-            if samples > 1
-            else "MONOCHROME2",
-            "planar_configuration": 0 if halved else number(header, "PlanarConfiguration"),
-            "bits_allocated": allocated,
-            "bits_stored": high_bit + 1,
-            "pixel_representation": number(header, "PixelRepresentation"),
-            "pixel_keyword": "PixelData",
-            "pixel_vr": self.image.pixel_vr or "OW",
-        }
-        values, _ = get_decoder(syntax).as_array(
-            self.image.excerpt([pixel_data]), index=index, raw=True, **layout
-        )
-        return Samples(values, photometric, high_bit + 1)
-
-    def _rle(self, index: int, rows: int, columns: int) -> Samples:
-        """PS3.5 annex G: a PackBits segment for each byte of each sample. pydicom unpacks them in Python."""
-        content, (samples, allocated, high_bit) = self._read(index), self._layout()
-        count, *starts = struct.unpack_from("<16I", content)
-        planes = np.empty((rows * columns, samples * allocated // 8), np.uint8)
-        bounds = zip(starts[:count], [*starts[1:count], len(content)], strict=True)
-        for plane, (start, end) in zip(planes.T, bounds, strict=True):
-            # With room for padding.
-            unpacked = imagecodecs.packbits_decode(content[start:end], out=len(plane) + 256)
-            plane[:] = np.frombuffer(unpacked, np.uint8, len(plane))
-        values = planes.view(f">u{allocated // 8}").reshape(rows, columns, samples)
-        return Samples(values[..., 0] if samples == 1 else values, self.photometric, high_bit + 1)
-
-    def _layout(self) -> tuple[int, int, int]:
-        """Samples per pixel, bits allocated and high bit."""
-        is_colour = self.photometric.startswith(("RGB", "YBR"))
-        samples = number(self.header, "SamplesPerPixel") or (3 if is_colour else 1)
-        allocated = number(self.header, "BitsAllocated") or 8
-        stored = min(number(self.header, "BitsStored") or allocated, allocated)
-        if samples not in (1, 3) or allocated not in (8, 16, 32):
-            raise DecodeError(f"its pixels have {samples} samples of {allocated} bits")
-        return samples, allocated, min(max(number(self.header, "HighBit"), stored - 1), allocated - 1)
-
-    def _read(self, index: int) -> bytes:
-        if index >= len(self._streams):
-            raise DecodeError("the frame is missing or damaged")
-        if sum(span.length for span in self._streams[index]) > MAX_FRAME_BYTES:
-            raise DecodeError(f"a frame has more than {MAX_FRAME_BYTES // 10**6} MB")
-        return b"".join(self.image.peek(*span) for span in self._streams[index])
+    @cached_property
+    def _signature(self) -> bytes | None:
+        """Return the signature with which this image's codestreams start, if it holds codestreams."""
+        if not self.image.encapsulated and self.image.syntax in uid.UncompressedTransferSyntaxes:
+            return None
+        signatures = (codestreams.signature_of(self._start_of(each)) for each in self._fragments[:2])
+        return next(filter(None, signatures), None)
 
     @cached_property
     def _fragments(self) -> list[Span]:
         if not self.image.encapsulated:
             return [self.image.pixel_data]
-        items = self.image.items  # Some devices leave out the offset table.
-        return [item for item in items[not (items and self._starts_frame(items[0])) :] if item.length]
+        items = self.image.items
+        # Some devices leave out the offset table, which should be the first item.
+        has_table = not (items and codestreams.signature_of(self._start_of(items[0])))
+        return [item for item in items[has_table:] if item.length]
 
     @cached_property
-    def _streams(self) -> list[list[Span]]:
-        """Each frame's fragments. They are found by their markers, since offset tables are often wrong."""
-        if frame_count(self.header) == 1:
-            return [self._fragments]
-        streams: list[list[Span]] = []
+    def _frame_fragments(self) -> list[list[Span]]:
+        """Group the fragments by frame. Signatures decide, since offset tables are often wrong."""
+        if len(self._fragments) == self.stated_count:
+            return [[fragment] for fragment in self._fragments]
+        frames: list[list[Span]] = []
         for fragment in self._fragments:
-            if (
-                len(self._fragments) == frame_count(self.header)
-                or self._starts_frame(fragment)
-                or not streams
-            ):
-                streams.append([])
-            streams[-1].append(fragment)
-        return streams
-
-    def _starts_frame(self, fragment: Span) -> bool:
-        return self.image.peek(fragment.start, min(fragment.length, 8)).startswith(codestreams.SIGNATURES)
-
-    @cached_property
-    def _is_codestream(self) -> bool:
-        compressed = self.image.encapsulated or self.image.syntax not in uid.UncompressedTransferSyntaxes
-        if compressed and any(map(self._starts_frame, self._fragments[:2])):
-            return True
-        if compressed and self.image.syntax not in (uid.RLELossless, *uid.MPEGTransferSyntaxes):
-            raise DecodeError(
-                f"its pixels are damaged or in an unsupported encoding ({self.image.syntax.name})"
+            start = self._start_of(fragment)
+            starts_frame = (
+                start.startswith(self._signature) if self._signature else native.is_rle_frame(start)
             )
-        return False
+            if starts_frame or not frames:
+                frames.append([])
+            frames[-1].append(fragment)
+        return frames
 
-    @cached_property
-    def clip(self) -> "Clip":
-        from dicom_node.imaging.video import Clip  # FFmpeg is slow to load, and most studies do without it.
+    def _start_of(self, fragment: Span) -> bytes:
+        return self.image.peek(fragment.start, min(fragment.length, 8))
 
-        return Clip(self.image.excerpt(self._fragments))
+    def _read(self, index: int) -> bytes:
+        if index >= len(self._frame_fragments):
+            raise DecodeError(DAMAGED)
+        fragments = self._frame_fragments[index]
+        if sum(span.length for span in fragments) > MAX_FRAME_BYTES:
+            raise DecodeError(f"a frame has more than {MAX_FRAME_BYTES // 10**6} MB")
+        return b"".join(self.image.peek(*span) for span in fragments)

@@ -14,7 +14,7 @@ from pydicom.uid import UID
 from pynetdicom.dsutils import create_file_meta
 
 from dicom_node import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
-from dicom_node.imaging.image_file import MAX_HEADER_BYTES
+from dicom_node.imaging.parsing import MAX_HEADER_BYTES
 from dicom_node.ledger.studies.intake import Origin
 from dicom_node.network.ingest import CANNOT_UNDERSTAND, IncomingObject, Ingest, Receipt
 

@@ -9,43 +9,29 @@ from hypothesis import strategies as st
 from PIL import Image
 from pydicom import dcmread, uid
 from pydicom.encaps import encapsulate, itemize_fragment
-from pydicom.pixels import convert_color_space, pixel_array
+from pydicom.pixels import pixel_array
 
 from dicom_node.imaging import image_file
 from dicom_node.imaging.frames import decode, read_header
 from dicom_node.imaging.headers import HeaderError
 from dicom_node.imaging.samples import DecodeError
+from tests.support.encodings import (
+    RGB,
+    YBR,
+    claiming,
+    compressed,
+    error,
+    jpeg,
+    jpeg_2000,
+    lossless_jpeg,
+    native,
+    wide,
+)
 from tests.support.programs import BIN, SHARED, needs_real_images, program, run
-from tests.support.studies import picture, save, study, uncompressed
+from tests.support.studies import save
 
-RGB = picture("uc", True).pixels[181:300, 240:401]  # Odd sizes, which need padding.
-YBR = convert_color_space(RGB, "RGB", "YBR_FULL")
 INDEXED = Image.fromarray(RGB).quantize(256)
 QUANTISED = np.asarray(INDEXED.convert("RGB"))
-
-
-def error(path, expected=RGB, frame=1):
-    return np.abs(decode(path, frame).astype(int) - expected).mean()
-
-
-def native(values, photometric, bits=8, **attributes):
-    image = uncompressed(study(positives=[True])[0], RGB)
-    image.set_pixel_data(values, photometric, bits)
-    image.update(attributes)
-    return image
-
-
-def compressed(streams, syntax, photometric, **attributes):
-    [image] = study(positives=[True], Rows=RGB.shape[0], Columns=RGB.shape[1])
-    image.file_meta.TransferSyntaxUID, image.PixelData = syntax, encapsulate(list(map(bytes, streams)))
-    image.update({"PhotometricInterpretation": photometric} | attributes)
-    return image
-
-
-def jpeg(pixels=RGB, **options):
-    content = BytesIO()
-    Image.fromarray(pixels).save(content, "JPEG", **{"quality": 95, "subsampling": 0} | options)
-    return content.getvalue()
 
 
 def unmarked(stream):
@@ -61,10 +47,6 @@ def samples_as_they_are(pixels):
     return unmarked(content.getvalue())
 
 
-def wide(bits):
-    return (RGB.astype(np.uint16) << bits - 8) | (RGB >> 16 - bits)
-
-
 def palette(entry_bits, shift):
     image = native(np.asarray(INDEXED), "PALETTE COLOR")
     for name, table in zip(
@@ -77,14 +59,6 @@ def palette(entry_bits, shift):
             (table << shift).astype(f"<u{entry_bits // 8}").tobytes(),
         )
     return image
-
-
-def lossless_jpeg(values, bits):
-    return imagecodecs.jpeg8_encode(values, lossless=True, bitspersample=bits)
-
-
-def jpeg_2000(values, **options):
-    return imagecodecs.jpeg2k_encode(values, **{"codecformat": "j2k", "reversible": True} | options)
 
 
 SOURCES = {
@@ -290,6 +264,7 @@ def test_images_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
         compressed([enormous(jpeg())], BASELINE, "RGB"),
         compressed([enormous(lossless_jpeg(RGB, 8), b"\xff\xc3")], LOSSLESS, "RGB"),
         compressed([huge_2000], J2K, "RGB"),
+        compressed([claiming(8900, block_exponent=0)], J2K, "RGB"),
         compressed([bytes(64)], uid.RLELossless, "RGB", Rows=65535, Columns=65535),
         native(RGB, "RGB", NumberOfFrames=2**31 - 1),
     ]

@@ -13,11 +13,15 @@ CODECS = {
 }
 
 
-def encode(frames, codec="libx264", container="mp4", pixel_format="yuv420p", bt709=False):
+def encode(
+    frames, codec="libx264", container="mp4", pixel_format="yuv420p", bt709=False, rotation=0, mirrored=False
+):
     content = BytesIO()
     with av.open(content, "w", container) as output:
         stream = output.add_stream(codec, rate=25, options=CODECS[codec][1] | {"g": "20"})
         (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], pixel_format
+        if rotation:
+            stream.set_display_rotation(rotation, hflip=mirrored)
         if bt709:
             stream.codec_context.colorspace = 1
         for pixels in frames:

@@ -148,7 +148,7 @@ def _contexts_for_get() -> list[PresentationContext]:
             syntax
             for syntax in TRANSFER_SYNTAXES
             if (syntax in uid.MPEGTransferSyntaxes) == is_video or syntax == uid.JPEGBaseline8Bit
-            if syntax.is_compressed
+            if syntax not in uid.UncompressedTransferSyntaxes
         ]
         contexts += [build_context(sop_class, syntax) for syntax in likely]
         contexts.append(build_context(sop_class, UNCOMPRESSED))
