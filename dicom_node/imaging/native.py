@@ -18,7 +18,7 @@ from pydicom.pixels import get_decoder
 
 from dicom_node.imaging.headers import frame_count, number, text
 from dicom_node.imaging.image_file import ImageFile, Span
-from dicom_node.imaging.samples import CUT_SHORT, DecodeError, Samples, reduction
+from dicom_node.imaging.samples import CUT_SHORT, DAMAGED, DecodeError, Samples, reduction
 
 WRONG_SIZE = "its Rows and Columns do not fit its pixels"
 CLEARLY_BETTER = 3
@@ -176,6 +176,8 @@ def decode_rle(content: bytes, header: Dataset, shorter_side: int) -> Samples:
     rows = description.rows
     columns = description.columns
     sample_bytes = description.bits_allocated // 8
+    if not is_rle_frame(content):
+        raise DecodeError(DAMAGED)
     count, *starts = struct.unpack_from("<16I", content)
     planes = np.empty((rows * columns, description.samples * sample_bytes), np.uint8)
     ends = [*starts[1:count], len(content)]

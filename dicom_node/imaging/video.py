@@ -31,6 +31,7 @@ MATRICES = {1: Colorspace.ITU709, 7: Colorspace.SMPTE240M, 9: Colorspace.BT2020}
 
 
 TRANSPORT_PACKET_BYTES = (188, 192)
+MAX_REORDERED_FRAMES = 16
 
 
 class Orientation(NamedTuple):
@@ -53,11 +54,11 @@ class Clip:
         packets = 0
         with self._open() as container:
             stream = container.streams.video[0]
-            self.coded_shape = (stream.height, stream.width)
+            self.coded_shape = (stream.codec_context.height, stream.codec_context.width)
             self.is_transport_stream = container.format.name == "mpegts"
             indexed_packets = stream.frames
             self.rate = float(stream.guessed_rate or 0)
-            reduction(stream.height, stream.width, 1)  # This raises if the size is past its limits.
+            reduction(*self.coded_shape, 1)  # This raises if the size is past its limits.
             for packet in _packets(container):
                 packets += bool(packet.size)
                 is_corrupt |= packet.is_corrupt
@@ -100,6 +101,10 @@ class Clip:
         # DICOM may have added a byte, to make the length even.
         ends_within_packet = all(size % each > 1 for each in TRANSPORT_PACKET_BYTES)
         if self.has_lost_packets or (self.is_transport_stream and ends_within_packet):
+            return True
+        # Frames are not sent in the order in which they are shown, so a cut leaves a hole before the last.
+        intervals = np.diff(self.times)
+        if len(intervals) and intervals[-MAX_REORDERED_FRAMES:].max() > 1.5 * np.median(intervals):
             return True
         last_key = self.times.index(self.key_times[-1]) + 1 if self.times and self.key_times else 1
         return sum(1 for _ in self.frames(last_key)) <= self.count - last_key

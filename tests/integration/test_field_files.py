@@ -14,7 +14,10 @@ from pydicom import dcmread, uid
 from pydicom.encaps import encapsulate, get_frame
 from pynetdicom.dsutils import encode as encode_data_set
 
-from dicom_node.imaging import comparison
+from dicom_node.imaging import comparison, parsing, samples
+from dicom_node.imaging.codestreams import base
+from dicom_node.imaging.codestreams.jpeg import MAX_SCANS
+from dicom_node.imaging.codestreams.jpeg_2000 import MAX_CODE_BLOCKS, MAX_PACKETS, MAX_TILES
 from dicom_node.imaging.frames import decode, open_frames, read_header
 from dicom_node.imaging.headers import HeaderError, dataset, reason_to_ignore, text
 from dicom_node.imaging.image_file import JPEG_XL, open_image
@@ -33,6 +36,7 @@ from tests.support.encodings import (
     native,
     wide,
 )
+from tests.support.programs import ROOT
 from tests.support.studies import encoded, of_kind, picture, report_text, save, study
 
 BASELINE = uid.JPEGBaseline8Bit
@@ -123,6 +127,27 @@ def test_zeros_within_a_jpeg_are_damage_unless_they_code_a_black_border(stored):
     optimised = jpeg(bordered, optimize=True)
     assert bytes(512) in optimised
     assert np.abs(decode(stored(of_stream(optimised)), 1, 1000).astype(int) - bordered).mean() < 1
+
+
+def test_a_jpeg_that_has_lost_its_middle_is_declined(stored):
+    for whole in jpeg(), jpeg(restart_marker_rows=1):
+        with pytest.raises(DecodeError):
+            decode(stored(of_stream(whole[:3000] + whole[-3000:])))
+
+
+def test_the_conformance_statement_gives_the_limits_of_complexity():
+    section = (ROOT / "docs/conformance.md").read_text().split("## Limits of complexity")[1].split("\n#")[0]
+    rows = [line.split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
+    assert [int(row[1].replace(",", "")) for row in rows] == [
+        parsing.MAX_DEPTH,
+        parsing.MAX_READS,
+        samples.MAX_SIDE,
+        base.MAX_PIXELS_PER_BYTE,
+        MAX_SCANS,
+        MAX_TILES,
+        MAX_CODE_BLOCKS,
+        MAX_PACKETS,
+    ]
 
 
 def test_a_picture_that_ends_in_grey_is_whole(stored):
@@ -233,7 +258,7 @@ PROFILES = {
 @pytest.mark.parametrize("name", PROFILES)
 def test_a_picture_with_an_icc_profile_gives_its_srgb_twin(name, stored):
     profile = PROFILES[name]
-    converted = imagecodecs.cms_transform(np.ascontiguousarray(RGB), SRGB, profile)
+    converted = imagecodecs.cms_transform(np.ascontiguousarray(RGB), SRGB, profile, colorspace="rgb", outcolorspace="rgb")
     plain = stored(native(converted, "RGB"))
     embedded = stored(of_stream(jpeg(converted, icc_profile=profile)))
     assert error(plain) > 3
@@ -338,14 +363,16 @@ def test_the_first_transfer_syntax_stands(stale, form, tmp_path):
 
 def test_results_lie_on_the_stream_and_a_damaged_header_costs_one_image(scopenode, tmp_path):
     pixels = picture("colposcopy", True).pixels
-    clean, wrong, in_xl, clip, *damaged = study("colposcopy", [True] * 7)
+    before_acid, clean, wrong, in_xl, clip, *damaged = study("colposcopy", [True] * 8)
+    for image in before_acid, clean:
+        image.PixelData = encapsulate([jpeg(pixels)])
     content = get_frame(clean.PixelData, 0)
     wrong.PixelData = encapsulate([content[:2] + METADATA + content[2:]])
     wrong.Rows = 30000
     del wrong.Columns
     in_xl.PixelData = encapsulate([bytes(imagecodecs.jpegxl_encode_jpeg(content))])
     clips.as_clip(clip, [np.ascontiguousarray(np.rot90(pixels, -1))] * 50, rotation=90).NumberOfFrames = 1
-    paths = save([clean, wrong, in_xl, clip], tmp_path / "in")
+    paths = save([clean, wrong, in_xl, clip, before_acid], tmp_path / "in")
     paths[2].write_bytes(
         paths[2]
         .read_bytes()

@@ -8,6 +8,7 @@ import re
 import struct
 from dataclasses import dataclass
 from io import BytesIO
+from math import ceil
 from typing import Any
 
 import imagecodecs
@@ -31,6 +32,7 @@ PROCESSES = (*SEQUENTIAL, PROGRESSIVE, LOSSLESS, *ARITHMETIC, JPEG_LS)
 
 HUFFMAN_TABLES = 0xC4
 START_OF_SCAN = 0xDA
+RESTART_INTERVAL = 0xDD
 JFIF = 0xE0
 ICC = 0xE2
 ADOBE = 0xEE
@@ -38,6 +40,7 @@ ADOBE = 0xEE
 # Any marker but a restart marker ends a scan's coded data.
 END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 END_OF_JPEG_LS_SCAN = re.compile(rb"\xff[\x80-\xcf\xd8-\xfe]")
+RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 ZERO_FILL = bytes(512)
 READ_AHEAD = bytes(16)
 """libjpeg asks for a few bytes more than it uses."""
@@ -62,6 +65,8 @@ class Jpeg(Codestream):
         if self.process == JPEG_LS:  # CharLS refuses an incomplete scan by itself.
             return Samples(imagecodecs.jpegls_decode(coded + END_OF_IMAGE), photometric, self.bits, factor)
 
+        if scans == 1:
+            self._check_restarts(coded)
         uses_pillow = self.process != LOSSLESS and self.bits == 8 and photometric != "PALETTE COLOR"
         decode = self._decode_reduced if uses_pillow else self._decode_whole
         if uses_pillow and scans == 1 and self.process in SEQUENTIAL:
@@ -88,6 +93,19 @@ class Jpeg(Codestream):
         unchanged = "RGB" if self.components == 3 else "GRAYSCALE"
         values = imagecodecs.jpeg8_decode(content, colorspace=unchanged, outcolorspace=unchanged)
         return Samples(values, photometric, self.bits, factor)
+
+    def _check_restarts(self, coded: bytes) -> None:
+        """Raise if restart intervals are lost. libjpeg would skip to the next, and leave a grey band."""
+        bodies = {segment.marker: segment.body for segment in self.header}
+        interval = int.from_bytes(bodies.get(RESTART_INTERVAL, b""))
+        if not interval:
+            return
+        sampling = bodies[self.process][7::3] if self.components > 1 else b"\x11"
+        block = 1 if self.process == LOSSLESS else 8
+        across = ceil(self.columns / (block * max(each >> 4 for each in sampling)))
+        down = ceil(self.rows / (block * max(each & 0x0F for each in sampling)))
+        if len(RESTART.findall(coded, self.header[-1].end)) < ceil(across * down / interval) - 1:
+            raise DecodeError(CUT_SHORT)
 
     def _ends_in_grey(self, values: NDArray[Any]) -> bool:
         return bool(np.all(values[-1, -1] == 1 << self.bits - 1))

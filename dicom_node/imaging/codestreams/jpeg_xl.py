@@ -27,7 +27,7 @@ class JpegXl(Codestream):
 
     def _decode(self, photometric: str, factor: int) -> Samples:
         if self.holds_jpeg:
-            original = jpeg.parse(bytes(imagecodecs.jpegxl_decode_jpeg(self.content)))
+            original = jpeg.parse(bytes(imagecodecs.jpegxl_decode_jpeg(self.content, numthreads=1)))
             return original.decode(photometric, min(self.rows, self.columns) // factor)
         # DICOM viewers ignore a JPEG's Exif orientation too.
         values = imagecodecs.jpegxl_decode(self.content, keeporientation=True)
