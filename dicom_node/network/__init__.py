@@ -1,1 +1,1 @@
-"""Receiving from and sending to a PACS."""
+"""This package receives images from peers, and sends results and audit messages to them."""

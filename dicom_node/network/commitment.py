@@ -1,4 +1,4 @@
-"""Storage commitment (PS3.4 annex J): a destination confirms that it will keep our results."""
+"""This module implements storage commitment (PS3.4 annex J): a destination confirms that it keeps results."""
 
 import threading
 from collections.abc import Sequence
@@ -18,13 +18,15 @@ from dicom_node.network.clients.base import UnavailableError
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination
 
-PUSH_MODEL, WELL_KNOWN_INSTANCE = UID("1.2.840.10008.1.20.1"), UID("1.2.840.10008.1.20.1.1")
+PUSH_MODEL = UID("1.2.840.10008.1.20.1")
+WELL_KNOWN_INSTANCE = UID("1.2.840.10008.1.20.1.1")
 REQUEST_COMMITMENT = 1
 LINGER_SECONDS = 0.5
 """The answer may come on the same association while that is open, or later on a new one."""
 
 
 def request(settings: Settings, ledger: Ledger, peer: Destination, result_ids: Sequence[int]) -> None:
+    """Ask a destination to commit to these results, and wait briefly for its report."""
     answered = threading.Event()
 
     def on_sent(event: Event) -> None:
@@ -47,12 +49,13 @@ def request(settings: Settings, ledger: Ledger, peer: Destination, result_ids: S
                 for each in outbox.await_commitment(session, peer, result_ids)
             ]
         if cited:
-            asked = dataset(TransactionUID=generate_uid(None), ReferencedSOPSequence=cited)
-            association.send_n_action(asked, REQUEST_COMMITMENT, PUSH_MODEL, WELL_KNOWN_INSTANCE)
+            action = dataset(TransactionUID=generate_uid(None), ReferencedSOPSequence=cited)
+            association.send_n_action(action, REQUEST_COMMITMENT, PUSH_MODEL, WELL_KNOWN_INSTANCE)
             answered.wait(LINGER_SECONDS)
 
 
 def take_report(ledger: Ledger, peer: Destination, report: Dataset) -> None:
+    """Record which results a destination has committed to, and which it has refused."""
     answers: dict[str, Refusal | None] = {}
     for item in items(report, "ReferencedSOPSequence"):
         answers[text(item, "ReferencedSOPInstanceUID")] = None

@@ -1,4 +1,4 @@
-"""Empties the outbox of one destination."""
+"""This module empties the outbox of one destination."""
 
 import threading
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from dicom_node.settings.peers import Destination
 
 @dataclass(frozen=True)
 class DeliveryTask:
-    """Sends what is due to one destination, and asks it to commit to what it has stored."""
+    """A delivery task sends what is due to one destination, and asks it to commit to what it has stored."""
 
     client: Client
     ledger: Ledger
@@ -37,9 +37,13 @@ class DeliveryTask:
         with self.ledger.read() as session:
             if not outbox.any_due(session, self.destination):
                 return
-        with self.ledger.exclusive(f"courier {self.destination.ae_title}") as alone:
+        with self.ledger.exclusive(f"courier {self.destination.ae_title}") as locked:
             try:
-                while alone and not self.stopping.is_set() and (self._deliver() | self._seek_commitment()):
+                while locked and not self.stopping.is_set():
+                    has_delivered = self._deliver()
+                    has_asked = self._seek_commitment()
+                    if not (has_delivered or has_asked):
+                        break
                     report_progress()
             except UnavailableError as error:
                 with self.ledger.write() as session:
@@ -47,13 +51,13 @@ class DeliveryTask:
                 raise PeerError(f"{self.destination} is unavailable: {error}.") from error
 
     def _deliver(self) -> bool:
-        """Send one batch. Returns whether anything was due."""
+        """Send one batch, and tell whether anything was due."""
         with self.ledger.read() as session:
             due = outbox.due(session, self.destination)
             unwanted = self._unwanted(session, [delivery.result_id for delivery in due])
         if unwanted:
             with self.ledger.write() as session:
-                # Asked again, since the study may have been corrected and dispatched anew meanwhile.
+                # Ask again, since the study may have been corrected and dispatched anew meanwhile.
                 outbox.drop(session, self.destination, self._unwanted(session, unwanted))
         if wanted := [delivery for delivery in due if delivery.result_id not in unwanted]:
             self._send(wanted)
@@ -109,6 +113,7 @@ class DeliveryTask:
         return refusal is None
 
     def _seek_commitment(self) -> bool:
+        """Ask for commitment to the results that are stored, and tell whether there were any."""
         with self.ledger.read() as session:
             stored = [delivery.result_id for delivery in outbox.due(session, self.destination, "stored")]
         if stored and self.destination.commitment:

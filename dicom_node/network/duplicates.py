@@ -1,4 +1,4 @@
-"""Compares an incoming image with a known one that has its SOP Instance UID."""
+"""This module compares an incoming image with a known one that has its SOP Instance UID."""
 
 from contextlib import suppress
 from pathlib import Path

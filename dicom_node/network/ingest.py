@@ -1,4 +1,4 @@
-"""Takes in one object, by whichever protocol. It streams to disk, and succeeds once it is there to stay."""
+"""This module takes in one object, by any protocol. It streams to disk, and succeeds once it is synced."""
 
 import errno
 import logging
@@ -25,13 +25,13 @@ from dicom_node.ledger.studies.intake import Admission, IncomingImage, Origin
 from dicom_node.network.duplicates import compare
 from dicom_node.settings import Settings
 
-# Statuses of PS3.4 B.2.3 and PS3.7 annex C, which STOW-RS shares.
+# STOW-RS shares these statuses, which come from PS3.4 B.2.3 and PS3.7 annex C.
 SUCCESS = 0x0000
 PROCESSING_FAILURE = 0x0110
 OUT_OF_RESOURCES = 0xA700
 CANNOT_UNDERSTAND = 0xC000
 
-CHECK_ROOM_EVERY = 1 << 24
+BYTES_BETWEEN_ROOM_CHECKS = 1 << 24
 _SYNCS = ThreadPoolExecutor(32, "sync")
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Receipt:
-    """What the sender of an object is told."""
+    """A receipt holds what the sender of an object is told."""
 
     status: int = SUCCESS
     reason: str = ""
@@ -49,7 +49,7 @@ class Receipt:
 
 
 class Ingest:
-    """What all incoming objects of a process share."""
+    """An ingest holds the settings, ledger and spool that all incoming objects of a process share."""
 
     def __init__(self, settings: Settings, ledger: Ledger, spool: Spool) -> None:
         self.settings = settings
@@ -58,16 +58,17 @@ class Ingest:
         self.group_commit = GroupCommit(ledger)
 
     def record(self, action: str, study_uid: str | None = None, **detail: Any) -> int:
+        """Write an audit row in a transaction of its own, and return its ID."""
         with self.ledger.write() as session:
             return audit.record(session, action, study_uid, **detail)
 
     def admit(self, incoming: IncomingImage) -> bool:
-        """Enter an image in the ledger. Returns whether its file is needed."""
+        """Enter an image in the ledger, and tell whether its file is needed."""
         while True:
             admission = self.group_commit.write(partial(self._admit, incoming))
             if not admission.compare_with:
                 return admission.needs_file
-            compared = {twin.path: compare(self.spool, incoming, twin) for twin in admission.compare_with}
+            compared = {known.path: compare(self.spool, incoming, known) for known in admission.compare_with}
             incoming = replace(incoming, comparisons={**incoming.comparisons, **compared})
 
     def _admit(self, incoming: IncomingImage, session: Session) -> Admission:
@@ -78,14 +79,14 @@ class Ingest:
 
 
 class IncomingObject:
-    """One object on its way from a sender to the ledger."""
+    """An incoming object is written to the spool as it arrives, and then entered in the ledger."""
 
     def __init__(self, ingest: Ingest) -> None:
         self.ingest = ingest
         self.receipt = Receipt()
         self.file: NewFile | None = None
         self.syncing: Future[Stored] | None = None
-        self.checked_up_to = 0
+        self.room_checked_up_to = 0
 
     def write(self, content: bytes | memoryview) -> None:
         """Append to the file. After a fault it drops the rest, and the sender is told why at the end."""
@@ -95,9 +96,9 @@ class IncomingObject:
             self.file = self.file or NewFile(self.ingest.spool, "images/")
             if self.file.size + len(content) > MAX_BYTES:
                 raise HeaderError(f"size is over {MAX_BYTES // 10**9} GB")
-            if self.file.size >= self.checked_up_to:
+            if self.file.size >= self.room_checked_up_to:
                 self.ingest.spool.check_room()
-                self.checked_up_to += CHECK_ROOM_EVERY
+                self.room_checked_up_to += BYTES_BETWEEN_ROOM_CHECKS
             self.file.write(content)
         except Exception as error:
             self._fail(error)
@@ -110,7 +111,8 @@ class IncomingObject:
                 self._admit(self.file, origin, study_uid)
             except Exception as error:
                 self._fail(error)
-        if (receipt := self.receipt).status:
+        receipt = self.receipt
+        if receipt.status:
             log.error(
                 "Refused an image from %s: %s. The sender keeps it, and may send it again.",
                 origin.actor,
@@ -121,6 +123,7 @@ class IncomingObject:
         return receipt
 
     def abandon(self) -> None:
+        """Delete what has been written so far."""
         if self.syncing:
             wait([self.syncing])
         if self.file:
@@ -134,10 +137,9 @@ class IncomingObject:
         file.flush()
         self.syncing = _SYNCS.submit(file.finish)  # The disk works while the header is read.
         with self._parsed(file) as (image, pixel_sha256):
-            receipt.study_uid, receipt.sop_class_uid, receipt.sop_instance_uid = (
-                text(image.header, keyword)[:64]
-                for keyword in ("StudyInstanceUID", "SOPClassUID", "SOPInstanceUID")
-            )
+            receipt.study_uid = text(image.header, "StudyInstanceUID")[:64]
+            receipt.sop_class_uid = text(image.header, "SOPClassUID")[:64]
+            receipt.sop_instance_uid = text(image.header, "SOPInstanceUID")[:64]
             if announced not in (None, receipt.study_uid):
                 raise HeaderError("StudyInstanceUID is not the one announced")
             if reason := reason_to_ignore(image.header) or ignoring_rule(image.header, settings.rules):

@@ -1,4 +1,7 @@
-"""DIMSE messages, put together from their fragments (PS3.8 annex E). An image goes straight to the spool."""
+"""This module assembles DIMSE messages from their fragments (PS3.8 annex E).
+
+An image goes straight to the spool.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -18,14 +21,31 @@ from dicom_node.imaging.parsing import MAX_HEADER_BYTES
 from dicom_node.ledger.studies.intake import Origin
 from dicom_node.network.ingest import CANNOT_UNDERSTAND, IncomingObject, Ingest, Receipt
 
-IS_COMMAND, IS_LAST = 1, 2
+# These are the bits of a fragment's control byte.
+IS_COMMAND = 1
+IS_LAST = 2
+
 MAX_COMMAND_BYTES = 1 << 16
 MAX_UID_BYTES = 1024
 
-# Elements of a command, and their values: PS3.7 E.1.
-SOP_CLASS, COMMAND_FIELD, MESSAGE_ID, RESPONDING_TO, DATA_SET_TYPE = 0x0002, 0x0100, 0x0110, 0x0120, 0x0800
-STATUS, ERROR_COMMENT, SOP_INSTANCE, EVENT_TYPE, MOVE_ORIGINATOR = 0x0900, 0x0902, 0x1000, 0x1002, 0x1030
-C_STORE, C_ECHO, N_EVENT_REPORT, C_CANCEL, IS_RESPONSE = 0x0001, 0x0030, 0x0100, 0x0FFF, 0x8000
+# These are the tags of a command's elements (PS3.7 E.1).
+SOP_CLASS = 0x0002
+COMMAND_FIELD = 0x0100
+MESSAGE_ID = 0x0110
+RESPONDING_TO = 0x0120
+DATA_SET_TYPE = 0x0800
+STATUS = 0x0900
+ERROR_COMMENT = 0x0902
+SOP_INSTANCE = 0x1000
+EVENT_TYPE = 0x1002
+MOVE_ORIGINATOR = 0x1030
+
+# These are values of the Command Field, and of the Command Data Set Type.
+C_STORE = 0x0001
+C_ECHO = 0x0030
+N_EVENT_REPORT = 0x0100
+C_CANCEL = 0x0FFF
+IS_RESPONSE = 0x8000
 NO_DATA_SET = b"\x01\x01"
 
 
@@ -35,34 +55,40 @@ class ProtocolError(Exception):
 
 @dataclass
 class Message:
+    """A message is one DIMSE command, with its data set if it has one."""
+
     context_id: int
     syntax: UID
     command: dict[int, bytes]
-    arrival: IncomingObject | None = None
+    incoming: IncomingObject | None = None
     content: bytearray = field(default_factory=bytearray)
-    """Its data set, unless it is a C-STORE request."""
+    """This holds the data set, except that of a C-STORE request, which `incoming` writes to the spool."""
 
     @property
     def operation(self) -> int:
+        """Return the Command Field, which names the operation."""
         return int.from_bytes(self.command.get(COMMAND_FIELD, b""), "little")
 
     def data_set(self) -> Dataset:
+        """Parse the data set of a message other than a C-STORE request."""
         with _parsing("a data set"):
             return read_dataset(
                 BytesIO(self.content), self.syntax.is_implicit_VR, self.syntax.is_little_endian
             )
 
     def store(self, origin: Origin) -> Receipt:
-        return (
-            self.arrival.finish(origin) if self.arrival else Receipt(CANNOT_UNDERSTAND, "it has no data set")
-        )
+        """Finish storing the object of a C-STORE request."""
+        if not self.incoming:
+            return Receipt(CANNOT_UNDERSTAND, "it has no data set")
+        return self.incoming.finish(origin)
 
     def abandon(self) -> None:
-        if self.arrival:
-            self.arrival.abandon()
+        """Delete what has arrived of the message's object."""
+        if self.incoming:
+            self.incoming.abandon()
 
     def response(self, status: int, comment: str = "") -> bytes:
-        """The command that answers this request."""
+        """Encode the command that answers this request."""
         elements = {tag: self.command.get(tag) for tag in (SOP_CLASS, SOP_INSTANCE, EVENT_TYPE)} | {
             COMMAND_FIELD: struct.pack("<H", self.operation & 0xFFFF | IS_RESPONSE),
             RESPONDING_TO: self.command.get(MESSAGE_ID),
@@ -79,24 +105,26 @@ class Message:
 
 
 class Assembler:
-    """Follows what one association brings."""
+    """An assembler joins the fragments of one association into messages."""
 
     def __init__(self, ingest: Ingest) -> None:
-        self.ingest, self.command = ingest, b""
+        self.ingest = ingest
+        self.command = b""
         self.unfinished: Message | None = None
-        """Its data set is on the way."""
+        """This message's command has arrived, and its data set is on the way."""
 
     def take(self, context_id: int, syntax: UID, fragment: memoryview) -> Message | None:
-        """Returns the message that this fragment completes. A fragment starts with its control byte."""
+        """Add a fragment, with its control byte first. Return the message that it completes, if any."""
         if bool(fragment[0] & IS_COMMAND) == bool(self.unfinished):
             raise ProtocolError("a command and a data set are out of order")
-        if not (message := self.unfinished):
+        message = self.unfinished
+        if not message:
             self.command += fragment[1:]
             if len(self.command) > MAX_COMMAND_BYTES:
                 raise ProtocolError("a command is too long")
             return self._begin(context_id, syntax) if fragment[0] & IS_LAST else None
-        if message.arrival:
-            message.arrival.write(fragment[1:])
+        if message.incoming:
+            message.incoming.write(fragment[1:])
         elif len(message.content) + len(fragment) > MAX_HEADER_BYTES:
             raise ProtocolError("a data set that is no image is too long")
         else:
@@ -106,7 +134,7 @@ class Assembler:
         return None if self.unfinished else message
 
     def close(self) -> None:
-        """Drops what has come only in part."""
+        """Drop a message that has arrived only in part."""
         if self.unfinished:
             self.unfinished.abandon()
         self.unfinished = None
@@ -117,21 +145,18 @@ class Assembler:
             command = {int(each.tag): bytes(each.value or b"") for each in elements}
         self.command = b""
         message = Message(context_id, syntax, command)
-        if (
-            message.operation != C_CANCEL
-            and not message.operation & IS_RESPONSE
-            and MESSAGE_ID not in command
-        ):
+        needs_id = message.operation != C_CANCEL and not message.operation & IS_RESPONSE
+        if needs_id and MESSAGE_ID not in command:
             raise ProtocolError("a command is malformed: it has no Message ID")
         if command.get(DATA_SET_TYPE, NO_DATA_SET) == NO_DATA_SET:
             return message
         if message.operation == C_STORE:
             sop_class = command.get(SOP_CLASS, b"")
             sop_instance = command.get(SOP_INSTANCE, b"")
-            message.arrival = IncomingObject(self.ingest)
+            message.incoming = IncomingObject(self.ingest)
             if max(len(sop_class), len(sop_instance)) > MAX_UID_BYTES:
                 raise ProtocolError("a command is malformed: a UID is too long")
-            message.arrival.write(_file_start(sop_class, sop_instance, syntax))
+            message.incoming.write(_file_start(sop_class, sop_instance, syntax))
         self.unfinished = message
         return None
 

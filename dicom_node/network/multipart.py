@@ -1,4 +1,4 @@
-"""Streams the DICOM objects of a multipart/related body into the spool."""
+"""This module streams the DICOM objects of a multipart/related body into the spool."""
 
 from email.message import Message
 from types import TracebackType
@@ -15,31 +15,37 @@ MAX_PREAMBLE_BYTES = 1 << 16
 
 
 class BodyError(ValueError):
-    """The message names what is wrong with the body."""
+    """The body is unusable. The message names what is wrong with it."""
 
 
 class MediaTypeError(BodyError):
-    pass
+    """The body's media type is not that of DICOM objects in a multipart message."""
 
 
 class Parts:
+    """This class parses a multipart body as it arrives, and stores each part as one object."""
+
     def __init__(self, ingest: Ingest, origin: Origin, content_type: str, study_uid: str | None) -> None:
-        self.ingest, self.origin, self.study_uid = ingest, origin, study_uid
+        self.ingest = ingest
+        self.origin = origin
+        self.study_uid = study_uid
         header = Message()
         header["Content-Type"] = content_type
-        boundary, holds = header.get_boundary(), header.get_param("type", "application/dicom")
+        boundary = header.get_boundary()
+        part_type = header.get_param("type", "application/dicom")
         if (
             header.get_content_type() != "multipart/related"
             or not boundary
-            or str(holds).lower() != "application/dicom"
+            or str(part_type).lower() != "application/dicom"
         ):
             raise MediaTypeError(
                 'its type is not multipart/related; type="application/dicom", with a boundary'
             )
         self.receipts: list[Receipt] = []
-        self.arrival: IncomingObject | None = None
+        self.incoming: IncomingObject | None = None
         self.preamble: bytes | None = b""
-        self.delimiter, self.complete = f"--{boundary}".encode(), False
+        self.delimiter = f"--{boundary}".encode()
+        self.complete = False
         self.parser = MultipartParser(
             boundary,
             {
@@ -51,13 +57,15 @@ class Parts:
         )
 
     def write(self, chunk: bytes) -> None:
+        """Parse the next chunk of the body."""
         if self.preamble is not None:  # RFC 2046 allows one, and the parser does not.
             self.preamble += chunk
             if (start := self.preamble.find(self.delimiter)) < 0:
                 if len(self.preamble) > MAX_PREAMBLE_BYTES:
                     raise BodyError("its boundary is missing")
                 return
-            chunk, self.preamble = self.preamble[start:], None
+            chunk = self.preamble[start:]
+            self.preamble = None
         try:
             self.parser.write(chunk)
         except MultipartParseError as error:
@@ -67,21 +75,21 @@ class Parts:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: BaseException | TracebackType | None) -> None:
-        if self.arrival:
-            self.arrival.abandon()
+        if self.incoming:
+            self.incoming.abandon()
         if kind is None and not self.complete:
             raise BodyError("it ends before its last boundary")
 
     def _begin(self) -> None:
         if len(self.receipts) >= MAX_PARTS:
             raise BodyError(f"it has more than {MAX_PARTS:,} parts")
-        self.arrival = IncomingObject(self.ingest)
+        self.incoming = IncomingObject(self.ingest)
 
     def _write(self, data: bytes, start: int, end: int) -> None:
-        if self.arrival:
-            self.arrival.write(memoryview(data)[start:end])
+        if self.incoming:
+            self.incoming.write(memoryview(data)[start:end])
 
     def _end(self) -> None:
-        if self.arrival:
-            self.receipts.append(self.arrival.finish(self.origin, self.study_uid))
-        self.arrival = None
+        if self.incoming:
+            self.receipts.append(self.incoming.finish(self.origin, self.study_uid))
+        self.incoming = None

@@ -1,4 +1,4 @@
-"""Asks the destinations what they have of a study, after the node was restored from a backup."""
+"""This module asks the destinations what they have of a study, after the node was restored from a backup."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ RESUME = "To send without that check, run `scopenode backup resume`."
 
 
 def reconcile(ledger: Ledger, clients: Clients, study_id: int) -> Hold | None:
-    """Reconcile one study. Returns why it is held, if it now is."""
+    """Reconcile one study, and return why it is held, if it now is."""
     with ledger.read() as session:
         if not (study := session.get(Study, study_id)):
             return None
@@ -50,6 +50,7 @@ def reconcile_waiting(ledger: Ledger, clients: Clients) -> None:
 
 
 def stored_study(client: Client, study_uid: str) -> StoredStudy:
+    """Query a destination for a study's Patient IDs, and for the results of ours that it holds."""
     patient_ids = {text(study, "PatientID") for study in client.search(study_uid)}
     results = []
     for series in client.search(study_uid, "SERIES") if patient_ids else ():

@@ -1,4 +1,7 @@
-"""Forwards audit rows as DICOM audit messages (PS3.15 A.5), over syslog with TLS (RFC 5424 and 5425)."""
+"""This module forwards audit rows as DICOM audit messages (PS3.15 A.5).
+
+They go by syslog over TLS (RFC 5424 and 5425).
+"""
 
 import json
 import socket
@@ -18,9 +21,9 @@ from dicom_node.periodic import PeerError, report_progress
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Syslog
 
-BATCH = 1000
+ROWS_PER_BATCH = 1000
 PRIORITY = 85
-"""Facility 10, security, at severity 5, notice: PS3.15 A.6."""
+"""PS3.15 A.6 asks for facility 10 (security) at severity 5 (notice)."""
 
 Code = tuple[str, str, str]
 APPLICATION = "110100", "DCM", "Application Activity"
@@ -30,9 +33,10 @@ TRANSFERRED = "110104", "DCM", "DICOM Instances Transferred"
 DELETED = "110105", "DCM", "DICOM Study Deleted"
 ALERT = "110113", "DCM", "Security Alert"
 AUTHENTICATION = "110114", "DCM", "User Authentication"
-SOURCE, DESTINATION = ("110153", "DCM", "Source Role ID"), ("110152", "DCM", "Destination Role ID")
+SOURCE = "110153", "DCM", "Source Role ID"
+DESTINATION = "110152", "DCM", "Destination Role ID"
 
-# The event and its action code, by the start of a row's action. Any other is an access or an activity.
+# The start of a row's action decides its event and action code. Any other row is an access or an activity.
 EVENTS = {
     "image.damaged": (ACCESSED, "R"),
     "image.": (TRANSFERRED, "C"),
@@ -54,29 +58,32 @@ TYPES = {
 
 @dataclass(frozen=True)
 class Forwarder:
+    """A forwarder sends the audit rows that are new since its last run to an audit record repository."""
+
     settings: Settings
     repository: Syslog
     ledger: Ledger
 
     def __call__(self) -> None:
-        mark = self.settings.data_dir / "audit-forwarded.txt"
+        progress_file = self.settings.data_dir / "audit-forwarded.txt"
         while True:
-            sent = int(mark.read_text() or 0) if mark.exists() else 0
+            sent = int(progress_file.read_text() or 0) if progress_file.exists() else 0
             rows = select(AuditEvent, Study.patient_id).outerjoin(
                 Study, Study.study_uid == AuditEvent.study_uid
             )
             with self.ledger.read() as session:
                 events = session.execute(
-                    rows.where(AuditEvent.id > sent).order_by(AuditEvent.id).limit(BATCH)
+                    rows.where(AuditEvent.id > sent).order_by(AuditEvent.id).limit(ROWS_PER_BATCH)
                 ).all()
             if not events:
                 return
             self._send(b"".join(self._framed(*each) for each in events))
-            mark.write_text(str(events[-1][0].id))
+            progress_file.write_text(str(events[-1][0].id))
             report_progress()
 
     def _send(self, messages: bytes) -> None:
-        host, port = self.repository.host, self.repository.port
+        host = self.repository.host
+        port = self.repository.port
         try:
             with (
                 socket.create_connection((host, port), 10) as plain,
@@ -92,14 +99,15 @@ class Forwarder:
             ) from error
 
     def _framed(self, event: AuditEvent, patient_id: str | None) -> bytes:
+        """Return a row as one syslog message, with its length before it."""
         head = f"<{PRIORITY}>1 {event.at} {socket.gethostname()} scopenode - DICOM+RFC3881 - "
         line = head.encode() + tostring(message(event, patient_id, self.settings.ae_title), "utf-8")
         return b"%d %b" % (len(line), line)
 
 
 def message(event: AuditEvent, patient_id: str | None, node: str) -> Element:
-    other = (ACCESSED, "R" if "viewed" in event.action else "U") if event.study_uid else (APPLICATION, "E")
-    kind, action = next((each for start, each in EVENTS.items() if event.action.startswith(start)), other)
+    """Build the XML audit message for one row."""
+    kind, action = _event_and_action_code(event)
     outcome = "4" if event.action.endswith(("refused", "failed")) else "0"
     root = Element("AuditMessage")
     identification = SubElement(
@@ -132,6 +140,15 @@ def message(event: AuditEvent, patient_id: str | None, node: str) -> Element:
     for name, value in ("detail", event.detail), ("hash", event.hash):
         SubElement(row, "ParticipantObjectDetail", type=name, value=b64encode(value.encode()).decode())
     return root
+
+
+def _event_and_action_code(event: AuditEvent) -> tuple[Code, str]:
+    for start, codes in EVENTS.items():
+        if event.action.startswith(start):
+            return codes
+    if event.study_uid:
+        return ACCESSED, "R" if "viewed" in event.action else "U"
+    return APPLICATION, "E"
 
 
 def _object(root: Element, identifier: str, kind: str, role: str, identified_by: Code) -> Element:

@@ -1,1 +1,1 @@
-"""The clients with which the node calls its peers, by DIMSE or DICOMweb."""
+"""This package holds the clients with which the node calls its peers, by DIMSE or DICOMweb."""

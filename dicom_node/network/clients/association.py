@@ -1,4 +1,4 @@
-"""The associations that the node asks for."""
+"""This module opens the associations that the node asks for, and adjusts pynetdicom for them."""
 
 import socket
 import ssl
@@ -26,6 +26,7 @@ IDLE_SECONDS = 300
 
 
 def application_entity(ae_title: str) -> AE:
+    """Return a pynetdicom AE with the node's implementation identity, limits and timeouts."""
     _config.LOG_HANDLER_LEVEL = "none"  # Otherwise every message is described, to a log that is off.
     _config.STORE_SEND_CHUNKED_DATASET = True  # A file is sent as it is, and not parsed first.
     entity = AE(ae_title)
@@ -47,8 +48,11 @@ def associated(
     handlers: Sequence[Any] = (),
     roles: Sequence[Any] = (),
 ) -> Iterator[Association]:
-    """The peer may have accepted none of the contexts. The association is then not established."""
-    secured = (tls.context(settings.tls), str(peer.host)) if peer.tls else None
+    """Open an association with a peer, or raise UnavailableError with the cause.
+
+    If the peer accepts none of the contexts, the association is yielded but is not established.
+    """
+    tls_arguments = (tls.context(settings.tls), str(peer.host)) if peer.tls else None
     try:
         association = application_entity(settings.ae_title).associate(
             str(peer.host),
@@ -57,7 +61,7 @@ def associated(
             peer.ae_title,
             MAX_PDU_BYTES,
             list(roles),
-            tls_args=secured,
+            tls_args=tls_arguments,
             evt_handlers=[TUNING, *handlers],
         )
     except OSError as error:
@@ -68,7 +72,7 @@ def associated(
         )
     if not association.is_established and not association.rejected_contexts:
         raise UnavailableError(
-            (secured and _tls_fault(peer, secured[0]))
+            (tls_arguments and _tls_fault(peer, tls_arguments[0]))
             or "it does not answer; check its host and port, and that it is running"
         )
     try:
@@ -80,7 +84,7 @@ def associated(
 
 
 def _tls_fault(peer: Destination, context: ssl.SSLContext) -> str | None:
-    """pynetdicom keeps the cause to itself, so the handshake is tried once more."""
+    """Find out why TLS fails, by trying the handshake once more. pynetdicom keeps the cause to itself."""
     with suppress(OSError), socket.create_connection((peer.host, peer.port or 0), 5) as connection:
         try:
             context.wrap_socket(connection, server_hostname=peer.host).close()
@@ -93,6 +97,7 @@ def _tls_fault(peer: Destination, context: ssl.SSLContext) -> str | None:
 
 
 def _tune(event: Event) -> None:
+    """Replace the two methods of a new association that are slow or that lose responses."""
     if (connection := event.assoc.dul.socket) and connection.socket:
         # Nagle's algorithm adds 40 ms to each small message.
         connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -105,15 +110,21 @@ def _tune(event: Event) -> None:
 
 
 def _receive(association: Association, connection: socket.socket, length: int) -> bytearray:
-    """pynetdicom reads 4 KB at a time, and as much as a peer announces."""
+    """Read from a peer in large pieces, within limits.
+
+    pynetdicom reads 4 KB at a time, and as much as a peer announces.
+    """
     if length > (TOLERATED_PDU_BYTES if association.is_established else MAX_PDU_BYTES):
         raise ConnectionAbortedError
-    # Or a peer that stalls within a PDU would hold its thread for ever.
-    patience = association.network_timeout if association.is_established else association.acse_timeout
-    if connection.gettimeout() != patience:
-        connection.settimeout(patience)
+    # Without a timeout, a peer that stalls within a PDU would hold its thread for ever.
+    timeout = association.network_timeout if association.is_established else association.acse_timeout
+    if connection.gettimeout() != timeout:
+        connection.settimeout(timeout)
     received = bytearray()
-    while len(received) < length and (chunk := connection.recv(min(length - len(received), MAX_PDU_BYTES))):
+    while len(received) < length:
+        chunk = connection.recv(min(length - len(received), MAX_PDU_BYTES))
+        if not chunk:
+            break
         received += chunk
     return received
 

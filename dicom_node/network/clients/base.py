@@ -1,4 +1,4 @@
-"""What the node needs of a peer, whether it speaks DIMSE or DICOMweb."""
+"""This module defines what the node needs of a peer, whether it speaks DIMSE or DICOMweb."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -37,23 +37,27 @@ class RetrievalError(Exception):
 
 @dataclass(frozen=True)
 class Client(ABC):
+    """A client stores results in one destination, and queries and retrieves its studies."""
+
     settings: Settings
     peer: Destination
 
     @abstractmethod
-    def echo(self) -> None: ...
+    def echo(self) -> None:
+        """Raise UnavailableError unless the peer answers."""
 
     @abstractmethod
     def storing(self, results: Sequence[Result]) -> AbstractContextManager[Store]:
-        """A function that sends any of these results."""
+        """Connect to the peer, and provide a function that sends any of these results."""
 
     @abstractmethod
     def find(self, accession_number: str = "", dates: str = "", modality: str = "") -> Iterator[Dataset]:
-        """Studies, with their UID and accession number."""
+        """List the studies that match, with their UID and accession number."""
 
     @abstractmethod
     def search(self, study_uid: str, level: Level = "STUDY", series_uid: str = "") -> Iterator[Dataset]:
         """List a study, its series, or the instances of one series, with that level's `RETURN_KEYS`."""
 
     @abstractmethod
-    def retrieve(self, study_uid: str, ingest: Ingest) -> None: ...
+    def retrieve(self, study_uid: str, ingest: Ingest) -> None:
+        """Fetch a study's images into the node, or raise RetrievalError."""

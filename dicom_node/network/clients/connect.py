@@ -1,4 +1,4 @@
-"""Chooses the client for a destination, and tests the connection to it."""
+"""This module chooses the client for a destination, and tests the connection to it."""
 
 from dicom_node.errors import UserError
 from dicom_node.network.clients.base import Client, UnavailableError
@@ -7,7 +7,7 @@ from dicom_node.settings.peers import Destination
 
 
 def probe(settings: Settings, destination: Destination) -> str | None:
-    """What is wrong and how to mend it, or None."""
+    """Return what is wrong with a destination and how to mend it, or None if it answers."""
     try:
         client_for(settings, destination).echo()
     except (UnavailableError, UserError) as error:
@@ -16,6 +16,7 @@ def probe(settings: Settings, destination: Destination) -> str | None:
 
 
 def client_for(settings: Settings, peer: Destination) -> Client:
+    """Return the DICOMweb or DIMSE client. Only the library that it needs is imported."""
     if peer.url:
         from dicom_node.network.clients.dicomweb import DicomWebClient
 

@@ -1,4 +1,4 @@
-"""The node as a DICOMweb client (PS3.18): STOW-RS, QIDO-RS and WADO-RS."""
+"""This module is the node's DICOMweb client (PS3.18)."""
 
 import uuid
 from collections.abc import Iterator, Sequence
@@ -27,10 +27,12 @@ from dicom_node.network.ingest import OUT_OF_RESOURCES, Ingest
 from dicom_node.network.multipart import BodyError, Parts
 
 MULTIPART = 'multipart/related; type="application/dicom"'
-PAGE = 500
+PAGE_SIZE = 500
 
 
 class DicomWebClient(Client):
+    """A DICOMweb client stores by STOW-RS, searches by QIDO-RS and retrieves by WADO-RS."""
+
     def echo(self) -> None:
         with self._client() as client:
             # A server that only stores may know no searches, and is there all the same.
@@ -60,7 +62,7 @@ class DicomWebClient(Client):
         with self._client() as client:
             while True:  # A server may give fewer than were asked for, so only an empty page is the end.
                 answer = _check_available(
-                    client.get(path, params=query | {"limit": PAGE, "offset": len(found)})
+                    client.get(path, params=query | {"limit": PAGE_SIZE, "offset": len(found)})
                 )
                 if not answer.is_success:
                     raise UnavailableError(f"its search answers {answer.status_code}; check its url")
@@ -90,7 +92,8 @@ class DicomWebClient(Client):
             raise RetrievalError("its WADO-RS gave only a part")
 
     def _store(self, client: httpx.Client, result: Result) -> Refusal | None:
-        boundary, content = uuid.uuid4().hex.encode(), (self.settings.spool / result.path).read_bytes()
+        boundary = uuid.uuid4().hex.encode()
+        content = (self.settings.spool / result.path).read_bytes()
         body = b"--%b\r\nContent-Type: application/dicom\r\n\r\n%b\r\n--%b--\r\n" % (
             boundary,
             content,
@@ -105,20 +108,21 @@ class DicomWebClient(Client):
             raise UnavailableError(_no_answer(error)) from error
         if answer.status_code in (404, 405):
             raise NotTakenError(f"it answers {answer.status_code}; check its url")
-        said = _data_sets(answer) if "dicom+json" in answer.headers.get("Content-Type", "") else []
-        for failure in items(said[0], "FailedSOPSequence") if said else ():
+        responses = _data_sets(answer) if "dicom+json" in answer.headers.get("Content-Type", "") else []
+        for failure in items(responses[0], "FailedSOPSequence") if responses else ():
             if number(failure, "FailureReason") & 0xFF00 == OUT_OF_RESOURCES:
                 raise NotTakenError("it is out of resources; check its free space")
             return Refusal(f"reason 0x{number(failure, 'FailureReason'):04X}")
         if not answer.is_success:
             return Refusal(f"it answers {answer.status_code}")
-        if "html" in answer.headers.get("Content-Type", ""):  # Such as a proxy's login page.
+        if "html" in answer.headers.get("Content-Type", ""):  # It may be a proxy's login page.
             raise NotTakenError("it answers with a web page; check its url")
         return None
 
     @contextmanager
     def _client(self) -> Iterator[httpx.Client]:
-        peer, headers = self.peer, {"Accept": "application/dicom+json"}
+        peer = self.peer
+        headers = {"Accept": "application/dicom+json"}
         if peer.token:
             headers["Authorization"] = f"Bearer {peer.token}"
         try:
@@ -149,6 +153,7 @@ def _data_sets(answer: httpx.Response) -> list[Dataset]:
 
 
 def _check_available(answer: httpx.Response) -> httpx.Response:
+    """Return the answer, unless its status shows that the peer is of no use for now."""
     if answer.status_code in (401, 403):
         raise NotTakenError(f"it answers {answer.status_code}; check its token, or user and password")
     if answer.is_redirect or answer.status_code == 429 or answer.status_code > 501:

@@ -1,4 +1,4 @@
-"""The node as an SCU: C-ECHO, C-STORE, C-FIND, C-GET and C-MOVE."""
+"""This module is the node's service class user (SCU)."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,14 +26,16 @@ from dicom_node.network.clients.base import (
     Store,
     UnavailableError,
 )
-from dicom_node.network.clients.storage import Storage
+from dicom_node.network.clients.storage import GetStorageHandler
 from dicom_node.network.ingest import OUT_OF_RESOURCES, Ingest
 from dicom_node.results import transcoding
 from dicom_node.results.filing import FORMATS
 
 VERIFICATION = uid.UID("1.2.840.10008.1.1")
-FIND, MOVE, GET = (uid.UID(f"1.2.840.10008.5.1.4.1.2.2.{number}") for number in (1, 2, 3))
-"""Of the study root model."""
+# These belong to the Study Root Query/Retrieve Information Model.
+FIND = uid.UID("1.2.840.10008.5.1.4.1.2.2.1")
+MOVE = uid.UID("1.2.840.10008.5.1.4.1.2.2.2")
+GET = uid.UID("1.2.840.10008.5.1.4.1.2.2.3")
 UNCOMPRESSED: list[str] = [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian]
 COMPRESSED = {sop_class: syntax for _, sop_class, syntax in FORMATS.values() if syntax.is_compressed}
 
@@ -43,6 +45,8 @@ RETRIEVAL_SECONDS = 600
 
 
 class DimseClient(Client):
+    """A DIMSE client reaches its peer by C-ECHO, C-STORE, C-FIND, and C-GET or C-MOVE."""
+
     def echo(self) -> None:
         with associated(self.settings, self.peer, [build_context(VERIFICATION)]) as association:
             if association.is_established and association.send_c_echo().get("Status") is None:
@@ -51,7 +55,7 @@ class DimseClient(Client):
     @contextmanager
     def storing(self, results: Sequence[Result]) -> Iterator[Store]:
         classes = {uid.UID(result.sop_class_uid) for result in results}
-        # Apart, or a PACS that prefers implicit VR would have each result converted for nothing.
+        # Each syntax has its own context, or a PACS that prefers implicit VR would force a conversion.
         contexts = [build_context(each, syntax) for each in classes for syntax in UNCOMPRESSED]
         contexts += [build_context(each, COMPRESSED[each]) for each in classes & COMPRESSED.keys()]
         with associated(self.settings, self.peer, contexts) as association:
@@ -69,9 +73,9 @@ class DimseClient(Client):
         return self._find(query)
 
     def search(self, study_uid: str, level: Level = "STUDY", series_uid: str = "") -> Iterator[Dataset]:
-        keys = dict.fromkeys(RETURN_KEYS[level], "") | (
-            {"SeriesInstanceUID": series_uid} if series_uid else {}
-        )
+        keys = dict.fromkeys(RETURN_KEYS[level], "")
+        if series_uid:
+            keys["SeriesInstanceUID"] = series_uid
         return self._find(dataset(QueryRetrieveLevel=level, StudyInstanceUID=study_uid, **keys))
 
     def _find(self, query: Dataset) -> Iterator[Dataset]:
@@ -88,7 +92,7 @@ class DimseClient(Client):
     def retrieve(self, study_uid: str, ingest: Ingest) -> None:
         query = dataset(QueryRetrieveLevel="STUDY", StudyInstanceUID=study_uid)
         if self.peer.retrieve == "get":
-            storage = Storage(ingest, Origin(self.peer.ae_title, str(self.peer), bulk=True))
+            storage = GetStorageHandler(ingest, Origin(self.peer.ae_title, str(self.peer), bulk=True))
             roles = [build_role(each, scp_role=True) for each in IMAGE_CLASSES]
             connection = associated(self.settings, self.peer, _contexts_for_get(), storage.handlers, roles)
         else:
@@ -97,7 +101,8 @@ class DimseClient(Client):
             if not {GET, MOVE} & {context.abstract_syntax for context in association.accepted_contexts}:
                 other = "move" if self.peer.retrieve == "get" else "get"
                 raise UnavailableError(f'it refuses C-{self.peer.retrieve.upper()}; try retrieve = "{other}"')
-            association.dimse_timeout = association.network_timeout = RETRIEVAL_SECONDS
+            association.dimse_timeout = RETRIEVAL_SECONDS
+            association.network_timeout = RETRIEVAL_SECONDS
             if self.peer.retrieve == "get":
                 answers = association.send_c_get(query, GET, priority=LOW_PRIORITY)
             else:
@@ -106,7 +111,8 @@ class DimseClient(Client):
 
     def _check_retrieval(self, answers: Iterable[tuple[Dataset, Dataset | None]]) -> None:
         *_, (last, _) = answers
-        status, failed = last.get("Status"), last.get("NumberOfFailedSuboperations")
+        status = last.get("Status")
+        failed = last.get("NumberOfFailedSuboperations")
         if status == UNKNOWN_MOVE_DESTINATION:
             raise UnavailableError(f"it does not know where {self.settings.ae_title} is; add the node to it")
         if status != 0:
@@ -128,29 +134,26 @@ class DimseClient(Client):
         converted = None if syntax in accepted else transcoding.uncompressed(path)
         try:
             status = association.send_c_store(converted or path).get("Status")
-        except RuntimeError as error:  # pynetdicom's word for an association that has just ended.
+        except RuntimeError as error:  # pynetdicom raises this if the association has just ended.
             raise NotTakenError("it broke off the association; check its log") from error
         if status is None:
             raise UnavailableError("it did not answer a C-STORE; check its log")
         if status & 0xFF00 == OUT_OF_RESOURCES:
             raise NotTakenError("it is out of resources; check its free space")
-        return (
-            None if code_to_category(status) in ("Success", "Warning") else Refusal(f"status 0x{status:04X}")
-        )
+        if code_to_category(status) in ("Success", "Warning"):
+            return None
+        return Refusal(f"status 0x{status:04X}")
 
 
 def _contexts_for_get() -> list[PresentationContext]:
-    """One for each likely syntax, so that the PACS need not transcode. Only 128 fit in a request."""
+    """Propose a context for each likely syntax, so that the PACS need not transcode. Only 128 fit."""
     contexts = [build_context(GET, UNCOMPRESSED)]
     for sop_class in sorted(IMAGE_CLASSES):
         is_video = sop_class.name.startswith("Video")
-        likely = [
-            syntax
-            for syntax in TRANSFER_SYNTAXES
-            if (syntax in uid.MPEGTransferSyntaxes) == is_video or syntax == uid.JPEGBaseline8Bit
-            if syntax not in uid.UncompressedTransferSyntaxes
-        ]
-        contexts += [build_context(sop_class, syntax) for syntax in likely]
+        for syntax in TRANSFER_SYNTAXES:
+            is_likely = (syntax in uid.MPEGTransferSyntaxes) == is_video or syntax == uid.JPEGBaseline8Bit
+            if is_likely and syntax not in uid.UncompressedTransferSyntaxes:
+                contexts.append(build_context(sop_class, syntax))
         contexts.append(build_context(sop_class, UNCOMPRESSED))
     return contexts
 

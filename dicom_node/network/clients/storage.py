@@ -1,4 +1,4 @@
-"""Answers the C-STORE requests that come during a C-GET."""
+"""This module answers the C-STORE requests that come during a C-GET."""
 
 from collections import deque
 from typing import Any
@@ -13,12 +13,16 @@ from dicom_node.network.ingest import CANNOT_UNDERSTAND, SUCCESS, Ingest
 from dicom_node.network.messages import C_STORE, Assembler, Message, ProtocolError
 
 
-class Storage:
-    """Takes each data set out of its PDUs as they come. Left to itself, pynetdicom keeps an object in
-    memory or, told to use a file, aborts on a full disk and leaves the file behind."""
+class GetStorageHandler:
+    """This handler takes each data set out of its PDUs as they come, and streams it to the spool.
+
+    Left to itself, pynetdicom keeps an object in memory or, told to use a file, aborts on a full disk and
+    leaves the file behind.
+    """
 
     def __init__(self, ingest: Ingest, origin: Origin) -> None:
-        self.assembler, self.origin = Assembler(ingest), origin
+        self.assembler = Assembler(ingest)
+        self.origin = origin
         self.arrived: deque[Message] = deque()
         self.handlers: list[Any] = [
             (evt.EVT_PDU_RECV, self._divert),
@@ -27,10 +31,14 @@ class Storage:
         ]
 
     def _divert(self, event: Event) -> None:
-        for item in event.pdu.presentation_data_value_items if isinstance(event.pdu, P_DATA_TF) else ():
-            context_id, fragment = item.presentation_context_id or 0, item.presentation_data_value or b"\0"
+        """Pass a PDU's fragments to the assembler, and leave pynetdicom only an image's control bytes."""
+        if not isinstance(event.pdu, P_DATA_TF):
+            return
+        for item in event.pdu.presentation_data_value_items:
+            context_id = item.presentation_context_id or 0
+            fragment = item.presentation_data_value or b"\0"
             [context] = (each for each in event.assoc.accepted_contexts if each.context_id == context_id)
-            if self.assembler.unfinished and self.assembler.unfinished.arrival:
+            if self.assembler.unfinished and self.assembler.unfinished.incoming:
                 item.presentation_data_value = fragment[:1]
             try:
                 message = self.assembler.take(context_id, context.transfer_syntax[0], memoryview(fragment))
@@ -45,6 +53,8 @@ class Storage:
             self.arrived.popleft().abandon()
         if not self.arrived:
             return CANNOT_UNDERSTAND
-        receipt, status = self.arrived.popleft().store(self.origin), Dataset()
-        status.Status, status.ErrorComment = receipt.status, receipt.reason[:64]
+        receipt = self.arrived.popleft().store(self.origin)
+        status = Dataset()
+        status.Status = receipt.status
+        status.ErrorComment = receipt.reason[:64]
         return status if receipt.status else SUCCESS

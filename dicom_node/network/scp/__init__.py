@@ -1,1 +1,1 @@
-"""The DICOM service class provider (SCP), which peers send images to."""
+"""This package is the DICOM service class provider (SCP), which peers send images to."""

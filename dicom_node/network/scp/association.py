@@ -1,6 +1,7 @@
-"""The acceptor's side of one association (PS3.8 section 9), in a single thread that sleeps on its socket.
+"""This module runs the acceptor's side of one association (PS3.8 section 9).
 
-pynetdicom's own takes two threads that poll, and three milliseconds of the interpreter for each message.
+It needs a single thread, which sleeps on its socket. pynetdicom's own takes two threads that poll, and three
+milliseconds of the interpreter for each message.
 """
 
 import socket
@@ -10,71 +11,85 @@ from contextlib import suppress
 
 from dicom_node.network.clients.association import IDLE_SECONDS, MAX_PDU_BYTES, TOLERATED_PDU_BYTES
 from dicom_node.network.messages import IS_COMMAND, IS_LAST, Assembler, Message, ProtocolError
-from dicom_node.network.scp.negotiation import Terms, negotiate
+from dicom_node.network.scp.negotiation import Negotiation, negotiate
 
-ASSOCIATE, REJECT, DATA, RELEASE, RELEASED, ABORT = 1, 3, 4, 5, 6, 7
-PDU_HEAD, ITEM_HEAD = struct.Struct(">BxI"), struct.Struct(">IB")
+# These are the types of PDU (PS3.8 9.3).
+ASSOCIATE = 1
+REJECT = 3
+DATA = 4
+RELEASE = 5
+RELEASED = 6
+ABORT = 7
+
+PDU_HEADER = struct.Struct(">BxI")
+ITEM_HEADER = struct.Struct(">IB")
 
 Rejection = tuple[int, int, int]
-"""Result, source and reason."""
+"""A rejection holds the result, source and reason of an A-ASSOCIATE-RJ."""
 
 
 class IncomingAssociation:
-    """An OSError means that the caller is gone."""
+    """An incoming association exchanges PDUs with one caller. An OSError means that the caller is gone."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.connection, self.stream = connection, connection.makefile("rb", 1 << 18)
+        self.connection = connection
+        self.stream = connection.makefile("rb", 1 << 18)
         # Nagle's algorithm adds 40 ms to each small message.
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def request(self) -> Terms:
+    def request(self) -> Negotiation:
+        """Read the A-ASSOCIATE-RQ, and work out what the node would accept of it."""
         kind, body = self._receive(MAX_PDU_BYTES)
         if kind != ASSOCIATE:
             raise ProtocolError("it does not ask for an association")
         try:
-            return negotiate(PDU_HEAD.pack(kind, len(body)) + body)
+            return negotiate(PDU_HEADER.pack(kind, len(body)) + body)
         except Exception as error:  # pynetdicom has no one error for that.
             raise ProtocolError("its request for an association is malformed") from error
 
     def reject(self, rejection: Rejection) -> None:
         self._send(REJECT, bytes([0, *rejection]))
 
-    def accept(self, terms: Terms, assembler: Assembler) -> Iterator[Message]:
-        """The caller's messages, until it releases the association."""
+    def accept(self, negotiation: Negotiation, assembler: Assembler) -> Iterator[Message]:
+        """Accept the association, and yield the caller's messages until it releases it."""
         self.connection.settimeout(IDLE_SECONDS)
-        self.connection.sendall(terms.acceptance)
-        while (pdu := self._receive(TOLERATED_PDU_BYTES))[0] == DATA:
-            for context_id, fragment in _items(memoryview(pdu[1])):
-                if context_id not in terms.syntaxes:
+        self.connection.sendall(negotiation.acceptance)
+        while True:
+            kind, body = self._receive(TOLERATED_PDU_BYTES)
+            if kind != DATA:
+                break
+            for context_id, fragment in _items(memoryview(body)):
+                if context_id not in negotiation.syntaxes:
                     raise ProtocolError("it uses a presentation context that was not accepted")
-                if message := assembler.take(context_id, terms.syntaxes[context_id], fragment):
+                if message := assembler.take(context_id, negotiation.syntaxes[context_id], fragment):
                     yield message
-        if pdu[0] == ABORT:
+        if kind == ABORT:
             raise ConnectionAbortedError
-        if pdu[0] != RELEASE:
-            raise ProtocolError(f"it sent a PDU of type {pdu[0]} within an association")
+        if kind != RELEASE:
+            raise ProtocolError(f"it sent a PDU of type {kind} within an association")
         self._send(RELEASED, bytes(4))
 
-    def answer(self, terms: Terms, context_id: int, command: bytes) -> None:
-        room = max(terms.max_pdu_bytes - ITEM_HEAD.size - 1, 2) & ~1
+    def answer(self, negotiation: Negotiation, context_id: int, command: bytes) -> None:
+        """Send a command, in fragments that fit the caller's largest PDU."""
+        room = max(negotiation.max_pdu_bytes - ITEM_HEADER.size - 1, 2) & ~1
         for start in range(0, len(command), room):
             control = IS_COMMAND | IS_LAST * (start + room >= len(command))
             fragment = bytes([control]) + command[start : start + room]
-            self._send(DATA, ITEM_HEAD.pack(len(fragment) + 1, context_id) + fragment)
+            self._send(DATA, ITEM_HEADER.pack(len(fragment) + 1, context_id) + fragment)
 
     def abort(self) -> None:
         with suppress(OSError):
-            self._send(ABORT, bytes([0, 0, 2, 0]))  # By the service provider, with no reason given.
+            self._send(ABORT, bytes([0, 0, 2, 0]))  # The source is the provider, and no reason is given.
 
     def close(self) -> None:
         self.stream.close()
         self.connection.close()
 
     def _send(self, kind: int, body: bytes) -> None:
-        self.connection.sendall(PDU_HEAD.pack(kind, len(body)) + body)
+        self.connection.sendall(PDU_HEADER.pack(kind, len(body)) + body)
 
     def _receive(self, limit: int) -> tuple[int, bytes]:
-        kind, length = PDU_HEAD.unpack(self._read(PDU_HEAD.size))
+        kind, length = PDU_HEADER.unpack(self._read(PDU_HEADER.size))
         if length > limit:
             raise ProtocolError(f"it announces a PDU of {length:,} bytes")
         return kind, self._read(length)
@@ -86,9 +101,10 @@ class IncomingAssociation:
 
 
 def _items(body: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """Yield the context ID and the fragment of each presentation data value in a P-DATA-TF."""
     while body:
         end = 4 + int.from_bytes(body[:4])
-        if not ITEM_HEAD.size < end <= len(body):
+        if not ITEM_HEADER.size < end <= len(body):
             raise ProtocolError("an item does not fit its PDU")
-        yield body[4], body[ITEM_HEAD.size : end]
+        yield body[4], body[ITEM_HEADER.size : end]
         body = body[end:]

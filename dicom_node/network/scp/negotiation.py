@@ -1,4 +1,4 @@
-"""What a caller asks for, and the terms on which the node would accept."""
+"""This module reads a caller's request for an association, and works out what the node would accept."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,22 +19,27 @@ DICOM_CONTEXT = UID("1.2.840.10008.3.1.1.1")
 
 
 @dataclass(frozen=True)
-class Terms:
+class Negotiation:
+    """A negotiation holds a caller's AE titles and limits, and the encoded A-ASSOCIATE-AC for it."""
+
     calling: str
     called: str
     syntaxes: dict[int, UID]
-    """Of the accepted presentation contexts."""
+    """This maps the ID of each accepted presentation context to its transfer syntax."""
     max_pdu_bytes: int
-    """That the caller takes."""
+    """The caller accepts no larger PDU."""
     acceptance: bytes
 
 
 @lru_cache(maxsize=32)
-def negotiate(encoded_request: bytes) -> Terms:
-    """A peer asks for the same every time, and some call anew for each image."""
+def negotiate(encoded_request: bytes) -> Negotiation:
+    """Negotiate an A-ASSOCIATE-RQ.
+
+    The outcome is cached, since a peer asks for the same every time, and some call anew for each image.
+    """
     pdu = A_ASSOCIATE_RQ()
     pdu.decode(encoded_request)
-    request, answer = pdu.to_primitive(), primitives.A_ASSOCIATE()
+    request = pdu.to_primitive()
     roles: Any = {
         each.sop_class_uid: (each.scu_role, each.scp_role)
         for each in request.user_information
@@ -49,12 +54,15 @@ def negotiate(encoded_request: bytes) -> Terms:
 
     version = primitives.ImplementationVersionNameNotification()
     version.implementation_version_name = IMPLEMENTATION_VERSION
+    answer = primitives.A_ASSOCIATE()
     answer.application_context_name = DICOM_CONTEXT
-    answer.calling_ae_title, answer.called_ae_title = request.calling_ae_title, request.called_ae_title
+    answer.calling_ae_title = request.calling_ae_title
+    answer.called_ae_title = request.called_ae_title
     answer.presentation_context_definition_results_list = contexts
-    answer.maximum_length_received, answer.implementation_class_uid = MAX_PDU_BYTES, UID(IMPLEMENTATION_UID)
+    answer.maximum_length_received = MAX_PDU_BYTES
+    answer.implementation_class_uid = UID(IMPLEMENTATION_UID)
     answer.user_information += [*agreed_roles.values(), version]
-    return Terms(
+    return Negotiation(
         request.calling_ae_title,
         request.called_ae_title,
         {each.context_id or 0: each.transfer_syntax[0] for each in contexts if each.result == 0},
@@ -64,11 +72,13 @@ def negotiate(encoded_request: bytes) -> Terms:
 
 
 def _supported(proposed: PresentationContext) -> list[PresentationContext]:
+    """Return the context that the node supports for a proposed one, or none."""
     sop_class = UID(proposed.abstract_syntax or "")
     if sop_class in (VERIFICATION, PUSH_MODEL):
         context = build_context(sop_class, [*UNCOMPRESSED, ExplicitVRBigEndian])
         if sop_class == PUSH_MODEL:  # The caller reports as its SCP.
-            context.scu_role, context.scp_role = False, True
+            context.scu_role = False
+            context.scp_role = True
         return [context]
     # A forwarded study may hold objects of any class, and refusing one can fail the whole transfer.
     if "Storage" in sop_class.name or not sop_class.keyword:

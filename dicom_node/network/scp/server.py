@@ -1,4 +1,4 @@
-"""The SCP: lets configured peers in, to store images and to report on storage commitment."""
+"""This module is the SCP's server. It lets configured peers store images and report on storage commitment."""
 
 import logging
 import socket
@@ -19,7 +19,7 @@ from dicom_node.network import commitment, messages, tls
 from dicom_node.network.ingest import PROCESSING_FAILURE, SUCCESS, Ingest
 from dicom_node.network.messages import Assembler, Message, ProtocolError
 from dicom_node.network.scp.association import IncomingAssociation, Rejection
-from dicom_node.network.scp.negotiation import Terms
+from dicom_node.network.scp.negotiation import Negotiation
 from dicom_node.settings.peers import Destination, Sender
 
 MAX_ASSOCIATIONS = 100
@@ -28,62 +28,69 @@ SILENCE_SECONDS = 10
 DRAIN_SECONDS = 10
 TLS_HANDSHAKE = b"\x16"
 
-# PS3.8 table 9-21.
+# These rejections come from PS3.8 table 9-21.
 CALLING_AE_UNKNOWN = (1, 1, 3)
 CALLED_AE_UNKNOWN = (1, 1, 7)
 TEMPORARY_CONGESTION = (2, 3, 1)
 LOCAL_LIMIT_EXCEEDED = (2, 3, 2)
-# PS3.7 annex C.
+# This status comes from PS3.7 annex C.
 UNRECOGNISED_OPERATION = 0x0211
 
 log = logging.getLogger(__name__)
 
 
 class RefusedError(Exception):
+    """An association is to be rejected. The message gives the reason for the log."""
+
     def __init__(self, rejection: Rejection, reason: str) -> None:
         super().__init__(reason)
         self.rejection = rejection
 
 
 class Receiver(ThreadingTCPServer):
-    """Each connection has a thread, from its TLS handshake on."""
+    """The receiver listens for DICOM callers. Each connection has a thread, from its TLS handshake on."""
 
-    daemon_threads = allow_reuse_address = True
+    daemon_threads = True
+    allow_reuse_address = True
     request_queue_size = 2 * MAX_SILENT_CONNECTIONS
 
     def __init__(self, ingest: Ingest) -> None:
-        self.ingest, self.settings = ingest, ingest.settings
+        self.ingest = ingest
+        self.settings = ingest.settings
         self.tls = tls.context(self.settings.tls, server=True) if self.settings.tls.certificate else None
         self.silent: dict[Any, socket.socket] = {}
-        """By address, the oldest first. Each counts as silent until it has asked for an association."""
+        """These connections have not yet asked for an association. The oldest comes first."""
         self.associations: set[IncomingAssociation] = set()
         self.associations_changed = threading.Condition()
         self.address_family = socket.AF_INET6 if ":" in self.settings.host else socket.AF_INET
         super().__init__((self.settings.host, self.settings.port), BaseRequestHandler)
 
     def start(self) -> None:
+        """Start listening, in a thread of its own."""
         threading.Thread(target=self.serve_forever, args=[0.1], daemon=True).start()
 
     def stop(self) -> None:
-        """Takes no new callers, and gives those that are sending some time to finish."""
+        """Take no new callers, and give those that are sending some time to finish."""
         self.shutdown()
         self.server_close()
         for connection in list(self.silent.values()):
-            _hang_up(connection)
+            _shut_down(connection)
         with self.associations_changed:
             self.associations_changed.wait_for(lambda: not self.associations, DRAIN_SECONDS)
             for association in self.associations:
-                _hang_up(association.connection)
+                _shut_down(association.connection)
             self.associations_changed.wait_for(lambda: not self.associations, 1)
 
     def process_request(self, request: Any, client_address: Any) -> None:
+        """Start a connection's thread, and close the oldest silent connections if there are too many."""
         self.silent[client_address] = request
         for address in list(self.silent)[:-MAX_SILENT_CONNECTIONS]:
             with suppress(KeyError):
-                _hang_up(self.silent.pop(address))
+                _shut_down(self.silent.pop(address))
         super().process_request(request, client_address)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
+        """Serve one connection: its TLS handshake, its request, and then its association."""
         with suppress(OSError), ExitStack() as stack:
             stack.callback(self.silent.pop, client_address, None)
             try:
@@ -93,7 +100,7 @@ class Receiver(ThreadingTCPServer):
                     self.silent[client_address] = stack.enter_context(request)
                     request.do_handshake()
                 association = stack.enter_context(closing(IncomingAssociation(request)))
-                terms = association.request()
+                negotiation = association.request()
             except ssl.SSLError as error:
                 log.warning("Refused %s: its TLS handshake fails (%s).", client_address[0], error.reason)
             except ProtocolError as error:
@@ -101,18 +108,21 @@ class Receiver(ThreadingTCPServer):
             else:
                 self.silent.pop(client_address, None)
                 stack.callback(self._forget, association)
-                self._attend(association, terms, client_address[0])
+                self._accept_or_reject(association, negotiation, client_address[0])
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """Log a bug by its place. The server's own way prints its message, which may hold patient data."""
         if isinstance(error := sys.exception(), Exception):
             log_bug("An association", error)
 
-    def _attend(self, association: IncomingAssociation, terms: Terms, address: str) -> None:
-        name, encrypted = f"{terms.calling}@{address}", isinstance(association.connection, ssl.SSLSocket)
-        record = partial(self.ingest.record, actor=name, called=terms.called)
+    def _accept_or_reject(
+        self, association: IncomingAssociation, negotiation: Negotiation, address: str
+    ) -> None:
+        name = f"{negotiation.calling}@{address}"
+        encrypted = isinstance(association.connection, ssl.SSLSocket)
+        record = partial(self.ingest.record, actor=name, called=negotiation.called)
         try:
-            peer = self._admit(association, terms, address, encrypted)
+            peer = self._authorise(association, negotiation, address, encrypted)
             row = record("association.accepted", tls=encrypted)
         except RefusedError as refusal:
             log.warning("Refused %s: %s.", name, refusal)
@@ -123,20 +133,23 @@ class Receiver(ThreadingTCPServer):
             log.error("Refused an association, since the database fails: %s", cause(error))
             association.reject(TEMPORARY_CONGESTION)
         else:
-            self._serve(
-                association,
-                terms,
-                peer,
-                Origin(terms.calling, name, terms.called, peer.bulk, {"association": row}),
-            )
+            origin = Origin(negotiation.calling, name, negotiation.called, peer.bulk, {"association": row})
+            self._serve(association, negotiation, peer, origin)
 
-    def _admit(
-        self, association: IncomingAssociation, terms: Terms, address: str, encrypted: bool
+    def _authorise(
+        self, association: IncomingAssociation, negotiation: Negotiation, address: str, encrypted: bool
     ) -> Sender | Destination:
+        """Return the configured peer that is calling, and count its association. Otherwise raise
+        RefusedError.
+        """
         own_titles = [self.settings.ae_title, *self.settings.pipeline_ae_titles]
         peers: list[Sender | Destination] = [*self.settings.destinations, *self.settings.senders]
         peer = next(
-            (each for each in peers if each.ae_title == terms.calling and address in addresses(each.host)),
+            (
+                each
+                for each in peers
+                if each.ae_title == negotiation.calling and address in addresses(each.host)
+            ),
             None,
         )
         if not peer:
@@ -145,9 +158,9 @@ class Receiver(ThreadingTCPServer):
             )
         if peer.tls and not encrypted:
             raise RefusedError(CALLING_AE_UNKNOWN, "it must use TLS, and did not")
-        if terms.called not in own_titles:
+        if negotiation.called not in own_titles:
             raise RefusedError(
-                CALLED_AE_UNKNOWN, f"it called {terms.called}. It must call {' or '.join(own_titles)}"
+                CALLED_AE_UNKNOWN, f"it called {negotiation.called}. It must call {' or '.join(own_titles)}"
             )
         with self.associations_changed:
             if len(self.associations) >= MAX_ASSOCIATIONS:
@@ -161,13 +174,19 @@ class Receiver(ThreadingTCPServer):
             self.associations_changed.notify_all()
 
     def _serve(
-        self, association: IncomingAssociation, terms: Terms, peer: Sender | Destination, origin: Origin
+        self,
+        association: IncomingAssociation,
+        negotiation: Negotiation,
+        peer: Sender | Destination,
+        origin: Origin,
     ) -> None:
         try:
             with closing(Assembler(self.ingest)) as assembler:
-                for message in association.accept(terms, assembler):
+                for message in association.accept(negotiation, assembler):
                     if message.operation != messages.C_CANCEL:
-                        association.answer(terms, message.context_id, self._response(message, peer, origin))
+                        association.answer(
+                            negotiation, message.context_id, self._response(message, peer, origin)
+                        )
         except Exception as error:
             association.abort()
             if isinstance(error, ProtocolError):
@@ -195,13 +214,14 @@ class Receiver(ThreadingTCPServer):
         return message.response(UNRECOGNISED_OPERATION)
 
 
-def _hang_up(connection: socket.socket) -> None:
-    """From another thread, which also frees the one that waits on it."""
+def _shut_down(connection: socket.socket) -> None:
+    """Shut a connection down from another thread, which also frees the thread that waits on it."""
     with suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
 def addresses(host: str | None) -> set[str]:
+    """Return a host's IP addresses, each also as an IPv6 socket would report it."""
     try:
         found = {str(info[4][0]) for info in socket.getaddrinfo(host, None)} if host else set()
     except socket.gaierror:
