@@ -34,6 +34,8 @@ from tests.support.encodings import (
     jpeg_2000,
     lossless_jpeg,
     native,
+    nested,
+    sequence,
     wide,
 )
 from tests.support.programs import ROOT
@@ -153,6 +155,15 @@ def test_the_conformance_statement_gives_the_limits_of_complexity():
 def test_a_picture_that_ends_in_grey_is_whole(stored):
     grey_below = np.pad(RGB, [(0, 40), (0, 0), (0, 0)], constant_values=128)
     assert error(stored(of_stream(lossless_jpeg(grey_below, 8))), grey_below) == 0
+    assert error(stored(of_stream(jpeg(grey_below))), grey_below) < 2
+
+
+def test_a_jpeg_that_is_decoded_at_a_reduced_size_is_checked_too(stored):
+    whole = jpeg()
+    clean = decode(stored(of_stream(whole)), 1, 25)
+    assert np.array_equal(decode(stored(of_stream(whole[:-2])), 1, 25), clean)
+    with pytest.raises(DecodeError):
+        decode(stored(of_stream(whole[: len(whole) // 2] + END)), 1, 25)
 
 
 @pytest.mark.parametrize("encoding", ["native", "planar", "16 bits", "RLE"])
@@ -258,7 +269,9 @@ PROFILES = {
 @pytest.mark.parametrize("name", PROFILES)
 def test_a_picture_with_an_icc_profile_gives_its_srgb_twin(name, stored):
     profile = PROFILES[name]
-    converted = imagecodecs.cms_transform(np.ascontiguousarray(RGB), SRGB, profile, colorspace="rgb", outcolorspace="rgb")
+    converted = imagecodecs.cms_transform(
+        np.ascontiguousarray(RGB), SRGB, profile, colorspace="rgb", outcolorspace="rgb"
+    )
     plain = stored(native(converted, "RGB"))
     embedded = stored(of_stream(jpeg(converted, icc_profile=profile)))
     assert error(plain) > 3
@@ -310,19 +323,6 @@ def with_bytes(image, inserted, before=0x7FE00010, deflated=False):
     return whole[: 144 + int.from_bytes(whole[140:144], "little")] + data_set
 
 
-def sequence(items, defined):
-    start = struct.pack("<HH2s2xI", 0x0040, 0x0555, b"SQ", len(items) if defined else 0xFFFFFFFF)
-    return start + items + (b"" if defined else b"\xfe\xff\xdd\xe0" + bytes(4))
-
-
-def nested(depth, defined):
-    content = b""
-    for _ in range(depth):
-        start = b"\xfe\xff\x00\xe0" + struct.pack("<I", len(content) if defined else 0xFFFFFFFF)
-        content = sequence(start + content + (b"" if defined else b"\xfe\xff\x0d\xe0" + bytes(4)), defined)
-    return content
-
-
 @pytest.mark.parametrize("defined", [True, False])
 def test_nesting_is_limited(defined, tmp_path):
     path = tmp_path / "image.dcm"
@@ -372,15 +372,8 @@ def test_results_lie_on_the_stream_and_a_damaged_header_costs_one_image(scopenod
     del wrong.Columns
     in_xl.PixelData = encapsulate([bytes(imagecodecs.jpegxl_encode_jpeg(content))])
     clips.as_clip(clip, [np.ascontiguousarray(np.rot90(pixels, -1))] * 50, rotation=90).NumberOfFrames = 1
-    paths = save([clean, wrong, in_xl, clip, before_acid], tmp_path / "in")
-    paths[2].write_bytes(
-        paths[2]
-        .read_bytes()
-        .replace(BASELINE.encode(), JPEG_XL.encode())
-        .replace(
-            b"\x02\0\x10\0UI\x16\0" + JPEG_XL.encode(), b"\x02\0\x10\0UI\x18\0" + JPEG_XL.encode() + b"\0"
-        )
-    )
+    in_xl.file_meta.TransferSyntaxUID = JPEG_XL
+    save([clean, wrong, in_xl, clip, before_acid], tmp_path / "in")
     for image, tag in zip(damaged, [0x00080050, 0x00200013, 0x00280008], strict=True):
         with suppress(KeyError):
             del image[tag]

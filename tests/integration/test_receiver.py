@@ -9,12 +9,15 @@ from itertools import cycle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from imagecodecs import jpegxl_encode, jpegxl_encode_jpeg
 from pydicom import dcmread, uid
 from pynetdicom import build_context, build_role, evt
 from pynetdicom.dsutils import decode, encode
 from sqlalchemy import select
 
+from dicom_node.imaging import frames
 from dicom_node.imaging.headers import dataset
+from dicom_node.imaging.image_file import JPEG_XL, JPEG_XL_LOSSLESS, JPEG_XL_RECOMPRESSION
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import AuditEvent, Image
 from dicom_node.network import commitment
@@ -23,8 +26,9 @@ from dicom_node.network.clients.dimse import FIND, VERIFICATION
 from dicom_node.network.ingest import Ingest
 from dicom_node.network.scp import server
 from dicom_node.settings import Settings
+from tests.support.encodings import RGB, compressed, error, jpeg, nested
 from tests.support.programs import free_port, wait_for
-from tests.support.studies import associate, study
+from tests.support.studies import associate, send, study
 
 ACCEPT, DATA, ABORT = 2, 4, 7
 COMMAND, LAST = 1, 2
@@ -123,6 +127,38 @@ def test_an_image_is_stored_as_it_came_however_it_is_cut_up(node, request_pdu, i
     assert {keyword: answer[keyword].value for keyword in uids} == uids
     assert (path := node.settings.spool / newest(node, Image).path).read_bytes().endswith(content)
     assert dcmread(path).file_meta.MediaStorageSOPInstanceUID == image.SOPInstanceUID
+
+
+def store(node, request_pdu, content):
+    """Send these bytes as an image's data set, and return the response."""
+    with connected(node, request_pdu) as stream:
+        assert next_pdu(stream)[0] == ACCEPT
+        stream.write(pdu(DATA, item(COMMAND | LAST, command()), item(LAST, content)))
+        return response(stream)
+
+
+def test_the_negotiated_syntax_overrides_one_that_the_data_set_repeats(node, request_pdu):
+    stale = encode(dataset(TransferSyntaxUID=uid.DeflatedExplicitVRLittleEndian), False, True)
+    [image] = study(positives=[True])
+    assert store(node, request_pdu, stale + encode(image, False, True)).Status == 0
+    pixels = frames.decode(node.settings.spool / newest(node, Image).path)
+    assert pixels.shape == (image.Rows, image.Columns, 3)
+
+
+def test_deeply_nested_sequences_are_refused_with_the_cause(node, request_pdu):
+    [image] = study(positives=[True])
+    content = encode(image[:0x00400555], False, True) + nested(193, defined=False)
+    answer = store(node, request_pdu, content)
+    assert (answer.Status, answer.ErrorComment) == (0xC000, "header has sequences nested more than 32 deep")
+
+
+@pytest.mark.parametrize("syntax", [JPEG_XL_LOSSLESS, JPEG_XL_RECOMPRESSION, JPEG_XL])
+def test_jpeg_xl_is_negotiated_and_decoded(node, syntax):
+    is_recompressed = syntax == JPEG_XL_RECOMPRESSION
+    content = jpegxl_encode_jpeg(jpeg()) if is_recompressed else jpegxl_encode(RGB, lossless=True)
+    image = compressed([content], syntax, "YBR_FULL_422" if is_recompressed else "RGB")
+    assert send(node.server_address[1], [image]) == [0]
+    assert error(node.settings.spool / newest(node, Image).path) <= (2.5 if is_recompressed else 0)
 
 
 HALF_AN_IMAGE = pdu(DATA, item(COMMAND | LAST, command()), item(0, bytes(100)))

@@ -1,5 +1,6 @@
 """These helpers put one small picture into DICOM files, in many encodings."""
 
+import struct
 from io import BytesIO
 
 import imagecodecs
@@ -59,3 +60,16 @@ def claiming(side, block_exponent=4, tile=None, padding=0):
     style = content.index(b"\xff\x52")
     content[style + 10 : style + 12] = [block_exponent] * 2
     return bytes(content) + bytes(padding)
+
+
+def sequence(items, defined):
+    start = struct.pack("<HH2s2xI", 0x0040, 0x0555, b"SQ", len(items) if defined else 0xFFFFFFFF)
+    return start + items + (b"" if defined else b"\xfe\xff\xdd\xe0" + bytes(4))
+
+
+def nested(depth, defined):
+    content = b""
+    for _ in range(depth):
+        start = b"\xfe\xff\x00\xe0" + struct.pack("<I", len(content) if defined else 0xFFFFFFFF)
+        content = sequence(start + content + (b"" if defined else b"\xfe\xff\x0d\xe0" + bytes(4)), defined)
+    return content

@@ -61,21 +61,29 @@ class Jpeg(Codestream):
         if self.process in ARITHMETIC:  # DICOM has retired it, and half a frame cannot be told from a whole.
             raise DecodeError("its pixels are in an unsupported encoding (JPEG with arithmetic coding)")
         scans, end = self._find_scans()
-        coded = self.content[:end]
+        coded = memoryview(self.content)[:end]
         if self.process == JPEG_LS:  # CharLS refuses an incomplete scan by itself.
-            return Samples(imagecodecs.jpegls_decode(coded + END_OF_IMAGE), photometric, self.bits, factor)
+            return Samples(
+                imagecodecs.jpegls_decode(b"".join([coded, END_OF_IMAGE])), photometric, self.bits, factor
+            )
 
         if scans == 1:
             self._check_restarts(coded)
         uses_pillow = self.process != LOSSLESS and self.bits == 8 and photometric != "PALETTE COLOR"
         decode = self._decode_reduced if uses_pillow else self._decode_whole
         if uses_pillow and scans == 1 and self.process in SEQUENTIAL:
+            if factor == 1 and self.components == 3 and photometric.startswith("YBR_FULL"):
+                # The common still is decoded straight into an array, which spares Pillow's copies.
+                whole = b"".join([coded, END_OF_IMAGE])
+                values = imagecodecs.jpeg8_decode(whole, colorspace="YCbCr", outcolorspace="RGB")
+                if not self._ends_in_grey(values):
+                    return Samples(values, "RGB", 8, 1)
             # Without an end marker, Pillow fails exactly if the data run out before the last row.
-            return decode(coded + READ_AHEAD, photometric, factor)
-        samples = decode(coded + END_OF_IMAGE, photometric, factor)
+            return decode(b"".join([coded, READ_AHEAD]), photometric, factor)
+        samples = decode(b"".join([coded, END_OF_IMAGE]), photometric, factor)
         if scans > 1 or self._ends_in_grey(samples.values):
             # The pixels of a whole frame do not depend on what follows its data.
-            continued = decode(coded + FILLER + END_OF_IMAGE, photometric, factor)
+            continued = decode(b"".join([coded, FILLER, END_OF_IMAGE]), photometric, factor)
             if not np.array_equal(samples.values, continued.values):
                 raise DecodeError(CUT_SHORT)
         return samples
@@ -94,7 +102,7 @@ class Jpeg(Codestream):
         values = imagecodecs.jpeg8_decode(content, colorspace=unchanged, outcolorspace=unchanged)
         return Samples(values, photometric, self.bits, factor)
 
-    def _check_restarts(self, coded: bytes) -> None:
+    def _check_restarts(self, coded: memoryview) -> None:
         """Raise if restart intervals are lost. libjpeg would skip to the next, and leave a grey band."""
         bodies = {segment.marker: segment.body for segment in self.header}
         interval = int.from_bytes(bodies.get(RESTART_INTERVAL, b""))
