@@ -236,7 +236,7 @@ def enormous(stream, marker=b"\xff\xc0"):
         (lambda: native(RGB, "RGB", Rows=120), "cut short"),
         (lambda: native(RGB, "RGB", PhotometricInterpretation=""), "RGB or YBR"),
         (lambda: compressed([b"no"], BASELINE, "RGB"), "damaged"),
-        (lambda: compressed([jpeg()[:3000]], BASELINE, "RGB"), "damaged"),
+        (lambda: compressed([jpeg()[:3000]], BASELINE, "RGB"), "cut short"),
         (lambda: compressed([lossless_jpeg(RGB, 8)[:9000]], LOSSLESS, "RGB"), "cut short"),
         (lambda: compressed([b"\3" + bytes(99)], uid.RLELossless, "RGB"), "damaged"),
     ],

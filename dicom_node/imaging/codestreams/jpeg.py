@@ -42,8 +42,6 @@ END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 END_OF_JPEG_LS_SCAN = re.compile(rb"\xff[\x80-\xcf\xd8-\xfe]")
 RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 ZERO_FILL = bytes(512)
-READ_AHEAD = bytes(16)
-"""libjpeg asks for a few bytes more than it uses."""
 FILLER = bytes(range(255)) * 4
 MAX_SCANS = 100
 """Encoders write about ten, and the decoder passes over the whole frame for each."""
@@ -62,42 +60,37 @@ class Jpeg(Codestream):
             raise DecodeError("its pixels are in an unsupported encoding (JPEG with arithmetic coding)")
         scans, end = self._find_scans()
         coded = memoryview(self.content)[:end]
+        is_closed = self.content.startswith(END_OF_IMAGE, end)
+        closed = self.content if is_closed else b"".join([coded, END_OF_IMAGE])
         if self.process == JPEG_LS:  # CharLS refuses an incomplete scan by itself.
-            return Samples(
-                imagecodecs.jpegls_decode(b"".join([coded, END_OF_IMAGE])), photometric, self.bits, factor
-            )
-
+            return Samples(imagecodecs.jpegls_decode(closed), photometric, self.bits, factor)
         if scans == 1:
             self._check_restarts(coded)
-        uses_pillow = self.process != LOSSLESS and self.bits == 8 and photometric != "PALETTE COLOR"
-        decode = self._decode_reduced if uses_pillow else self._decode_whole
-        if uses_pillow and scans == 1 and self.process in SEQUENTIAL:
-            if factor == 1 and self.components == 3 and photometric.startswith("YBR_FULL"):
-                # The common still is decoded straight into an array, which spares Pillow's copies.
-                whole = b"".join([coded, END_OF_IMAGE])
-                values = imagecodecs.jpeg8_decode(whole, colorspace="YCbCr", outcolorspace="RGB")
-                if not self._ends_in_grey(values):
-                    return Samples(values, "RGB", 8, 1)
-            # Without an end marker, Pillow fails exactly if the data run out before the last row.
-            return decode(b"".join([coded, READ_AHEAD]), photometric, factor)
-        samples = decode(b"".join([coded, END_OF_IMAGE]), photometric, factor)
-        if scans > 1 or self._ends_in_grey(samples.values):
-            # The pixels of a whole frame do not depend on what follows its data.
-            continued = decode(b"".join([coded, FILLER, END_OF_IMAGE]), photometric, factor)
-            if not np.array_equal(samples.values, continued.values):
-                raise DecodeError(CUT_SHORT)
+
+        is_8_bit_lossy = self.process != LOSSLESS and self.bits == 8 and photometric != "PALETTE COLOR"
+        decode = self._decode_8_bit_lossy if is_8_bit_lossy else self._decode_unconverted
+        samples = decode(closed, photometric, factor)
+        if scans == 1 and not self._ends_in_grey(samples.values):
+            return samples
+        # The pixels of a whole frame do not depend on what follows its data.
+        continued = decode(b"".join([coded, FILLER, END_OF_IMAGE]), photometric, factor)
+        if not np.array_equal(samples.values, continued.values):
+            raise DecodeError(CUT_SHORT)
         return samples
 
-    def _decode_reduced(self, content: bytes, photometric: str, factor: int) -> Samples:
-        """Decode with Pillow, which is several times faster at a fraction of the size."""
+    def _decode_8_bit_lossy(self, content: bytes, photometric: str, factor: int) -> Samples:
+        if factor == 1 and self.components == 3 and photometric.startswith("YBR_FULL"):
+            # This decodes straight into an array, which spares Pillow's copies.
+            values = imagecodecs.jpeg8_decode(content, colorspace="YCbCr", outcolorspace="RGB")
+            return Samples(values, "RGB", 8, 1)
+        # Pillow can decode at a fraction of the size, which is several times faster.
         image = Image.open(BytesIO(content), formats=["JPEG"])
-        image.decodermaxblock = len(content)  # Otherwise libjpeg is suspended after every 64 kB.
         # libjpeg takes an unmarked stream for YBR; asked for YCbCr, it leaves the samples as they are.
         is_unmarked_rgb = photometric == "RGB" and not self.photometric
         image.draft("YCbCr" if is_unmarked_rgb else None, (image.width // factor, image.height // factor))
         return Samples(np.asarray(image), "RGB" if self.components == 3 else photometric, 8, 1)
 
-    def _decode_whole(self, content: bytes, photometric: str, factor: int) -> Samples:
+    def _decode_unconverted(self, content: bytes, photometric: str, factor: int) -> Samples:
         unchanged = "RGB" if self.components == 3 else "GRAYSCALE"
         values = imagecodecs.jpeg8_decode(content, colorspace=unchanged, outcolorspace=unchanged)
         return Samples(values, photometric, self.bits, factor)
