@@ -2,13 +2,18 @@
 
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from dicom_node.commands.options import config_option
 from dicom_node.errors import UserError
 from dicom_node.settings import Settings
+from models.findings import Clinical
 from models.plugins import PIPELINES, PipelineName
+
+if TYPE_CHECKING:
+    from workers.analyst import Analyst
 
 
 @click.command()
@@ -37,9 +42,8 @@ def analyze(
     """Analyse DICOM files or folders, and write the results and findings.json."""
     settings = Settings.load(config)
 
-    from dicom_node.clinical.records import read_export
-    from workers.analyst import Analyst
-    from workers.offline.export import Exporter
+    from dicom_node.clinical.records import key, read_export
+    from workers.offline.export import export_study
     from workers.offline.folders import sort_into_studies
 
     exported = read_export(clinical) if clinical else {}
@@ -52,17 +56,14 @@ def analyze(
             "Found no image to analyse. Name VL Endoscopic, VL Photographic or Secondary Capture files."
         )
 
-    from models.runtime import Runtime  # It imports torch, which takes seconds.
-
-    runtime = Runtime.from_settings(settings)
+    pipelines = {files.route.pipeline for files in contents.studies.values() if files.route.pipeline}
+    analysts = _analysts(settings, pipelines) if pipelines else {}
     out.mkdir(parents=True, exist_ok=True)
-    exporter = Exporter(settings, exported, out)
-    for name in {files.route.pipeline for files in contents.studies.values() if files.route.pipeline}:
-        folder = settings.bundle_folder(name)
-        exporter.analysts[name] = Analyst(name, folder, settings.video_sample_rate, runtime)
     studies = []
     for uid, files in contents.studies.items():
-        studies.append(exporter.export(files))
+        patient = files.first.identity
+        known = exported.get(key(patient.accession_number, patient.patient_id), Clinical())
+        studies.append(export_study(files, analysts.__getitem__, known, settings, out).findings)
         click.echo(f"{uid}: {studies[-1]['summary']}")
     findings = {
         "studies": studies,
@@ -70,5 +71,16 @@ def analyze(
     }
     (out / "findings.json").write_text(json.dumps(findings, indent=2) + "\n")
     click.echo(f"Results, for research use, are in {out}")
-    if exporter.faults:
-        raise UserError(" ".join(exporter.faults))
+    if faults := {analyst.fault for analyst in analysts.values() if analyst.fault}:
+        raise UserError(" ".join(faults))
+
+
+def _analysts(settings: Settings, pipelines: set[PipelineName]) -> dict[PipelineName, "Analyst"]:
+    from models.runtime import Runtime  # It imports torch, which takes seconds.
+    from workers.analyst import Analyst
+
+    runtime = Runtime.from_settings(settings)
+    return {
+        name: Analyst(name, settings.bundle_folder(name), settings.video_sample_rate, runtime)
+        for name in pipelines
+    }

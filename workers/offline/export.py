@@ -1,10 +1,9 @@
-"""Writes a study's results to a folder, and describes them for findings.json."""
+"""This module writes a study's results to a folder, and describes them for findings.json."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dicom_node.clinical.records import Key, key
 from dicom_node.results.assessment import FrameAssessment, Still
 from dicom_node.results.writer import write_results
 from dicom_node.settings import Settings
@@ -15,52 +14,52 @@ from workers.analyst import Analyst, AssessedImage, in_capture_order, pictures
 from workers.offline.folders import StudyFiles
 
 
-class Exporter:
-    def __init__(self, settings: Settings, exported: Mapping[Key, Clinical], out: Path) -> None:
-        self.settings, self.exported, self.out = settings, exported, out
-        self.analysts: dict[PipelineName, Analyst] = {}
+class ExportedStudy(NamedTuple):
+    """An exported study has its entry for findings.json, and the stills that the entry describes."""
 
-    @property
-    def faults(self) -> set[str]:
-        return {analyst.fault for analyst in self.analysts.values() if analyst.fault}
-
-    def export(self, files: StudyFiles) -> dict[str, Any]:
-        pipeline = files.route.pipeline
-        entry = {"study_uid": files.first.study_uid, "pipeline": pipeline, "route": files.route.reason}
-        return entry | (
-            self._analysed(files, pipeline) if pipeline else _held(files, self.settings.video_sample_rate)
-        )
-
-    def _analysed(self, files: StudyFiles, pipeline: PipelineName) -> dict[str, Any]:
-        if pipeline not in self.analysts:
-            self.analysts[pipeline] = Analyst(
-                pipeline, self.settings.bundle_folder(pipeline), self.settings.video_sample_rate
-            )
-        analyst = self.analysts[pipeline]
-        hashes = map(file_sha256, files.paths)
-        patient = files.first.identity
-        exported = self.exported.get(key(patient.accession_number, patient.patient_id), Clinical())
-        study = analyst.conclude(
-            list(map(AssessedImage, files.paths, hashes, analyst.assess(files.paths))), exported
-        )
-        names = []
-        for result in write_results(study):
-            names.append(f"{study.input_sha256[:12]}-{result.name}.dcm")
-            (self.out / names[-1]).write_bytes(result.content)
-        return {
-            "summary": study.statement,
-            "details": study.summary.details,
-            **_inflammation(study.summary.inflammation),
-            "clinical": _clinical(study.clinical),
-            "lsil_probability": study.summary.measurements.get("lsil_probability"),
-            "model": study.bundle and study.bundle.card.title,
-            "not_assessed": study.summary.not_assessed,
-            "results": names,
-            "images": list(map(_describe, study.stills)),
-        }
+    findings: dict[str, Any]
+    stills: list[Still]
 
 
-def _held(files: StudyFiles, video_sample_rate: float) -> dict[str, Any]:
+def export_study(
+    files: StudyFiles,
+    analyst_for: Callable[[PipelineName], Analyst],
+    clinical: Clinical,
+    settings: Settings,
+    out: Path,
+) -> ExportedStudy:
+    """Analyse a study and write its results into `out`. A study that is held gets no results."""
+    pipeline = files.route.pipeline
+    if pipeline:
+        findings, stills = _analysed(files, analyst_for(pipeline), clinical, out)
+    else:
+        findings, stills = _held(files, settings.video_sample_rate)
+    heading = {"study_uid": files.first.study_uid, "pipeline": pipeline, "route": files.route.reason}
+    return ExportedStudy(heading | findings | {"images": list(map(_describe, stills))}, stills)
+
+
+def _analysed(files: StudyFiles, analyst: Analyst, clinical: Clinical, out: Path) -> ExportedStudy:
+    checksums = map(file_sha256, files.paths)
+    images = list(map(AssessedImage, files.paths, checksums, analyst.assess(files.paths)))
+    study = analyst.conclude(images, clinical)
+    names = []
+    for result in write_results(study):
+        names.append(f"{study.input_sha256[:12]}-{result.name}.dcm")
+        (out / names[-1]).write_bytes(result.content)
+    findings = {
+        "summary": study.statement,
+        "details": study.summary.details,
+        **_inflammation(study.summary.inflammation),
+        "clinical": _clinical(study.clinical),
+        "lsil_probability": study.summary.measurements.get("lsil_probability"),
+        "model": study.bundle and study.bundle.card.title,
+        "not_assessed": study.summary.not_assessed,
+        "results": names,
+    }
+    return ExportedStudy(findings, study.stills)
+
+
+def _held(files: StudyFiles, video_sample_rate: float) -> ExportedStudy:
     held = NotAssessed(reason=f"the study is held: {files.route.reason}")
 
     def unassessed(path: Path) -> AssessedImage:
@@ -75,15 +74,15 @@ def _held(files: StudyFiles, video_sample_rate: float) -> dict[str, Any]:
         return AssessedImage(path, "", frames)
 
     remedy = "Separate the files." if files.conflict else "If you know its kind, name it with --as."
-    return {
+    findings = {
         "summary": f"Held: {files.route.reason}. {remedy}",
         **_inflammation(None),
         "clinical": _clinical(Clinical()),
         "model": None,
         "not_assessed": {},
         "results": [],
-        "images": list(map(_describe, in_capture_order(list(map(unassessed, files.paths))))),
     }
+    return ExportedStudy(findings, in_capture_order(list(map(unassessed, files.paths))))
 
 
 def _inflammation(inflammation: Inflammation | None) -> dict[str, Any]:
@@ -117,7 +116,8 @@ def _describe(still: Still) -> dict[str, Any]:
         "uc_probability": None,
     }
     if isinstance(outcome, Finding):
-        rows, columns = still.header.Rows, still.header.Columns
+        rows = still.header.Rows
+        columns = still.header.Columns
         sites = [
             site.model_dump(include={"kind", "rank", "clock", "confidence", "ppv"})
             | {"x": site.x * columns, "y": site.y * rows, "radius": site.radius * rows}
