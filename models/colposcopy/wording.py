@@ -24,6 +24,9 @@ def outlines(findings: Mapping[int, Finding], outputs: Collection[str]) -> str:
         learnt = " or ".join(IMAGES[stain] for stain in STAINS if AREAS[stain] in outputs)
         reason = f"no usable {learnt}" if learnt else NO_MODEL
         return f"Lesion outlines: not assessed ({reason})."
+    for index, finding in findings.items():
+        if finding.statement == MAY_PRECEDE_ACID:
+            sentences.append(f"Image {index + 1} may precede the acetic acid, and was not examined.")
     if any(each.positive for each in findings.values()):
         return " ".join([*sentences, "An outline tells nothing about grade or cancer."])
     return " ".join([*sentences, "This tells nothing about grade or cancer, and does not exclude disease."])

@@ -122,6 +122,7 @@ def test_a_corrected_stain_leads_to_a_new_report_and_a_confirmed_one_does_not(tm
 
     first = "Acetowhite area outlined in 1 of 1 acetic-acid image"
     both = "Acetowhite area outlined in 2 of 2 acetic-acid images"
+    assert "Image 1 may precede the acetic acid, and was not examined." in node.rows(Report.summary)[0][0]
     assert review(2, "acetic") == [first]
     assert review(1, "acetic") == review(1, "acetic") == [first, both]
     assert review(1, None) == [first, both, first]
