@@ -17,7 +17,7 @@ from pynetdicom.status import Status
 
 from benchmarks import inputs
 from dicom_node.network.clients.association import TUNING, application_entity
-from dicom_node.results.filing import FORMATS
+from dicom_node.results.encoder import FORMATS
 from models.plugins import reference_folder
 from tests.support import servers
 from tests.support.plain import untrained_paper_bundle

@@ -17,12 +17,12 @@ from models.errors import ScopeNodeError
 CARD_FILE = "card.json"
 WEIGHTS_FILE = "weights.safetensors"
 PATIENTS_FILE = "patients.txt"
-"""The training manifest's names for its patients. They may identify people, so no export holds them."""
+"""This file has the training manifest's patient names. They may identify people, so no export holds it."""
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-# Fits a DICOM long string and a file name.
+# A label fits a DICOM long string and a file name.
 Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,39}$")]
-# Without a colon, after which timm would take it for a place to download from.
+# The name has no colon, since timm would take what precedes one for a place to download from.
 TimmName = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 
 
@@ -35,7 +35,7 @@ class Section(BaseModel):
 
 
 class Backbone(Section):
-    """Public timm weights, which the bundle names but does not hold."""
+    """A backbone is a set of public timm weights, which a bundle names but does not hold."""
 
     name: TimmName
     revision: str
@@ -73,28 +73,30 @@ BACKBONES = {
 
 
 class Architecture(Section):
+    """An architecture says how to build one network, and what pictures it reads."""
+
     encoder: TimmName
-    """A timm architecture."""
+    """This is the encoder's name in timm."""
     options: dict[str, int | list[int]] = {}
     backbone: Backbone | None = None
-    """The public weights that the encoder starts from."""
+    """The encoder starts from these public weights."""
     frozen: bool = False
     """The encoder keeps its public weights, and the bundle does not hold them."""
     blocks: tuple[int, ...] = Field(min_length=1)
     input_size: tuple[PositiveInt, PositiveInt]
-    """Rows and columns."""
+    """The size is in rows and columns."""
     keep_aspect: bool = False
     """Pad a picture to the input size, rather than stretch it."""
     colour_features: bool = False
     """Add a grid of each patch's colour, which an encoder that learnt from photographs mostly disregards."""
     width: int = Field(0, ge=0)
-    """Of the layers that follow the encoder."""
+    """The layers that follow the encoder have this many channels."""
     input_dropout: float = Field(0, ge=0, lt=1)
-    """How often training hid each input of a case classifier. Above zero, it copes with missing ones."""
+    """Training hid each input of a case classifier this often. Above zero, it copes with missing ones."""
 
 
 class Figure(Section):
-    """A measure on held-out images, with its 95% interval."""
+    """A figure is a measure on held-out images, with its 95% interval."""
 
     output: str
     name: str
@@ -103,7 +105,7 @@ class Figure(Section):
     high: float
     baseline: float | None = None
     patients: int | None = None
-    """How many it rests on: for a sensitivity, those with the disease."""
+    """The figure rests on this many patients: for a sensitivity, those with the disease."""
 
     @property
     def clears_baseline(self) -> bool:
@@ -116,51 +118,58 @@ class Figure(Section):
 
 
 class Source(Section):
+    """A source credits a data set that a bundle learnt from."""
+
     name: str
     credit: str
     terms: str
 
 
 class TrainingData(Section):
+    """This section says what a bundle learnt from."""
+
     real_images: int
     generated_images: int
     patients: int
     sources: tuple[Source, ...]
     fingerprints: tuple[str, ...]
-    """The start of each image's SHA-256, by which an evaluation knows what the bundle has seen."""
+    """A fingerprint is the start of an image's SHA-256. An evaluation leaves out the images named here."""
     pseudonyms: tuple[str, ...] = ()
-    """Of its patients, where ScopeNode gave them. Other names may identify a person, and stay out."""
+    """These are the patients' pseudonyms, where ScopeNode gave them. Other names may identify a person."""
 
 
 class Card(Section):
+    """A model card describes a bundle: its networks, its training data and how well it did."""
+
     format: Literal[1] = 1
     name: Label
     version: Label
     pipeline: Label
     outputs: dict[str, str]
-    """What is served, and what it means."""
+    """Each output that is served has its meaning here."""
     limits: tuple[str, ...]
     method: str
     figures: tuple[Figure, ...] = Field(min_length=1)
     preprocessing: str
-    screen: Architecture
-    networks: dict[str, Architecture]
+    screen: Architecture | None = None
+    """This network declines unsuitable pictures. A plug-in that builds its own networks may name none."""
+    networks: dict[str, Architecture] = {}
     thresholds: dict[str, float]
-    """For the reader: the weights hold the values that are used."""
+    """These are only for the reader: the weights hold the values that are used."""
     weights_sha256: Sha256
     training_data: TrainingData
 
     @field_validator("outputs")
     @classmethod
     def _without_acetowhite_sites(cls, outputs: dict[str, str]) -> dict[str, str]:
-        """Stored cards name these sites, but only a detector that learnt grades may suggest a biopsy."""
+        """Drop the acetowhite sites of stored cards: only a detector of grades may suggest a biopsy."""
         return {name: meaning for name, meaning in outputs.items() if name != "Acetowhite sites"}
 
     @property
     def backbones(self) -> set[Backbone]:
-        """The public weights that serving needs."""
+        """Return the public weights that serving needs."""
         parts = [self.screen, *self.networks.values()]
-        return {part.backbone for part in parts if part.frozen and part.backbone}
+        return {part.backbone for part in parts if part and part.frozen and part.backbone}
 
     @property
     def title(self) -> str:
@@ -173,10 +182,12 @@ class Card(Section):
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle is a folder whose card has been read, and whose weights have been checked against it."""
+
     folder: Path
     card: Card
     checksum: str
-    """SHA-256 of the card, which holds the checksums of all weights."""
+    """The checksum is the SHA-256 of the card, which in turn holds the checksums of all weights."""
 
     @classmethod
     def open(cls, folder: Path, pipeline: str | None = None, checksum: str | None = None) -> Self:
@@ -215,7 +226,7 @@ def backbone_cache() -> Path:
 def copy_backbones(
     backbones: Iterable[Backbone], source: Path | None = None, target: Path | None = None
 ) -> None:
-    """Those that `source` has. Either folder is the user's cache unless named."""
+    """Copy those of the backbones that `source` has. Either folder defaults to the user's cache."""
     if target is None:
         backbone_cache().mkdir(parents=True, exist_ok=True)
     for backbone in backbones:
@@ -224,7 +235,7 @@ def copy_backbones(
 
 
 def copy_checked(source: Path, target: Path, sha256: str) -> None:
-    """Afterwards `target` is whole, synced and has that checksum, or is as it was."""
+    """Copy a file, so that `target` is either whole, synced and of that checksum, or as it was."""
     if target.is_file() and file_sha256(target) == sha256:
         return
     target.parent.mkdir(exist_ok=True)  # But no parents: they may be a spool that is not mounted.
@@ -241,6 +252,7 @@ def copy_checked(source: Path, target: Path, sha256: str) -> None:
 
 
 def check_installed(backbones: Iterable[Backbone]) -> None:
+    """Raise a `BundleError` if this machine lacks one of the backbones."""
     for backbone in backbones:
         if not backbone.path.is_file():
             name = backbone.name

@@ -1,4 +1,4 @@
-"""What pipelines take and give. Positions are fractions of the picture, so they hold at any size."""
+"""These types are what models take and give. Positions are fractions of the picture, and so fit any size."""
 
 from dataclasses import dataclass, field, replace
 from io import BytesIO
@@ -10,7 +10,7 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict
 
 Pixels = NDArray[np.uint8]
-"""Rows x columns x RGB."""
+"""The axes are rows, columns and RGB."""
 Mask = NDArray[np.bool_]
 
 # A pipeline's spec lists the names that it uses for each of these four.
@@ -29,7 +29,7 @@ Cytology = Literal["NILM", "ASC-US", "LSIL", "ASC-H", "HSIL", "SCC", "AGC", "AIS
 Zone = Literal["1", "2", "3"]
 
 SALINE_OR_ACETIC = "saline or acetic"
-"""The stain of a white-light picture that may precede the acetic acid."""
+"""A white-light picture gets this stain if it may precede the acetic acid."""
 BY_DESCRIPTION = "code or description"
 BY_COLOUR = "colour"
 BY_ORDER = "colour and capture order"
@@ -44,16 +44,18 @@ WORKING_SIZE = 480
 
 @dataclass(frozen=True)
 class Picture:
+    """A picture is one decoded still or video frame."""
+
     pixels: Pixels
     caption: str = ""
-    """What the device or the examiner wrote about it, with the most specific line first."""
+    """The caption is what the device or the examiner wrote about it, with the most specific line first."""
     generated: bool = False
     stain: Stain | None = None
-    """If it is settled. Otherwise the caption or the colours tell it."""
+    """The stain is given if it is settled. Otherwise the caption or the colours tell it."""
 
 
 class Clinical(BaseModel):
-    """None means unknown, never normal."""
+    """A model may use these clinical data. None means unknown, never normal."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -63,24 +65,30 @@ class Clinical(BaseModel):
     zone: Zone | None = None
 
     def described(self) -> dict[str, str | None]:
+        """Return each value under the name that a report gives it."""
         age = None if self.age is None else str(self.age)
         return {"age": age, "HPV": self.hpv, "cytology": self.cytology, "transformation zone": self.zone}
 
 
 class Box(NamedTuple):
+    """A box is a rectangle in a picture."""
+
     left: float
     top: float
     right: float
     bottom: float
 
     def in_pixels(self, rows: int, columns: int) -> tuple[int, int, int, int]:
-        """Left, top, right and bottom, at least one pixel apart."""
-        left, top = min(round(self.left * columns), columns - 1), min(round(self.top * rows), rows - 1)
-        return left, top, max(round(self.right * columns), left + 1), max(round(self.bottom * rows), top + 1)
+        """Return left, top, right and bottom in pixels, with an area of at least one."""
+        left = min(round(self.left * columns), columns - 1)
+        top = min(round(self.top * rows), rows - 1)
+        right = max(round(self.right * columns), left + 1)
+        bottom = max(round(self.bottom * rows), top + 1)
+        return left, top, right, bottom
 
 
 class Region(BaseModel):
-    """An outlined area, kept as the model's score map so that its edge is smooth at any size."""
+    """A region is an outlined area. It keeps the model's scores, so that its edge is smooth at any size."""
 
     model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
 
@@ -90,12 +98,13 @@ class Region(BaseModel):
 
     @classmethod
     def from_scores(cls, kind: RegionKind, box: Box, scores: NDArray[np.float32]) -> Self:
-        """`scores` covers `box` and runs from 0 to 1; the region is where it reaches one half."""
+        """Make the region in which `scores`, which cover `box` and run from 0 to 1, reach one half."""
         png = BytesIO()
         Image.fromarray((scores * 255).round().astype(np.uint8)).save(png, "PNG", compress_level=1)
         return cls(kind=kind, box=box, scores_png=png.getvalue())
 
     def mask(self, rows: int, columns: int) -> Mask:
+        """Return the region as a mask of the whole picture, at the given size."""
         import cv2  # The receiver reads findings, but never draws them.
 
         left, top, right, bottom = self.box.in_pixels(rows, columns)
@@ -106,7 +115,7 @@ class Region(BaseModel):
 
 
 class BiopsySite(BaseModel):
-    """A place to consider for biopsy."""
+    """A biopsy site is a place that a detector suggests for a biopsy."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -115,15 +124,15 @@ class BiopsySite(BaseModel):
     x: float
     y: float
     radius: float
-    """As a share of the picture's height."""
+    """The radius is a share of the picture's height."""
     confidence: float
     os: tuple[float, float] | None
     clock: int | None
-    """Seen from `os`, with the image's top as 12. Both are None unless the os was found with confidence."""
+    """The hour is seen from `os`, with the image's top as 12. Both are None unless the os is clear."""
     ppv: float | None = None
-    """The share of such sites that were right, on the bundle's held-out images."""
+    """This share of such sites was right, on the bundle's held-out images."""
     rank: int = 0
-    """Within the study, from 1."""
+    """The study's sites are ranked from 1."""
 
     @property
     def place(self) -> str:
@@ -131,13 +140,13 @@ class BiopsySite(BaseModel):
 
 
 class Finding(BaseModel):
-    """A model's answer for one picture."""
+    """A finding is a model's answer for one picture."""
 
     model_config = ConfigDict(frozen=True)
 
     statement: str
     positive: bool | None
-    """None if the model cannot tell."""
+    """It is None if the model cannot tell."""
     field_of_view: Box
     measurements: dict[Measure, float] = {}
     """The last one is what the statement rests on."""
@@ -145,10 +154,11 @@ class Finding(BaseModel):
     region: Region | None = None
     sites: tuple[BiopsySite, ...] = ()
     notes: dict[str, list[float]] = {}
-    """What the pipeline's study-level step needs of this picture."""
+    """Notes carry what the study-level step needs to know of this picture. No report shows them."""
 
     @property
     def value(self) -> float:
+        """Return the measurement that the statement rests on."""
         return next(reversed(self.measurements.values()), 0.0)
 
     def with_changes(self, **changes: object) -> Self:
@@ -156,6 +166,8 @@ class Finding(BaseModel):
 
 
 class NotAssessed(BaseModel):
+    """This outcome says why a picture has no finding. It never means that the picture is normal."""
+
     model_config = ConfigDict(frozen=True)
 
     reason: str
@@ -176,15 +188,15 @@ class Grade(NamedTuple):
     activity: Activity
     mayo: int | None = None
     reason: str = ""
-    """Why it is indeterminate."""
+    """An indeterminate grade says why it is so."""
 
 
 class Inflammation(NamedTuple):
-    """This is the answer for a whole colonoscopy."""
+    """Inflammation is graded for a whole colonoscopy, and for each segment."""
 
     grade: Grade
     segments: dict[Location, Grade]
-    """From proximal to distal. Empty unless the bundle knows locations."""
+    """Segments run from proximal to distal. There are none unless the bundle knows locations."""
     extent: Extent | None
 
     @property
@@ -200,15 +212,15 @@ class Inflammation(NamedTuple):
 
 @dataclass(frozen=True)
 class Summary:
-    """A pipeline's answer for a whole study."""
+    """A summary is a model's answer for a whole study."""
 
     statement: str
     outcomes: list[Outcome]
-    """Each picture's, in capture order, revised in the light of the others."""
+    """Each picture has its outcome here, in capture order, revised in the light of the others."""
     measurements: dict[Measure, float] = field(default_factory=dict)
     details: list[str] = field(default_factory=list)
     not_assessed: dict[str, str] = field(default_factory=dict)
-    """Each question that was left open, and why."""
+    """Each question that was left open has its reason here."""
     inflammation: Inflammation | None = None
 
     def with_changes(self, **changes: Any) -> Self:
@@ -220,5 +232,5 @@ def counted(number: int, noun: str) -> str:
 
 
 def percent(share: float) -> str:
-    """Rounding must not turn a small chance into none, or a large one into certainty."""
+    """Write a share as a percentage, without rounding a small chance to none or a large one to certainty."""
     return "<1%" if 0 < share < 0.01 else ">99%" if share > 0.99 else f"{share:.0%}"

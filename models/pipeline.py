@@ -1,11 +1,11 @@
 """This module defines what every pipeline does, and loads one from its bundle."""
 
 import pkgutil
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from typing import ClassVar
+from typing import ClassVar, Self, cast
 
 import torch
 from safetensors import SafetensorError
@@ -14,24 +14,21 @@ from torch import Tensor, nn
 
 from models.card import WEIGHTS_FILE, Architecture, Bundle, BundleError, Figure
 from models.findings import (
-    NOTHING_ASSESSED,
     WORKING_SIZE,
     Clinical,
     NotAssessed,
     Outcome,
     Picture,
     Pixels,
-    Stain,
     Summary,
 )
+from models.model import REAL_IMAGE, Model
 from models.nets.encoder import Encoder, fuse, pictures_of, tissue_mean, tissue_of
 from models.nets.inference import ConvertibleNetwork
 from models.plugins import SPECS, PipelineName
 from models.runtime import Runtime, return_freed_memory
 from models.screen import Screen
 from models.view import View, cut
-
-PictureSource = Callable[[int], Picture | NotAssessed]
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,7 @@ class Batch:
         return encoder(pictures_of(views, self.runtime)), tissue_of(views, self.runtime)
 
 
-class Pipeline(ABC):
+class Pipeline(Model):
     """A pipeline screens pictures, runs a bundle's networks on them, and answers for their study."""
 
     expected_images: ClassVar[str]
@@ -132,25 +129,13 @@ class Pipeline(ABC):
     def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
         """Run the networks on the pictures at `rows`, which have passed the screen."""
 
-    @abstractmethod
-    def conclude(self, outcomes: Sequence[Outcome], clinical: Clinical) -> Summary:
-        """Answer for a study in which there is at least one finding."""
-
-    def reconsider(
-        self, outcomes: Sequence[Outcome], picture_at: PictureSource, reviewed: Mapping[int, Stain]
-    ) -> list[Outcome]:
-        """Assess again the pictures that the rest of their study, or a reviewer, shows were misread.
-
-        Call it before `summarise`. Pictures are numbered from 0, in capture order.
-        """
-        return list(outcomes)
+    @classmethod
+    def load(cls, bundle: Bundle, runtime: Runtime) -> Self:
+        return cast(Self, load(bundle, runtime))
 
     @torch.inference_mode()
     def summarise(self, outcomes: Sequence[Outcome], clinical: Clinical) -> Summary:
-        """Answer for a study from its outcomes, in capture order."""
-        if all(isinstance(outcome, NotAssessed) for outcome in outcomes):
-            return Summary(NOTHING_ASSESSED, list(outcomes))
-        return self.conclude(outcomes, clinical)
+        return super().summarise(outcomes, clinical)
 
     def warm_up(self) -> None:
         """Run a blank picture in each thread, so that the first study does not pay for torch's set-up."""
@@ -162,7 +147,7 @@ class Pipeline(ABC):
     def admit(self, picture: Picture) -> MaskedPicture | NotAssessed:
         """Return the area of a picture that the networks will see, or why they will not see it."""
         if self.generated_only and not picture.generated:
-            return NotAssessed(reason="the model learnt only from generated images, and this one is real")
+            return REAL_IMAGE
         return self.find(picture)
 
     def assess(self, pictures: Iterable[Picture | NotAssessed]) -> list[Outcome]:
@@ -192,7 +177,9 @@ class Pipeline(ABC):
 
 
 def pipeline_type(name: PipelineName) -> type[Pipeline]:
-    kind: type[Pipeline] = pkgutil.resolve_name(SPECS[name].implementation)
+    kind: type[Model] = pkgutil.resolve_name(SPECS[name].implementation)
+    if not issubclass(kind, Pipeline):
+        raise BundleError(f"The {name} pipeline offers no training or evaluation. See its own package.")
     return kind
 
 
@@ -210,6 +197,8 @@ def as_trained(bundle: Bundle, runtime: Runtime) -> Pipeline:
     """Load a bundle's networks as training left them: on the runtime's device, but in float32."""
     card = bundle.card
     kind = pipeline_type(bundle.card.pipeline)
+    if not card.screen:
+        raise BundleError(f"The card of {card.title} names no screen. Train it again.")
     try:
         networks = {
             name: kind.network_types[name](architecture) for name, architecture in card.networks.items()

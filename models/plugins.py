@@ -25,6 +25,7 @@ RESERVED_KEYS = "bhox "
 RESERVED_LABELS = {"unclear", "summary", "reviewer", "image", "patient", "examination", "order", "frame"}
 RESERVED_LABELS |= {"reviewed_at", "device", "generated", "split", "region", "frames"}
 """A review or a manifest has fields of these names."""
+MAX_MEANING_LENGTH = 64
 CODED_FIELDS = ("measurements", "traits", "segments", "biopsy_sites")
 
 
@@ -66,6 +67,12 @@ def _check(name: str, spec: object, others: dict[str, PipelineSpec]) -> None:
     keys += RESERVED_KEYS
     if len(set(keys)) < len(keys):
         raise ValueError("each choice needs a key of its own, other than B, H, O, X and Space")
+    codes = [spec.anatomy, *spec.measurements.values(), *spec.traits.values(), *spec.biopsy_sites.values()]
+    texts = [code.meaning for code in codes]
+    for segment in spec.segments.values():
+        texts += [segment.label, segment.category.meaning, segment.type.meaning]
+    if len(longest := max(texts, key=len)) > MAX_MEANING_LENGTH:
+        raise ValueError(f'"{longest}" is longer than the {MAX_MEANING_LENGTH} characters that DICOM allows')
     for other_name, other in others.items():
         for field in CODED_FIELDS:
             for key, meaning in getattr(spec, field).items():

@@ -81,7 +81,7 @@ class PipelineSpec:
     """A study also goes to the pipeline if it has one of these anatomy or procedure codes."""
 
     implementation: str
-    """This names the subclass of `Pipeline` as "module:class". Only workers import it."""
+    """This names the subclass of `Model` as "module:class". Only workers import it."""
     reference_bundle: Path
     """The bundle in this folder serves until the site activates another."""
     training_package: str | None = None

@@ -40,7 +40,7 @@ from models.findings import (
 from models.plugins import PipelineName
 
 if TYPE_CHECKING:
-    from models.pipeline import Pipeline
+    from models.model import Model
     from models.runtime import Runtime
 
 BATCH_SIZE = 64
@@ -75,7 +75,7 @@ class Analyst:
         runtime: "Runtime | None" = None,
     ) -> None:
         # These import torch, which takes seconds.
-        from models.pipeline import load
+        from models.model import load_model
         from models.runtime import Runtime
 
         runtime = runtime or Runtime.create()
@@ -83,12 +83,12 @@ class Analyst:
         self.pipeline = pipeline
         self.video_sample_rate = video_sample_rate
         self.bundle: Bundle | None = None
-        self.model: Pipeline | None = None
+        self.model: Model | None = None
         self.fault: str | None = None
         self._recent = deque[tuple[tuple[Path, int], Pixels]](maxlen=PICTURES_KEPT)
         try:
             bundle = Bundle.open(bundle_folder, pipeline)
-            self.model = load(bundle, runtime)
+            self.model = load_model(bundle, runtime)
             self.bundle = bundle
         except BundleError as error:
             self.fault = str(error)

@@ -198,6 +198,7 @@ class Reporter:
             ACTOR,
             version=assessment.version,
             bundle_sha256=assessment.bundle and assessment.bundle.checksum,
+            precision=analyst.precision,
             identity_sha256=study.identity.sha256,
             input_sha256=assessment.input_sha256,
             output_sha256={result.sop_instance_uid: result.sha256 for result in own},

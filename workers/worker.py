@@ -230,6 +230,7 @@ def _record(
                 sop_instance_uid=image.sop_instance_uid,
                 bundle=analyst.bundle and analyst.bundle.card.title,
                 bundle_sha256=analyst.bundle and analyst.bundle.checksum,
+                precision=analyst.precision,
                 input_sha256=image.sha256,
                 output_sha256=hashlib.sha256(assessment).hexdigest(),
             )

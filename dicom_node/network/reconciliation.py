@@ -10,7 +10,7 @@ from dicom_node.ledger.studies.reconciliation import StoredResult, StoredStudy
 from dicom_node.ledger.tables import Hold, Study
 from dicom_node.network.clients.base import Client, UnavailableError
 from dicom_node.periodic import PeerError, report_progress
-from dicom_node.results.filing import FORMATS, version_in
+from dicom_node.results.encoder import FORMATS, version_in
 from dicom_node.settings.peers import Destination
 
 Clients = Mapping[Destination, Client]

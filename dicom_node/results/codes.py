@@ -21,7 +21,7 @@ class Examination(NamedTuple):
     site: Code
 
 
-class Segment(NamedTuple):
+class SegmentCodes(NamedTuple):
     label: str
     category: Code
     type: Code
@@ -36,7 +36,7 @@ MEASURES = {name: Code(*code) for spec in SPECS.values() for name, code in spec.
 TRAITS = {name: Code(*code) for spec in SPECS.values() for name, code in spec.traits.items()}
 SITES = {kind: Code(*code) for spec in SPECS.values() for kind, code in spec.biopsy_sites.items()}
 SEGMENTS = {
-    kind: Segment(each.label, Code(*each.category), Code(*each.type), each.colour, each.is_lesion)
+    kind: SegmentCodes(each.label, Code(*each.category), Code(*each.type), each.colour, each.is_lesion)
     for spec in SPECS.values()
     for kind, each in spec.segments.items()
 }

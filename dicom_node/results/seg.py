@@ -15,11 +15,11 @@ from dicom_node import __version__
 from dicom_node.imaging.headers import dataset, number, text
 from dicom_node.results import codes
 from dicom_node.results.assessment import Still
-from dicom_node.results.filing import (
+from dicom_node.results.encoder import (
     FORMATS,
     PLACEHOLDER_UID,
     PLACEHOLDERS,
-    Filing,
+    ResultEncoder,
     ResultFile,
     anonymous_instance,
     instance_uids,
@@ -56,15 +56,15 @@ class SourceImage(NamedTuple):
         return cls(instance_uids(header), number(header, "Rows"), number(header, "Columns"), is_lossy)
 
 
-def segmentations(filing: Filing) -> Iterator[ResultFile]:
+def segmentations(encoder: ResultEncoder) -> Iterator[ResultFile]:
     """Write a SEG for each image and kind of region. Each has its own series, of which OHIF shows one SEG."""
     outlined = defaultdict(list)
-    for still, finding in filing.study.findings:
+    for still, finding in encoder.study.findings:
         if finding.region:
             outlined[still.path, finding.region.kind].append((still, finding.region))
     for frames in outlined.values():
         for start in range(0, len(frames), MAX_FRAMES):
-            yield _segmentation(filing, frames[start : start + MAX_FRAMES])
+            yield _segmentation(encoder, frames[start : start + MAX_FRAMES])
 
 
 @lru_cache(CACHED_MASKS)
@@ -120,11 +120,11 @@ def single_frame(
     return merged(seg)  # A plain data set does without highdicom's database of frames.
 
 
-def _segmentation(filing: Filing, frames: list[tuple[Still, Region]]) -> ResultFile:
+def _segmentation(encoder: ResultEncoder, frames: list[tuple[Still, Region]]) -> ResultFile:
     """Join the masks of one image's frames in one SEG."""
     first, first_region = frames[0]
     last, _ = frames[-1]
-    content_sha256 = filing.content_sha256(
+    content_sha256 = encoder.content_sha256(
         [
             text(first.header, keyword)
             for keyword in ("SeriesInstanceUID", "SOPInstanceUID", "Rows", "Columns")
@@ -132,11 +132,13 @@ def _segmentation(filing: Filing, frames: list[tuple[Still, Region]]) -> ResultF
         [(still.position, still.frame, region.model_dump_json()) for still, region in frames],
     )
     source = SourceImage.of(first.header)
-    masks = [single_frame(source, region, filing.study.pipeline, filing.study.model) for _, region in frames]
-    organization_uid = filing.uid("dimensions", content_sha256=content_sha256)
+    masks = [
+        single_frame(source, region, encoder.study.pipeline, encoder.study.model) for _, region in frames
+    ]
+    organization_uid = encoder.uid("dimensions", content_sha256=content_sha256)
     joined = dataset(
         # PS3.3 table A.51-2 allows the nominal geometry only with a frame of reference.
-        FrameOfReferenceUID=filing.uid("frame of reference", content_sha256=content_sha256),
+        FrameOfReferenceUID=encoder.uid("frame of reference", content_sha256=content_sha256),
         PositionReferenceIndicator="",
         DimensionOrganizationSequence=[dataset(DimensionOrganizationUID=organization_uid)],
         DimensionIndexSequence=[
@@ -156,7 +158,7 @@ def _segmentation(filing: Filing, frames: list[tuple[Still, Region]]) -> ResultF
     joined.add_new("PixelData", "OB", encapsulate(encoded_frames))
     purpose = "outline" if codes.SEGMENTS[first_region.kind].is_lesion else "evidence"
     images = f"image {first.position}" if last is first else f"images {first.position} to {last.position}"
-    return filing.file(
+    return encoder.file(
         "SEG",
         merged(masks[0], joined),
         f"{purpose}, {images},",

@@ -9,7 +9,7 @@ import highdicom as hd
 from dicom_node.imaging.frames import read_header
 from dicom_node.results import seg
 from dicom_node.results.assessment import FrameAssessment, StudyAssessment
-from dicom_node.results.filing import FORMATS, PLACEHOLDER_UID, PLACEHOLDERS, Filing, ResultFile
+from dicom_node.results.encoder import FORMATS, PLACEHOLDER_UID, PLACEHOLDERS, ResultEncoder, ResultFile
 from dicom_node.results.overlay.captures import overlays
 from dicom_node.results.sr.report import structured_report
 from models.card import Bundle
@@ -22,10 +22,10 @@ def write_results(study: StudyAssessment) -> Iterator[ResultFile]:
 
     The report comes last, so that a PACS which has it also has the rest.
     """
-    filing = Filing(study)
-    yield from seg.segmentations(filing)
-    yield from overlays(filing)
-    yield structured_report(filing)
+    encoder = ResultEncoder(study)
+    yield from seg.segmentations(encoder)
+    yield from overlays(encoder)
+    yield structured_report(encoder)
 
 
 def prepare_image(

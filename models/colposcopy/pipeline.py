@@ -35,8 +35,9 @@ from models.findings import (
     Stain,
     Summary,
 )
+from models.model import PictureSource
 from models.nets.encoder import pictures_of
-from models.pipeline import Batch, MaskedPicture, PictureSource, Pipeline
+from models.pipeline import Batch, MaskedPicture, Pipeline
 from models.screen import Screen
 
 MIN_SHARE = 0.005

@@ -11,7 +11,7 @@ from dicom_node.imaging import frames, headers, image_file, samples
 from dicom_node.network import commitment, multipart
 from dicom_node.network.clients import association, dimse
 from dicom_node.network.scp import server
-from dicom_node.results.filing import FORMATS
+from dicom_node.results.encoder import FORMATS
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination
 from tests.support import servers

@@ -214,10 +214,10 @@ def _install_bundle(settings: Settings, source: Path) -> None:
 
 def _try_out(bundle: Bundle) -> None:
     """Load a bundle once, so that one which cannot load is never there to be activated."""
-    from models.pipeline import load
+    from models.model import load_model
     from models.runtime import Runtime
 
-    load(bundle, Runtime.create("cpu"))  # The settings may name a GPU that only the workers have.
+    load_model(bundle, Runtime.create("cpu"))  # The settings may name a GPU that only the workers have.
 
 
 def _download(backbones: Iterable[Backbone]) -> None:

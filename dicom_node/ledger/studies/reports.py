@@ -7,7 +7,7 @@ from pydicom import Dataset
 from dicom_node.imaging.headers import dataset
 from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.tables import Result, Study
-from dicom_node.results.filing import ResultFile
+from dicom_node.results.encoder import ResultFile
 
 
 def store(spool: Spool, study_id: int, file: ResultFile) -> Result:

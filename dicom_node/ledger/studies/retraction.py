@@ -13,7 +13,7 @@ from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import deliveries, dispatch, findings, lifecycle, reports
 from dicom_node.ledger.tables import Conclusion, Delivery, Hold, Report, Result, State, Study, TypedReason
 from dicom_node.results.assessment import StudyAssessment
-from dicom_node.results.filing import Filing, ResultFile
+from dicom_node.results.encoder import ResultEncoder, ResultFile
 from dicom_node.results.sr import rejection
 from dicom_node.results.writer import write_results
 from models.findings import Summary
@@ -180,7 +180,7 @@ def _notices(
         # A PACS refuses a note that cites what it does not have, or has rejected before.
         if rejected := [result for result in results if result.report.retraction is typed]:
             note = replace(assessment, summary=Summary(typed.text, []), input_sha256=secrets.token_hex(32))
-            yield rejection.rejection_note(Filing(note), title, reports.cited(rejected)), [destination]
+            yield rejection.rejection_note(ResultEncoder(note), title, reports.cited(rejected)), [destination]
     if last.kind == "withdrawal":
         for file in write_results(assessment):
             yield file, list(sent_results)

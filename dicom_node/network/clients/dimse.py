@@ -29,7 +29,7 @@ from dicom_node.network.clients.base import (
 from dicom_node.network.clients.storage import GetStorageHandler
 from dicom_node.network.ingest import OUT_OF_RESOURCES, Ingest
 from dicom_node.results import transcoding
-from dicom_node.results.filing import FORMATS
+from dicom_node.results.encoder import FORMATS
 
 VERIFICATION = uid.UID("1.2.840.10008.1.1")
 # These belong to the Study Root Query/Retrieve Information Model.

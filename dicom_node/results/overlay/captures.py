@@ -13,7 +13,7 @@ from PIL import Image
 from dicom_node.imaging.frames import open_frames
 from dicom_node.results import codes
 from dicom_node.results.assessment import Still, StudyAssessment
-from dicom_node.results.filing import FORMATS, PLACEHOLDERS, Filing, ResultFile
+from dicom_node.results.encoder import FORMATS, PLACEHOLDERS, ResultEncoder, ResultFile
 from dicom_node.results.overlay.annotation import annotated
 from dicom_node.results.overlay.page import AMBER, BLUE, GAP, INK, INNER_WIDTH, MUTED, PANEL, Page
 from models.findings import WORKING_SIZE, Finding, NotAssessed, Pixels, percent
@@ -35,9 +35,9 @@ class Tile(NamedTuple):
     picture: Image.Image
 
 
-def overlays(filing: Filing) -> Iterator[ResultFile]:
+def overlays(encoder: ResultEncoder) -> Iterator[ResultFile]:
     """Write a page for each still with an outlined lesion or a biopsy site, and one for the study."""
-    study = filing.study
+    study = encoder.study
     most_affected = sorted(study.findings, key=lambda pair: _severity(pair[1]), reverse=True)[:TILES]
     ranks = {still.position: rank for rank, (still, _) in enumerate(most_affected)}
     with_page = {still.position for still, finding in study.findings if _has_page(still, finding, ranks)}
@@ -49,8 +49,8 @@ def overlays(filing: Filing) -> Iterator[ResultFile]:
             tiles[ranks[still.position]] = _tile(still, finding, pixels, TILE_WIDTH, 4 * TILE_WIDTH // 5)
         if still.position in with_page:
             tile = _tile(still, finding, pixels, INNER_WIDTH, 2 * INNER_WIDTH // 3)
-            yield _capture(filing, _still_page(study, tile), still)
-    yield _capture(filing, _study_page(study, [tiles[rank] for rank in sorted(tiles)]), None)
+            yield _capture(encoder, _still_page(study, tile), still)
+    yield _capture(encoder, _study_page(study, [tiles[rank] for rank in sorted(tiles)]), None)
 
 
 def _has_page(still: Still, finding: Finding, most_affected: Container[int]) -> bool:
@@ -206,7 +206,7 @@ def _row(page: Page, tiles: list[Tile], width: int) -> None:
     page.space(height + CAPTION_HEIGHT + GAP)
 
 
-def _capture(filing: Filing, page: Image.Image, still: Still | None) -> ResultFile:
+def _capture(encoder: ResultEncoder, page: Image.Image, still: Still | None) -> ResultFile:
     """Write a page as a Secondary Capture. `still` is None for the page of the whole study."""
     capture = hd.sc.SCImage(
         pixel_array=np.asarray(page),
@@ -214,20 +214,20 @@ def _capture(filing: Filing, page: Image.Image, still: Still | None) -> ResultFi
         bits_allocated=8,
         coordinate_system="PATIENT",
         patient_orientation=("L", "F"),
-        study_instance_uid=filing.study_uid,
+        study_instance_uid=encoder.study_uid,
         transfer_syntax_uid=FORMATS["overlay"].transfer_syntax,
         **PLACEHOLDERS,
     )
     capture.PatientOrientation = []  # highdicom demands an orientation, but a page has none.
     capture.ConversionType = "SYN"
     capture.ImageType = ["DERIVED", "SECONDARY"]
-    # The filing gives all results one time, which these would contradict.
+    # The encoder gives all results one time, which these would contradict.
     del capture.DateOfSecondaryCapture, capture.TimeOfSecondaryCapture
     capture.BurnedInAnnotation = "YES"
-    capture.BodyPartExamined = codes.EXAMINATIONS[filing.study.pipeline].body_part
-    capture.ImageComments = still.name if still else filing.study.statement
+    capture.BodyPartExamined = codes.EXAMINATIONS[encoder.study.pipeline].body_part
+    capture.ImageComments = still.name if still else encoder.study.statement
     capture.LossyImageCompression = "01"
     capture.LossyImageCompressionMethod = "ISO_10918_1"
     capture.LossyImageCompressionRatio = f"{3 * page.width * page.height / len(capture.PixelData):.1f}"
     instance_number = 1 + (still.position if still else 0)
-    return filing.file("overlay", capture, "overlay", SERIES_NUMBER, instance_number, still)
+    return encoder.file("overlay", capture, "overlay", SERIES_NUMBER, instance_number, still)

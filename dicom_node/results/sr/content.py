@@ -9,7 +9,7 @@ from pydicom.sr.coding import Code
 
 from dicom_node.results import codes
 from dicom_node.results.assessment import Still
-from dicom_node.results.filing import instance_uids
+from dicom_node.results.encoder import instance_uids
 from models.findings import BiopsySite, Box
 
 CONTAINS = sr.RelationshipTypeValues.CONTAINS

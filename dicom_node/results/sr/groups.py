@@ -7,25 +7,25 @@ from highdicom import sr
 
 from dicom_node.results import codes
 from dicom_node.results.assessment import Still
-from dicom_node.results.filing import Filing
+from dicom_node.results.encoder import ResultEncoder
 from dicom_node.results.sr import content
 from models.findings import BiopsySite, Finding, Measure
 
 
-def measurement_groups(filing: Filing) -> Iterator[sr.ContentItem]:
+def measurement_groups(encoder: ResultEncoder) -> Iterator[sr.ContentItem]:
     """Yield the groups of each assessed image. Each has a region, since OHIF fails on one without."""
     # The study's own measurements have no region, so they join those of the first image.
-    of_study = filing.study.summary.measurements
+    of_study = encoder.study.summary.measurements
     # Stills come first, since OHIF opens on the first group's image and cannot draw on a video.
-    for still, finding in sorted(filing.study.findings, key=lambda pair: bool(pair[0].frame_reference)):
-        yield _image_group(filing, still, finding, finding.measurements | of_study)
+    for still, finding in sorted(encoder.study.findings, key=lambda pair: bool(pair[0].frame_reference)):
+        yield _image_group(encoder, still, finding, finding.measurements | of_study)
         of_study = {}
         for site in finding.sites:
-            yield from _site_groups(filing, still, site)
+            yield from _site_groups(encoder, still, site)
 
 
 def _image_group(
-    filing: Filing, still: Still, finding: Finding, shares: Mapping[Measure, float]
+    encoder: ResultEncoder, still: Still, finding: Finding, shares: Mapping[Measure, float]
 ) -> sr.ContentItem:
     measurements = [content.percentage(codes.MEASURES[measure], share) for measure, share in shares.items()]
     # The subscore is a number as well as a text, since OHIF shows only numbers. It shows 0 as a blank.
@@ -33,15 +33,15 @@ def _image_group(
         measurements.append(sr.Measurement(codes.TRAITS["mayo"], mayo, codes.RANGE_0_TO_3))
     # OHIF writes a group's numbers to the right of its region, which for the whole field is off the screen.
     region = content.corner(finding.field_of_view, still)
-    organ = sr.FindingSite(codes.EXAMINATIONS[filing.study.pipeline].site)
-    group = _group(filing, still, still.name, region, finding_sites=[organ], measurements=measurements)
+    organ = sr.FindingSite(codes.EXAMINATIONS[encoder.study.pipeline].site)
+    group = _group(encoder, still, still.name, region, finding_sites=[organ], measurements=measurements)
     group.ContentSequence.append(content.text(codes.FINDING, finding.statement))
     for trait, words in finding.traits.items():
         group.ContentSequence.append(content.text(codes.TRAITS[trait], words))
     return group
 
 
-def _site_groups(filing: Filing, still: Still, site: BiopsySite) -> Iterator[sr.ContentItem]:
+def _site_groups(encoder: ResultEncoder, still: Still, site: BiopsySite) -> Iterator[sr.ContentItem]:
     kind = codes.SITES[site.kind]
     name = f"{kind.meaning} {site.rank}"
     measurements = [
@@ -54,15 +54,17 @@ def _site_groups(filing: Filing, still: Still, site: BiopsySite) -> Iterator[sr.
         measurements.append(content.percentage(codes.MEASURED_PPV, site.ppv))
     circle = content.circle(site, still)
     yield _group(
-        filing, still, f"{name}, biopsy circle", circle, finding_type=kind, measurements=measurements
+        encoder, still, f"{name}, biopsy circle", circle, finding_type=kind, measurements=measurements
     )
     if site.kind == "hsil":
-        yield _group(filing, still, f"{name}, box", content.rectangle(site.box, still), finding_type=kind)
+        yield _group(encoder, still, f"{name}, box", content.rectangle(site.box, still), finding_type=kind)
 
 
-def _group(filing: Filing, still: Still, name: str, region: sr.ImageRegion, **rows: Any) -> sr.ContentItem:
+def _group(
+    encoder: ResultEncoder, still: Still, name: str, region: sr.ImageRegion, **rows: Any
+) -> sr.ContentItem:
     """Return a group's container. `rows` are further arguments of highdicom's template."""
-    tracking = sr.TrackingIdentifier(filing.uid("group", still.position, name), name)
+    tracking = sr.TrackingIdentifier(encoder.uid("group", still.position, name), name)
     group = sr.PlanarROIMeasurementsAndQualitativeEvaluations(tracking, region, **rows)[0]
     group.ContinuityOfContent = "SEPARATE"  # Or a viewer would run its items together as one sentence.
     return cast(sr.ContentItem, group)

@@ -9,11 +9,11 @@ from pydicom import Dataset
 from dicom_node.imaging.headers import MANUFACTURER
 from dicom_node.results import codes
 from dicom_node.results.assessment import StudyAssessment
-from dicom_node.results.filing import (
+from dicom_node.results.encoder import (
     FORMATS,
     PLACEHOLDER_UID,
     PLACEHOLDERS,
-    Filing,
+    ResultEncoder,
     ResultFile,
     anonymous_instance,
     derived_uid,
@@ -25,14 +25,14 @@ from models.findings import Finding, Inflammation
 SERIES_NUMBER = 9000
 
 
-def structured_report(filing: Filing) -> ResultFile:
+def structured_report(encoder: ResultEncoder) -> ResultFile:
     """Write the report of a study, as complete but preliminary and unverified."""
-    study = filing.study
+    study = encoder.study
     headers = {still.path: still.header for still in study.stills}
-    images = [filing.evidence(header) for header in headers.values()]
+    images = [encoder.evidence(header) for header in headers.values()]
     # highdicom demands evidence, of which a withdrawal has none.
     placeholder = anonymous_instance(
-        filing.study_uid, PLACEHOLDER_UID, FORMATS["overlay"].sop_class, PLACEHOLDER_UID
+        encoder.study_uid, PLACEHOLDER_UID, FORMATS["overlay"].sop_class, PLACEHOLDER_UID
     )
     document = sr.ComprehensiveSR(
         evidence=images or [placeholder],
@@ -40,15 +40,15 @@ def structured_report(filing: Filing) -> ResultFile:
         is_complete=True,
         is_final=False,
         is_verified=False,
-        previous_versions=[filing.evidence(report) for report in study.predecessors] or None,
+        previous_versions=[encoder.evidence(report) for report in study.predecessors] or None,
         coding_schemes=[hd.coding_schemes.CodingSchemeIdentificationItem(codes.SCHEME, "ScopeNode findings")],
         **PLACEHOLDERS,
     )
     if not images:
         del document.CurrentRequestedProcedureEvidenceSequence
     # The sections are added last, since the constructor would copy them and search them three times.
-    document.ContentSequence.extend(_sections(filing, images))
-    return filing.file("SR", document, "report", SERIES_NUMBER)
+    document.ContentSequence.extend(_sections(encoder, images))
+    return encoder.file("SR", document, "report", SERIES_NUMBER)
 
 
 def _root() -> Dataset:
@@ -69,14 +69,14 @@ def _root() -> Dataset:
     return root
 
 
-def _sections(filing: Filing, images: list[Dataset]) -> Iterator[sr.ContentItem]:
+def _sections(encoder: ResultEncoder, images: list[Dataset]) -> Iterator[sr.ContentItem]:
     if images:
         # highdicom's `ImageLibrary` demands each image's size, which an unreadable image may not state.
         entries = [content.image(image, content.CONTAINS) for image in images]
         yield content.container(codes.IMAGE_LIBRARY, [content.container(codes.IMAGE_LIBRARY_GROUP, entries)])
-        measurements = [*_algorithm(filing.study), *measurement_groups(filing)]
+        measurements = [*_algorithm(encoder.study), *measurement_groups(encoder)]
         yield content.container(codes.IMAGING_MEASUREMENTS, measurements)
-    yield content.container(codes.QUALITATIVE_EVALUATIONS, _evaluations(filing.study))
+    yield content.container(codes.QUALITATIVE_EVALUATIONS, _evaluations(encoder.study))
 
 
 def _algorithm(study: StudyAssessment) -> sr.AlgorithmIdentification:

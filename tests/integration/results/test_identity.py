@@ -13,7 +13,7 @@ from pydicom.uid import ExplicitVRBigEndian, ImplicitVRLittleEndian
 
 from dicom_node.imaging.headers import dataset
 from dicom_node.results import transcoding
-from dicom_node.results.filing import Filing
+from dicom_node.results.encoder import ResultEncoder
 from dicom_node.results.sr import rejection
 from dicom_node.results.writer import write_results
 from models.card import Bundle
@@ -160,7 +160,7 @@ def results_saying(words, case, folder):
     )
     files = list(write_results(assessed))
     held = [dcmread(BytesIO(file.content)) for file in files]
-    files.append(rejection.rejection_note(Filing(assessed), rejection.WRONG, held))
+    files.append(rejection.rejection_note(ResultEncoder(assessed), rejection.WRONG, held))
     return [dcmread(BytesIO(file.content)) for file in files]
 
 

@@ -13,7 +13,7 @@ import pytest
 from pydicom import dcmread
 
 from dicom_node.imaging.headers import IMAGE_CLASSES
-from dicom_node.results import filing
+from dicom_node.results import encoder
 from dicom_node.results.seg import MAX_FRAMES, single_frame
 from dicom_node.results.sr import rejection
 from dicom_node.results.writer import write_results
@@ -96,14 +96,14 @@ def test_highdicom_reads_the_mask_of_any_source(tmp_path, sop_class):
 
 
 def test_results_differ_only_by_the_time_of_writing(tmp_path, monkeypatch):
-    monkeypatch.setattr(filing, "datetime", SimpleNamespace(now=lambda: datetime(2026, 3, 4).astimezone()))
+    monkeypatch.setattr(encoder, "datetime", SimpleNamespace(now=lambda: datetime(2026, 3, 4).astimezone()))
     assessed = assessment(study("colposcopy", [True]), [OUTLINED], tmp_path)
 
     def written():
         single_frame.cache_clear()
         files = list(write_results(assessed))
         held = [dcmread(BytesIO(file.content)) for file in files]
-        return [*files, rejection.rejection_note(filing.Filing(assessed), rejection.WRONG, held)]
+        return [*files, rejection.rejection_note(encoder.ResultEncoder(assessed), rejection.WRONG, held)]
 
     assert written() == written()
 

@@ -87,7 +87,7 @@ def test_the_mask_lies_on_the_lesion_at_any_size(analyze, rows, columns, border)
     mask, lesion = seg.pixel_array > 0, placed(planted.lesions[0][1])
     assert 2 * (mask & lesion).sum() / (mask.sum() + lesion.sum()) > 0.75
     assert cited(seg) == {image.SOPInstanceUID}
-    assert not any(element.keyword == "PixelSpacing" for element in seg.iterall())
+    assert "nominal" in seg.ContentDescription
     assert validation_errors(seg.filename) == []
 
 

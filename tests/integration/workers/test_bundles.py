@@ -102,6 +102,7 @@ def test_a_worker_elsewhere_needs_only_the_database_and_the_spool(
 
     assert "Active inflammation seen" in site.rows(Report.summary)[0][0]
     assert [each["bundle"] for each in site.events("inference")] == ["uc-site 1"] * 4
+    assert {each["precision"] for each in site.events("inference")} == {remote.worker.analyst("uc").precision}
     assert "Studies compared: 1, with a different answer: 0" in site.run("models", "show", "uc-reference")
 
 

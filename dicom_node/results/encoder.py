@@ -1,7 +1,7 @@
 """This module gives each result its UIDs and its source's patient and study, and encodes it.
 
 highdicom builds each object for an anonymous patient, since it refuses or alters headers that devices
-really write, and quotes names in its warnings. `Filing.file` then puts the real attributes in.
+really write, and quotes names in its warnings. `ResultEncoder.file` then puts the real attributes in.
 The receiver imports this module, which therefore does not import highdicom.
 """
 
@@ -31,7 +31,7 @@ PLACEHOLDERS: dict[str, Any] = {
     "instance_number": 1,
     "manufacturer": MANUFACTURER,
 }
-"""Every constructor of highdicom demands these arguments. `Filing.file` sets the real values."""
+"""Every constructor of highdicom demands these arguments. `ResultEncoder.file` sets the real values."""
 ANONYMOUS_KEYWORDS = [
     "PatientID",
     "PatientName",
@@ -108,8 +108,8 @@ def long_string(words: str) -> str:
     return " ".join(words.replace("\\", "/").split())[:64]
 
 
-class Filing:
-    """A filing puts all results of one report under the same patient, study, equipment and time."""
+class ResultEncoder:
+    """A result encoder puts all results of one report under the same patient, study, equipment and time."""
 
     def __init__(self, study: StudyAssessment) -> None:
         self.study = study

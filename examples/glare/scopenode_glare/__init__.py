@@ -1,0 +1,1 @@
+"""This example of a ScopeNode plug-in outlines glare in gastroscopy stills."""
