@@ -20,7 +20,7 @@ from pydicom.uid import ComprehensiveSRStorage, SegmentationStorage
 from pynetdicom import ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts, build_context, evt
 from pynetdicom.status import Status
 
-from dicom_node.network.clients.association import TUNING, application_entity
+from dicom_node.network.clients.association import CONNECTION_HANDLER, application_entity
 from dicom_node.results import codes
 from models.card import Bundle
 from models.findings import Clinical, Finding, Picture
@@ -48,7 +48,9 @@ def receive():
     entity = application_entity("SCOPENODE")
     for context in AllStoragePresentationContexts:
         entity.add_supported_context(context.abstract_syntax, ALL_TRANSFER_SYNTAXES)
-    entity.start_server(("127.0.0.1", settings.port), evt_handlers=[TUNING, (evt.EVT_C_STORE, store)])
+    entity.start_server(
+        ("127.0.0.1", settings.port), evt_handlers=[CONNECTION_HANDLER, (evt.EVT_C_STORE, store)]
+    )
 
 
 @cache
@@ -76,7 +78,7 @@ def analyse(folder):
 
     contexts = [build_context(each) for each in (SegmentationStorage, ComprehensiveSRStorage)]
     association = application_entity("SCOPENODE").associate(
-        "127.0.0.1", settings.pacs_port, contexts, "PACS", evt_handlers=[TUNING]
+        "127.0.0.1", settings.pacs_port, contexts, "PACS", evt_handlers=[CONNECTION_HANDLER]
     )
     for result in results:
         association.send_c_store(result)

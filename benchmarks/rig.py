@@ -16,7 +16,7 @@ from pynetdicom import ALL_TRANSFER_SYNTAXES, evt
 from pynetdicom.status import Status
 
 from benchmarks import inputs
-from dicom_node.network.clients.association import TUNING, application_entity
+from dicom_node.network.clients.association import CONNECTION_HANDLER, application_entity
 from dicom_node.results.encoder import FORMATS
 from models.plugins import reference_folder
 from tests.support import servers
@@ -39,7 +39,7 @@ class Pacs:
         self.entity = application_entity("PACS")
         for _, sop_class, _ in FORMATS.values():  # With every class, pynetdicom takes 70 ms to answer a call.
             self.entity.add_supported_context(sop_class, ALL_TRANSFER_SYNTAXES)
-        handlers = [TUNING, (evt.EVT_C_STORE, self._store)]
+        handlers = [CONNECTION_HANDLER, (evt.EVT_C_STORE, self._store)]
         server = self.entity.start_server(("127.0.0.1", 0), block=False, evt_handlers=handlers)
         self.port = server.server_address[1]
 

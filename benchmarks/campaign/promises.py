@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from benchmarks.campaign.hospital import SITES
 from benchmarks.campaign.traffic import claim_of
-from dicom_node.ledger.studies.retention import Tidier
+from dicom_node.ledger.studies.retention import OrphanCleaner
 from dicom_node.ledger.tables import Image, Study
 from tests.support.programs import BIN, run
 from tests.support.studies import cited
@@ -48,7 +48,7 @@ def broken_promises(hospital, traffic):
 def broken_after_expiry(hospital):
     hospital.let_all_expire()
     while hospital.spool.marked().keys() - {"images/probe"}:  # The node does this too, ten minutes later.
-        Tidier(hospital.ledger, hospital.spool, patience=0)()
+        OrphanCleaner(hospital.ledger, hospital.spool, min_age=0)()
     left = [path for folder in ("images", "results") for path in (hospital.spool.root / folder).iterdir()]
     verifications = [
         run(BIN / "scopenode", "audit", "verify", "--data-dir", each, env=hospital.env)

@@ -99,7 +99,7 @@ def reconcile(destination: str | None, config: Path | None, data_dir: Path | Non
                 click.echo(f"Study {study_id} is held: {lifecycle.HOLDS[hold]}.")
                 held += 1
         with ledger.write() as session:
-            reconciliation.go_on_reconciling(session, user())
+            reconciliation.keep_reconciling(session, user())
     click.echo(
         f"Studies compared: {len(ids)}. Held: {held}. The node compares each new study too.\n"
         "Once all studies since the backup have come again, `scopenode backup resume` ends that."

@@ -30,7 +30,7 @@ def console_url(settings: Settings) -> str:
     return settings.console_url or f"{scheme}://{host}:{settings.http_port}"
 
 
-def note_url(settings: Settings) -> None:
+def save_url(settings: Settings) -> None:
     """Save the console's URL for `scopenode users`, which does not know the flags that `serve` was given."""
     (settings.data_dir / URL_FILE).write_text(console_url(settings))
 

@@ -9,23 +9,16 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import RedirectResponse
 
 from dicom_node.console.api import Id, accounts, health, models, quality, review, studies
-from dicom_node.console.api.clinical import Sender
+from dicom_node.console.api.clinical import CLINICAL_FIELDS, Sender
 from dicom_node.console.api.studies import GROUPS, Search
 from dicom_node.console.auth.access import Administrator, Anyone, Reviewer, Viewer
 from dicom_node.console.reference import operations
 from dicom_node.console.rendering import render
 from dicom_node.ledger.tables import State
 from dicom_node.ledger.tables.accounts import Role
-from models.findings import Cytology, Hpv, Zone
 from models.plugins import SPECS, PipelineName
 
 MONTHS_SHOWN = 12
-CLINICAL_FIELDS = {
-    "hpv": ("HPV", {value: value.capitalize() for value in get_args(Hpv)}),
-    "cytology": ("Cytology", {value: value for value in get_args(Cytology)}),
-    "zone": ("Transformation zone", {value: f"Type {value}" for value in get_args(Zone)}),
-    "histology": ("Histology", {"normal": "Normal", "LSIL": "LSIL", "HSIL": "HSIL or worse"}),
-}
 
 Skip = Annotated[int, Query(ge=0, le=100_000)]
 

@@ -48,7 +48,7 @@ def serving(ingest: Ingest, listener: socket.socket, problems: Callable[[], list
     thread = threading.Thread(target=server.run, args=([listener],), name="Console", daemon=True)
     thread.start()
     try:
-        address.note_url(settings)
+        address.save_url(settings)
         log.info("The console is at %s", address.console_url(settings))
         with ingest.ledger.read() as session:
             if not session.scalar(select(Account.name).limit(1)):

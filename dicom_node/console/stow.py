@@ -10,7 +10,7 @@ from dicom_node.console.auth.access import Visitor, allowed
 from dicom_node.imaging.headers import dataset
 from dicom_node.ledger.studies.intake import Origin
 from dicom_node.network.ingest import OUT_OF_RESOURCES, PROCESSING_FAILURE, Ingest, Receipt
-from dicom_node.network.multipart import BodyError, MediaTypeError, Parts
+from dicom_node.network.multipart import BodyError, MediaTypeError, MultipartReader
 
 router = APIRouter(prefix="/dicomweb", tags=["DICOMweb"])
 Sender = Annotated[Visitor, allowed("send images")]
@@ -32,7 +32,7 @@ async def _store(request: Request, visitor: Visitor, study_uid: str | None) -> R
     ingest: Ingest = request.app.state.ingest
     origin = Origin(visitor.actor, visitor.actor, detail={"address": visitor.address})
     try:
-        with Parts(ingest, origin, request.headers.get("Content-Type", ""), study_uid) as parts:
+        with MultipartReader(ingest, origin, request.headers.get("Content-Type", ""), study_uid) as parts:
             async for chunk in request.stream():
                 await run_in_threadpool(parts.write, chunk)
     except (BodyError, ClientDisconnect) as error:

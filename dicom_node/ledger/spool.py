@@ -22,7 +22,7 @@ BUFFER_BYTES = 1 << 19
 BUFFER_CHUNKS = 256
 
 
-class Stored(NamedTuple):
+class StoredFile(NamedTuple):
     """A stored file has a path within the spool, and a checksum."""
 
     path: str
@@ -94,7 +94,7 @@ class Spool:
         self.check_available()
         return False
 
-    def store(self, prefix: str, content: bytes) -> Stored:
+    def store(self, prefix: str, content: bytes) -> StoredFile:
         """Write and sync a new file. It keeps its marker until the caller removes that."""
         file = NewFile(self, prefix)
         try:
@@ -173,13 +173,13 @@ class NewFile:
             self.file.flush()
             self.digest.update(content)
 
-    def finish(self) -> Stored:
+    def finish(self) -> StoredFile:
         """Close the file, and sync it and its folder to disk."""
         with self.file:
             self.flush()
             os.fsync(self.file.fileno())
         _sync((self.spool.root / self.path).parent)
-        return Stored(self.path, self.digest.hexdigest())
+        return StoredFile(self.path, self.digest.hexdigest())
 
     def abandon(self) -> None:
         """Close and delete the unfinished file."""

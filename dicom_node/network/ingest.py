@@ -19,7 +19,7 @@ from dicom_node.imaging.routing import ignoring_rule, route
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.group_commit import DoubtfulCommitError, GroupCommit
-from dicom_node.ledger.spool import NewFile, Spool, Stored
+from dicom_node.ledger.spool import NewFile, Spool, StoredFile
 from dicom_node.ledger.studies import intake
 from dicom_node.ledger.studies.intake import Admission, IncomingImage, Origin
 from dicom_node.network.duplicates import compare
@@ -85,7 +85,7 @@ class IncomingObject:
         self.ingest = ingest
         self.receipt = Receipt()
         self.file: NewFile | None = None
-        self.syncing: Future[Stored] | None = None
+        self.syncing: Future[StoredFile] | None = None
         self.room_checked_up_to = 0
 
     def write(self, content: bytes | memoryview) -> None:

@@ -22,7 +22,7 @@ class MediaTypeError(BodyError):
     """The body's media type is not that of DICOM objects in a multipart message."""
 
 
-class Parts:
+class MultipartReader:
     """This class parses a multipart body as it arrives, and stores each part as one object."""
 
     def __init__(self, ingest: Ingest, origin: Origin, content_type: str, study_uid: str | None) -> None:

@@ -113,7 +113,7 @@ def _tasks(
         ),
         PeriodicTask("Signing the audit log", partial(checkpoints.write, ledger), every=10),
         PeriodicTask("The purge", partial(retention.purge, ledger, spool, settings), every=2),
-        PeriodicTask("Tidying the spool", retention.Tidier(ledger, spool), every=60),
+        PeriodicTask("Tidying the spool", retention.OrphanCleaner(ledger, spool), every=60),
     ]
     if settings.syslog:
         tasks.append(PeriodicTask("Forwarding the audit log", Forwarder(settings, settings.syslog, ledger)))

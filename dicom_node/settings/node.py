@@ -10,6 +10,7 @@ from pydantic import Field, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from dicom_node.errors import UserError
+from dicom_node.settings.laboratory import Laboratory
 from dicom_node.settings.peers import AeTitle, Destination, Host, Port, Sender, Syslog, Table, Tls
 from dicom_node.settings.toml_file import explaining_faults, read_toml
 from models.plugins import PIPELINES, PipelineName, one_of, reference_folder
@@ -58,6 +59,7 @@ class Settings(BaseSettings):
     senders: tuple[Sender, ...] = ()
     destinations: tuple[Destination, ...] = ()
     tls: Tls = Tls()
+    laboratory: Laboratory = Laboratory()
     rules: tuple[Rule, ...] = ()
     bundles: dict[PipelineName, Path] = {}
     device: str = "auto"

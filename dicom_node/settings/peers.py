@@ -28,13 +28,13 @@ def _web_root(url: str) -> str:
 
 
 def _kind(word: object) -> object:
-    return {"sr": "SR", "seg": "SEG", "overlay": "overlay"}.get(str(word).lower(), word)
+    return {"sr": "SR", "seg": "SEG", "overlay": "overlay", "pdf": "PDF"}.get(str(word).lower(), word)
 
 
 AeTitle = Annotated[str, AfterValidator(_ae_title)]
 Host = Annotated[str, Field(pattern=r"^[\w.:-]+$")]
 Port = Annotated[int, Field(ge=1, le=65535)]
-ResultKind = Annotated[Literal["SR", "SEG", "overlay"], BeforeValidator(_kind)]
+ResultKind = Annotated[Literal["SR", "SEG", "overlay", "PDF"], BeforeValidator(_kind)]
 
 
 class Table(BaseModel):
@@ -68,6 +68,8 @@ class Destination(Peer):
     password: str = Field("", repr=False)
     token: str = Field("", pattern=r"^[!-~]*$", repr=False)
     allow_research: bool = False
+    signed_only: bool = False
+    """It gets a study's results only once a clinician has signed them."""
     results: tuple[ResultKind, ...] = ("SR", "SEG", "overlay")
     origins: tuple[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)], ...] = ()
     """It also gets the results of studies from these AE titles and accounts."""

@@ -8,7 +8,7 @@ from pydicom import dcmwrite
 from pydicom.uid import ExplicitVRLittleEndian, MultiFrameTrueColorSecondaryCaptureImageStorage
 from pynetdicom import build_context
 
-from dicom_node.network.clients.association import TUNING, application_entity
+from dicom_node.network.clients.association import CONNECTION_HANDLER, application_entity
 from training.synthetic.generated import generate
 from training.synthetic.wrapping import as_study
 
@@ -55,7 +55,7 @@ def associate(port, images, calling="PACS", called="SCOPENODE", **options):
         build_context(*kind) for kind in {(i.SOPClassUID, i.file_meta.TransferSyntaxUID) for i in images}
     ]
     entity = application_entity(calling)
-    return entity.associate("127.0.0.1", port, contexts, called, evt_handlers=[TUNING], **options)
+    return entity.associate("127.0.0.1", port, contexts, called, evt_handlers=[CONNECTION_HANDLER], **options)
 
 
 def send(port, images, **options):

@@ -118,9 +118,9 @@ def test_files_that_a_crash_kept_from_the_ledger_are_removed_and_no_others(site)
         spool.mark(f"images/{path.name}")
     orphan = spool.root / spool.store("images/", b"never entered").path
 
-    retention.Tidier(site.node.ledger, spool)()
+    retention.OrphanCleaner(site.node.ledger, spool)()
     assert orphan.exists()
-    retention.Tidier(site.node.ledger, spool, patience=0)()
+    retention.OrphanCleaner(site.node.ledger, spool, min_age=0)()
 
     assert set((spool.root / "images").iterdir()) == known
     assert not list((spool.root / "incoming").iterdir())

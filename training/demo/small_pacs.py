@@ -16,7 +16,7 @@ from pynetdicom import DEFAULT_TRANSFER_SYNTAXES, build_context, evt
 from pynetdicom.events import Event
 
 from dicom_node.errors import UserError
-from dicom_node.network.clients.association import TUNING, application_entity
+from dicom_node.network.clients.association import CONNECTION_HANDLER, application_entity
 from dicom_node.network.ingest import SUCCESS
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination
@@ -33,7 +33,7 @@ class SmallPacs:
             self.entity.add_supported_context(
                 sop_class, [*DEFAULT_TRANSFER_SYNTAXES, JPEGBaseline8Bit, RLELossless]
             )
-        handlers: list[Any] = [TUNING, (evt.EVT_C_STORE, self._on_store)]
+        handlers: list[Any] = [CONNECTION_HANDLER, (evt.EVT_C_STORE, self._on_store)]
         server: Any = self.entity.start_server(("127.0.0.1", 0), block=False, evt_handlers=handlers)
         self.destination = Destination(
             ae_title="DEMOPACS", host="127.0.0.1", port=server.server_address[1], allow_research=True
@@ -43,7 +43,7 @@ class SmallPacs:
         kinds = {(image.SOPClassUID, image.file_meta.TransferSyntaxUID) for image in images}
         contexts = [build_context(*kind) for kind in kinds]
         association = self.entity.associate(
-            node.host, node.port, contexts, node.ae_title, evt_handlers=[TUNING]
+            node.host, node.port, contexts, node.ae_title, evt_handlers=[CONNECTION_HANDLER]
         )
         try:
             for image in images:

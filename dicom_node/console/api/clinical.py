@@ -4,7 +4,7 @@ import hashlib
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 from fastapi import APIRouter, UploadFile
 from pydantic import ConfigDict, Field
@@ -18,6 +18,7 @@ from dicom_node.isolation import in_subprocess
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.studies import clinical
 from dicom_node.settings import Settings
+from models.findings import Cytology, Hpv, Zone
 
 MAX_UNPACKED_BYTES = 30_000_000
 
@@ -115,3 +116,11 @@ def _answer(visitor: Visitor, records: int, changed: int, affected: int) -> Impo
     if visitor.account.may("view"):  # A sender must not learn who has had a colposcopy.
         message += f" Studies to be reported anew: {affected}."
     return Imported(message=message, records=records, changed=changed)
+
+
+CLINICAL_FIELDS = {
+    "hpv": ("HPV", {value: value.capitalize() for value in get_args(Hpv)}),
+    "cytology": ("Cytology", {value: value for value in get_args(Cytology)}),
+    "zone": ("Transformation zone", {value: f"Type {value}" for value in get_args(Zone)}),
+    "histology": ("Histology", {"normal": "Normal", "LSIL": "LSIL", "HSIL": "HSIL or worse"}),
+}

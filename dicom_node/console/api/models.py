@@ -122,7 +122,7 @@ def stop_the_shadow(pipeline: PipelineName, visitor: Administrator) -> Done:
 
 
 def _model(session: Session, bundle: InstalledBundle) -> Model:
-    model, line = Model.model_validate(bundle), bundles.succession(session, bundle.pipeline)
+    model, line = Model.model_validate(bundle), bundles.activation_history(session, bundle.pipeline)
     model.validated, model.active = bundle.validation is not None, line[:1] == [bundle]
     if model.active and len(line) > 1:
         model.replaced = line[1].title

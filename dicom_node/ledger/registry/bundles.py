@@ -70,10 +70,10 @@ def find(session: Session, name: str) -> InstalledBundle:
 
 def active(session: Session, pipeline: PipelineName) -> InstalledBundle | None:
     """Return the pipeline's active bundle. There is none only until a node or worker first starts."""
-    return next(iter(succession(session, pipeline)), None)
+    return next(iter(activation_history(session, pipeline)), None)
 
 
-def succession(session: Session, pipeline: PipelineName) -> list[InstalledBundle]:
+def activation_history(session: Session, pipeline: PipelineName) -> list[InstalledBundle]:
     """List the active bundle, and then the one that each roll-back would return to."""
     own = select(InstalledBundle).where(InstalledBundle.pipeline == pipeline)
     activated = session.execute(
@@ -128,7 +128,7 @@ def activate(session: Session, bundle: InstalledBundle, actor: str) -> None:
 
 def roll_back(session: Session, pipeline: PipelineName, actor: str) -> InstalledBundle:
     """Undo the pipeline's last activation, and return the bundle that is then active."""
-    if len(history := succession(session, pipeline)) < 2:
+    if len(history := activation_history(session, pipeline)) < 2:
         raise UserError(f"The {pipeline} pipeline has no earlier bundle to return to.")
     undone, restored = history[:2]
     newest = session.scalar(select(func.max(Activation.id)).where(Activation.checksum == undone.checksum))

@@ -24,6 +24,8 @@ def takes(destination: Destination, result: Result) -> bool:
         return destination.iocm
     if result.is_notice:
         return not destination.iocm and (result.kind == "SR" or result.kind in destination.results)
+    if destination.signed_only and not report.sign_off_id:
+        return False
     return result.kind in destination.results and (report.validated or destination.allow_research)
 
 
@@ -48,7 +50,11 @@ def dispatch(session: Session, study: Study, destinations: Sequence[Destination]
     _suspend(session, deliveries.of_study(study), list(configured))
 
     lifecycle.enter(session, study, State.DELIVERING)
-    update_state(session, study, why_kept=_why_kept(session, study, recipients))
+    update_state(
+        session,
+        study,
+        why_kept=_why_kept(session, study, [configured[title] for title in recipients & configured.keys()]),
+    )
 
 
 def follow_settings(session: Session, destinations: Sequence[Destination]) -> None:
@@ -123,6 +129,8 @@ def _queue(
         if destination and destination.results and not (destination.allow_research or is_validated):
             reason = "it has not opted in to research results"
             record(session, "delivery.withheld", study, destination, reason=reason)
+        elif destination and destination.signed_only and not results[0].report.sign_off_id:
+            record(session, "delivery.withheld", study, destination, reason="it takes signed results only")
         return
     own = Delivery.result_id.in_(wanted), Delivery.destination == title
     deliveries.start_again(session, *own, Delivery.state.not_in(["stored", "delivered"]))
@@ -147,10 +155,15 @@ def _suspend(session: Session, condition: deliveries.Condition, configured: Sequ
     session.execute(update(Delivery).where(*orphaned).values(state="suspended", reason=NOT_CONFIGURED))
 
 
-def _why_kept(session: Session, study: Study, recipients: set[str]) -> str:
+def _why_kept(session: Session, study: Study, recipients: Sequence[Destination]) -> str:
     """Say why a study's results stay on the node, should none be delivered."""
     if recipients:
-        validated = study.reports[-1].validated
+        report = study.reports[-1]
+        validated = report.validated
+        if not report.sign_off_id and any(
+            each.signed_only and (validated or each.allow_research) for each in recipients
+        ):
+            return "it waits for a clinician's signature"
         return "no destination " + ("takes it" if validated else "has opted in to research results")
     if names := sorted(name.removeprefix("account ") for name in origins.of_study(session, study)):
         return f"no destination gets the results of {' or '.join(names)}. Name it among one's origins"

@@ -39,6 +39,7 @@ from dicom_node.ledger.tables import (
     Result,
     Review,
     ShadowRun,
+    SignOff,
     Study,
     StudyIdentity,
     TypedReason,
@@ -178,6 +179,9 @@ def _erase_from_study(
     _note_copies(session, study, erased_reports, was_theirs, erasure)
     _delete_reports(session, spool, study, erased_reports)
     _delete_images(session, spool, erased_images)
+    if was_theirs or erased_reports:
+        # A sign-off holds the findings of all the images that it covered, and a typed comment.
+        session.execute(delete(SignOff).filter_by(study_id=study.id))
     if was_theirs:
         for table in Conclusion, ReportedFrame, ShadowRun, Job:
             session.execute(delete(table).filter_by(study_id=study.id))

@@ -12,7 +12,7 @@ from dicom_node.imaging.headers import Header
 from dicom_node.imaging.identity import Conflict, Identity
 from dicom_node.imaging.routing import Route
 from dicom_node.ledger import audit, node_status
-from dicom_node.ledger.spool import Spool, Stored
+from dicom_node.ledger.spool import Spool, StoredFile
 from dicom_node.ledger.studies import erasure, identity, lifecycle, origins, quiet_period
 from dicom_node.ledger.tables import Arrival, Hold, Image, State, Study, StudyIdentity, TrainingPull, now
 from dicom_node.results import patient_study
@@ -77,7 +77,7 @@ class IncomingImage:
 
     header: Header
     route: Route
-    file: Stored
+    file: StoredFile
     origin: Origin
     comparisons: Mapping[str, Comparison] = field(default_factory=dict)
     """Each comparison is listed under the known image's path."""

@@ -48,7 +48,7 @@ def stop_all_deliveries(session: Session) -> None:
     session.execute(update(Study).filter_by(state=State.DELIVERING).values(reason=dispatch.NOT_RECONCILED))
 
 
-def go_on_reconciling(session: Session, actor: str) -> None:
+def keep_reconciling(session: Session, actor: str) -> None:
     """Have the node reconcile each further study by itself, as soon as that has something to send."""
     check_restored(session)
     node_status.read(session).restore = "reconciling"

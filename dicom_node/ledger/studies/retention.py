@@ -73,16 +73,16 @@ def delete_files(session: Session, spool: Spool, study: Study, actor: str = "nod
     )
 
 
-class Tidier:
+class OrphanCleaner:
     """This task removes marked files that the ledger does not name, and that nobody still writes.
 
     It also removes heartbeats and training pulls that are more than a day old.
     """
 
-    def __init__(self, ledger: Ledger, spool: Spool, patience: float = ABANDONED_SECONDS) -> None:
+    def __init__(self, ledger: Ledger, spool: Spool, min_age: float = ABANDONED_SECONDS) -> None:
         self.ledger = ledger
         self.spool = spool
-        self.patience = patience
+        self.min_age = min_age
         self.first_seen: dict[tuple[str, int], float] = {}
         """The key is a path and a size. The files' own times would make a jump of the clock look like age."""
 
@@ -90,7 +90,7 @@ class Tidier:
         self.spool.check_available()
         moment = time.monotonic()
         self.first_seen = {file: self.first_seen.get(file, moment) for file in self.spool.marked().items()}
-        paths = [path for (path, _), since in self.first_seen.items() if moment - since >= self.patience]
+        paths = [path for (path, _), since in self.first_seen.items() if moment - since >= self.min_age]
         paths = paths[:MAX_ORPHANS_AT_ONCE]
         with self.ledger.write() as session:
             session.execute(delete(Heartbeat).where(Heartbeat.seen_at < now() - timedelta(days=1)))

@@ -8,10 +8,10 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from dicom_node.ledger.tables.base import Base, now
 
-Role = Literal["viewer", "reviewer", "administrator", "sender"]
+Role = Literal["viewer", "reviewer", "clinician", "administrator", "sender"]
 
 
-Right = Literal["view", "review", "administer", "send images", "send clinical data"]
+Right = Literal["view", "review", "sign", "administer", "send images", "send clinical data"]
 
 
 CredentialKind = Literal["session", "token", "link"]
@@ -20,7 +20,8 @@ CredentialKind = Literal["session", "token", "link"]
 RIGHTS: dict[Role, set[Right]] = {
     "viewer": {"view"},
     "reviewer": {"view", "review", "send clinical data"},
-    "administrator": set(get_args(Right)),
+    "clinician": {"view", "review", "sign", "send clinical data"},
+    "administrator": set(get_args(Right)) - {"sign"},
     "sender": {"send images", "send clinical data"},
 }
 
@@ -32,6 +33,8 @@ class Account(Base):
 
     name: Mapped[str] = mapped_column(primary_key=True)
     role: Mapped[Role] = mapped_column(String)
+    full_name: Mapped[str] = mapped_column(server_default="")
+    """A clinician's reports are signed with this name or, if it is empty, with the account's."""
     password_hash: Mapped[str | None]
 
     credentials: Mapped[list["Credential"]] = relationship(back_populates="account", cascade="all, delete")

@@ -186,29 +186,6 @@ class Arrival(Base):
     """It was pulled for training, and asks for no results."""
 
 
-class TrainingPull(Base):
-    """A training pull marks a study that `pull --for-training` is fetching.
-
-    It is a row because, by C-MOVE, the images reach another process.
-    """
-
-    __tablename__ = "training_pull"
-
-    study_uid: Mapped[str] = mapped_column(primary_key=True)
-    started: Mapped[float]
-    """The pull began at this value of the node's `running_seconds`."""
-
-
-class ClinicalRecord(Base):
-    """A clinical record holds HPV, cytology and transformation zone for a study, which may come later."""
-
-    __tablename__ = "clinical_record"
-
-    accession_number: Mapped[str] = mapped_column(primary_key=True)
-    patient_id: Mapped[str] = mapped_column(primary_key=True)
-    values: Mapped[str] = mapped_column("values_json")
-
-
 class Report(Base):
     """A report is one version of what the node says of a study, and owns that version's results."""
 
@@ -222,6 +199,10 @@ class Report(Base):
     kind: Mapped[Literal["findings", "withdrawal", "recovered"]] = mapped_column(String, default="findings")
     """A withdrawal takes back the reports before it. A recovered one was in the PACS after a restore."""
     input_sha256: Mapped[str | None]
+    content_sha256: Mapped[str | None]
+    """This hash covers all that the report says. No new version is written while it stays the same."""
+    sign_off_id: Mapped[int | None] = mapped_column(index=True)
+    """The report carries this sign-off, and so is verified."""
     summary: Mapped[str]
     bundle_checksum: Mapped[str | None]
     validated: Mapped[bool] = mapped_column(server_default=false())
@@ -248,7 +229,7 @@ class Result(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     report_id: Mapped[int] = mapped_column(ForeignKey("report.id"), index=True)
-    kind: Mapped[Literal["SR", "SEG", "overlay", "rejection"]] = mapped_column(String)
+    kind: Mapped[Literal["SR", "SEG", "overlay", "PDF", "rejection"]] = mapped_column(String)
     series_uid: Mapped[str]
     sop_class_uid: Mapped[str]
     sop_instance_uid: Mapped[str] = mapped_column(unique=True)
@@ -269,31 +250,3 @@ class Result(Base):
     def is_notice(self) -> bool:
         """Tell whether the result only withdraws other results."""
         return self.retraction_id is not None
-
-
-DeliveryState = Literal["pending", "stored", "delivered", "refused", "suspended", "cancelled"]
-
-
-class Delivery(Base):
-    """A delivery is the outbox's row for one result and one destination."""
-
-    __tablename__ = "delivery"
-    __table_args__ = (
-        UniqueConstraint("result_id", "destination"),
-        Index(None, "destination", "state", "due_at"),
-    )
-
-    id: Mapped[int] = mapped_column(primary_key=True)
-    result_id: Mapped[int] = mapped_column(ForeignKey("result.id"))
-    destination: Mapped[str]
-    """The destination is named by its AE title, so that deliveries follow a corrected address."""
-    state: Mapped[DeliveryState] = mapped_column(String, default="pending")
-    """It is "stored" until the destination commits to keeping it, and "suspended" while that is not in the
-    settings."""
-    sent: Mapped[bool] = mapped_column(server_default=false())
-    """The destination may have it. This is committed before the first byte leaves."""
-    due_at: Mapped[datetime] = mapped_column(default=now)
-    attempts: Mapped[int] = mapped_column(default=0)
-    reason: Mapped[str | None]
-
-    result: Mapped[Result] = relationship(lazy="joined")

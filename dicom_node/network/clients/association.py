@@ -62,7 +62,7 @@ def associated(
             MAX_PDU_BYTES,
             list(roles),
             tls_args=tls_arguments,
-            evt_handlers=[TUNING, *handlers],
+            evt_handlers=[CONNECTION_HANDLER, *handlers],
         )
     except OSError as error:
         raise UnavailableError(f"its host cannot be found ({cause(error)}); check the name") from error
@@ -129,4 +129,4 @@ def _receive(association: Association, connection: socket.socket, length: int) -
     return received
 
 
-TUNING = (evt.EVT_CONN_OPEN, _tune)
+CONNECTION_HANDLER = (evt.EVT_CONN_OPEN, _tune)

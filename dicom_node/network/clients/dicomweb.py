@@ -24,7 +24,7 @@ from dicom_node.network.clients.base import (
     UnavailableError,
 )
 from dicom_node.network.ingest import OUT_OF_RESOURCES, Ingest
-from dicom_node.network.multipart import BodyError, Parts
+from dicom_node.network.multipart import BodyError, MultipartReader
 
 MULTIPART = 'multipart/related; type="application/dicom"'
 PAGE_SIZE = 500
@@ -81,7 +81,9 @@ class DicomWebClient(Client):
             if not _check_available(answer).is_success:
                 raise RetrievalError(f"its WADO-RS answers {answer.status_code}")
             try:
-                with Parts(ingest, origin, answer.headers.get("Content-Type", ""), study_uid) as parts:
+                with MultipartReader(
+                    ingest, origin, answer.headers.get("Content-Type", ""), study_uid
+                ) as parts:
                     for chunk in answer.iter_bytes():
                         parts.write(chunk)
             except BodyError as error:

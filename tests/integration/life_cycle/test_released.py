@@ -98,7 +98,7 @@ def test_all_that_was_stored_goes_on(
     command("erase", "--patient", "ID-corrected", "--reason", "Request", "--yes")
     command("discard", "delivered", "--yes")
     node.pass_days(91)
-    retention.Tidier(node.ledger, node.spool, patience=0)()
+    retention.OrphanCleaner(node.ledger, node.spool, min_age=0)()
     assert node.files() == []
     assert "intact" in command("audit", "verify")
     node.ledger.engine.dispose()

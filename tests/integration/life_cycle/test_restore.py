@@ -29,7 +29,7 @@ def restore(node, command, tmp_path):
 
 def start_reconciling(node):
     with node.ledger.write() as session:
-        reconciliation.go_on_reconciling(session, "test")
+        reconciliation.keep_reconciling(session, "test")
     node.run()
 
 

@@ -168,7 +168,7 @@ class Hospital(RuleBasedStateMachine):
     @rule()
     def reconcile(self):
         with self.node.ledger.write() as session:
-            reconciliation.go_on_reconciling(session, "test")
+            reconciliation.keep_reconciling(session, "test")
         self.is_waiting = False
 
     def check_as_it_leaves(self, title):
