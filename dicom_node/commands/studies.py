@@ -14,6 +14,7 @@ from dicom_node.errors import UserError
 from dicom_node.ledger.audit import reasons
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.studies import actions, selection
+from dicom_node.ledger.studies.refusals import RefusedActionError
 from dicom_node.ledger.studies.selection import Action, Selection
 from dicom_node.ledger.tables import State
 from dicom_node.settings import Settings
@@ -55,10 +56,16 @@ class StudyArguments:
         for sentence in outcome.done.values():
             click.echo(sentence)
         if outcome.refused:
-            lines = list(outcome.refused.values())
+            lines = list(map(_with_hint, outcome.refused.values()))
             if len(ids) > 1:
                 lines.insert(0, f"{len(outcome.refused)} of {len(ids)} studies were left as they are:")
             raise UserError("\n  ".join(lines))
+
+
+def _with_hint(refusal: UserError) -> str:
+    if isinstance(refusal, RefusedActionError):
+        return f"{refusal} {refusal.command_line_hint}"
+    return str(refusal)
 
 
 def acts_on_studies(command: Callable[..., None]) -> Callable[..., None]:

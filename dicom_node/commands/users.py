@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from dicom_node.commands.ledger_access import opened, user
 from dicom_node.commands.options import config_option, data_dir_option
 from dicom_node.commands.output import print_table
-from dicom_node.console.address import login_link, noted_url
+from dicom_node.console.address import login_link, saved_url
 from dicom_node.ledger import accounts
 from dicom_node.ledger.tables import Account
 from dicom_node.ledger.tables.accounts import Role
@@ -117,7 +117,7 @@ def _transaction(config: Path | None, data_dir: Path | None) -> Iterator[tuple[S
 
 
 def _invitation(session: Session, settings: Settings, account: Account, actor: str) -> str:
-    link = login_link(noted_url(settings), accounts.invite(session, account, actor))
+    link = login_link(saved_url(settings), accounts.invite(session, account, actor))
     return (
         f"With this link, {account.name} logs in and chooses a password. It works once, within a day:\n{link}"
     )

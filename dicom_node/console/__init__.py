@@ -1,1 +1,1 @@
-"""What the node serves over HTTP."""
+"""The console is all that the node serves over HTTP: pages, a JSON API, STOW-RS and metrics."""

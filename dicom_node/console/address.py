@@ -35,7 +35,7 @@ def save_url(settings: Settings) -> None:
     (settings.data_dir / URL_FILE).write_text(console_url(settings))
 
 
-def noted_url(settings: Settings) -> str:
+def saved_url(settings: Settings) -> str:
     """Return the URL that the settings name, or else the one that the node last saved."""
     file = settings.data_dir / URL_FILE
     return file.read_text().strip() if file.exists() and not settings.console_url else console_url(settings)

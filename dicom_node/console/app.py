@@ -1,7 +1,6 @@
-"""Puts the console together: pages, the JSON API, and the two endpoints for monitoring."""
+"""This module assembles the console from its pages, its JSON API and its endpoints for monitoring."""
 
-import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
@@ -28,24 +27,23 @@ from dicom_node.console.api import (
     review,
     studies,
 )
-from dicom_node.console.auth.access import VIEW_SECONDS, Recent
+from dicom_node.console.auth.access import VIEW_SECONDS, RecentEvents
 from dicom_node.console.auth.guard import Guard
+from dicom_node.console.error_messages import status_and_detail
 from dicom_node.console.metrics import Metrics
 from dicom_node.console.rendering import render
-from dicom_node.errors import cause, is_outage, log_bug
 from dicom_node.network.ingest import Ingest
 from models.errors import ScopeNodeError
-from models.spec import LabelError
 
 DESCRIPTION = (
-    "All that the console does, as JSON. Send a token from `scopenode users token` in the header "
-    "`Authorization: Bearer TOKEN`. Times are UTC. An error is an object whose `detail` names the cause."
+    "The API offers all that the console does, as JSON. An administrator makes a program's token on the "
+    "Accounts page. Send it in the header `Authorization: Bearer TOKEN`. Times are UTC. An error is an "
+    "object whose `detail` names the cause."
 )
-
-log = logging.getLogger(__name__)
 
 
 def create_app(ingest: Ingest, problems: Callable[[], list[str]]) -> FastAPI:
+    """Build the console's application. `problems` lists what keeps the node from working."""
     app = FastAPI(
         title="ScopeNode API",
         description=DESCRIPTION,
@@ -58,7 +56,8 @@ def create_app(ingest: Ingest, problems: Callable[[], list[str]]) -> FastAPI:
     app.state.spool = ingest.spool
     app.state.ingest = ingest
     app.state.problems = problems
-    app.state.views, app.state.failures = Recent(VIEW_SECONDS), Recent(login.THROTTLE_SECONDS)
+    app.state.views = RecentEvents(VIEW_SECONDS)
+    app.state.failures = RecentEvents(login.THROTTLE_SECONDS)
     app.include_router(_monitoring(Metrics(ingest.ledger, ingest.settings, problems), problems))
     for part in studies, pictures, actions, review, clinical, models, quality, health, accounts, login:
         app.include_router(part.router, prefix="/api")
@@ -78,7 +77,7 @@ def _monitoring(metrics: Metrics, problems: Callable[[], list[str]]) -> APIRoute
 
     @router.get("/healthz")
     async def is_healthy() -> Response:
-        """It runs in the event loop, so that it answers even while every thread waits for the ledger."""
+        """Answer from the event loop, which works even while every thread waits for the ledger."""
         if found := problems():
             return JSONResponse({"status": "failing", "problems": found}, 503)
         return JSONResponse({"status": "ok"})
@@ -91,7 +90,10 @@ def _monitoring(metrics: Metrics, problems: Callable[[], list[str]]) -> APIRoute
 
 
 class ExplainFailures:
-    """Answers for any other error. Starlette would raise it on, to be logged with its values."""
+    """This middleware answers for any error that has no handler.
+
+    Starlette would raise the error again, and it would be logged with its values.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -105,26 +107,10 @@ class ExplainFailures:
 
 
 def _explain(request: Request, error: Exception) -> Response:
-    headers: Mapping[str, str] | None = None
-    if isinstance(error, HTTPException):
-        status, detail, headers = error.status_code, error.detail, error.headers
-    elif isinstance(error, RequestValidationError):
-        faults = [
-            f"{' '.join(map(str, fault['loc'][1:])) or 'body'}: {fault['msg'].removeprefix('Value error, ')}"
-            for fault in error.errors()[:20]
-        ]
-        status, detail = 422, "\n".join(faults).encode(errors="replace").decode()
-    elif isinstance(error, LabelError):
-        status, detail = 422, str(error)
-    elif isinstance(error, ScopeNodeError):
-        status, detail = 400, str(error)
-    elif is_outage(error):
-        log.warning("The console cannot use the database or the spool: %s", cause(error))
-        status, detail = 503, "The database or the spool is unavailable. The node's log says why."
-    else:
-        log_bug("The console", error)
-        status, detail = 500, "ScopeNode failed, through no fault of this request. Its log says where."
+    """Answer with an error's cause: as a page for a browser, and otherwise as JSON."""
+    status, detail = status_and_detail(error)
     if request.method != "GET" or "text/html" not in request.headers.get("Accept", ""):
+        headers = error.headers if isinstance(error, HTTPException) else None
         return JSONResponse({"detail": detail}, status, headers)
     if status == 401 and (not request.url.path.startswith("/api/") or request.url.path == "/api/docs"):
         return RedirectResponse(f"/login?{urlencode({'next': request.url.path})}", 303)

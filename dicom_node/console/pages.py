@@ -1,4 +1,4 @@
-"""The console's pages. Each shows what the API returns; its forms post to the API."""
+"""This module serves the console's pages. Each shows what the API returns, and posts its forms to it."""
 
 import re
 from itertools import groupby
@@ -81,7 +81,7 @@ def next_to_review(visitor: Reviewer, pipeline: PipelineName = "uc", skip: Skip 
 
 @router.get("/studies/{study_id}/review")
 def review_a_study(study_id: Id, visitor: Reviewer, skip: Skip | None = None) -> Response:
-    """With `skip`, a verdict leads on to the most uncertain image of any study; without, to the next one."""
+    """Show the review page. With `skip`, it follows the queue through all studies."""
     found = studies.read_a_study(study_id, visitor)
     if found.route not in SPECS or found.needs_choice or all(frame.purged for frame in found.frames):
         raise HTTPException(
@@ -102,7 +102,7 @@ def installed_models(visitor: Viewer) -> Response:
 
 @router.get("/devices")
 def devices(visitor: Viewer) -> Response:
-    """Those that are marked in their latest month come first."""
+    """Show each device's latest months. The devices that are marked come first."""
     months = quality.list_devices_by_month(visitor)
     histories = [
         list(history)[::-1][:MONTHS_SHOWN]

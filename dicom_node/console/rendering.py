@@ -1,4 +1,4 @@
-"""Turns templates into pages. Jinja escapes every value, so text from a header stays text."""
+"""This module renders the templates. Jinja escapes every value, so text from a header stays text."""
 
 import re
 from datetime import UTC, datetime
@@ -21,28 +21,31 @@ EXAMINATIONS = {name: spec.title for name, spec in SPECS.items()}
 
 
 def render(page: str, visitor: Visitor | None, status: int = 200, /, **values: Any) -> HTMLResponse:
+    """Render the template of a page. `visitor` is None before a login."""
     template = _environment().get_template(f"{page}.html")
     return HTMLResponse(template.render(visitor=visitor, page=page, **values), status)
 
 
 def person(name: str) -> str:
-    """DICOM's FAMILY^GIVEN^MIDDLE as "FAMILY, GIVEN MIDDLE", in each script that it is written in."""
+    """Write DICOM's FAMILY^GIVEN^MIDDLE as "FAMILY, GIVEN MIDDLE", in each script that it has."""
     scripts = (script.strip("^ ").replace("^", ", ", 1).replace("^", " ") for script in name.split("="))
     return " = ".join(filter(None, scripts)) or "No name"
 
 
 def sentence(text: str) -> str:
+    """Start a text with a capital, and leave the rest as it is."""
     return text[:1].upper() + text[1:]
 
 
 def _time(moment: datetime, seconds: bool = False) -> Markup:
-    """The page's script rewrites it in the reader's time zone."""
+    """Write a time in UTC, as an element that the page's script rewrites in the reader's zone."""
     utc = moment.replace(tzinfo=UTC)
     tag = Markup('<time datetime="{}" data-length="{}">{:%Y-%m-%d %H:%M} UTC</time>')
     return tag.format(utc.isoformat(timespec="seconds"), 19 if seconds else 16, utc)
 
 
 def _with_code(text: str) -> Markup:
+    """Escape a text, and set what it has between backticks as code."""
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 

@@ -1,4 +1,4 @@
-"""Runs the console in a thread of the node."""
+"""This module runs the console in a thread of the node."""
 
 import logging
 import socket
@@ -60,6 +60,7 @@ def serving(ingest: Ingest, listener: socket.socket, problems: Callable[[], list
 
 
 def _certificate(settings: Settings) -> tuple[Path | None, Path | None]:
+    """Return the files of the certificate and its key, and make them if HTTPS lacks any."""
     if settings.http_certificate or not address.is_encrypted(settings):
         return settings.http_certificate, settings.http_private_key
 

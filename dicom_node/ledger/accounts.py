@@ -39,7 +39,7 @@ def add(session: Session, name: str, role: Role, actor: str) -> Account:
     if not plain_name(name):
         raise UserError("A name has 1 to 64 letters, digits and the signs . _ - @, and no spaces.")
     if session.get(Account, plain_name(name)):
-        raise UserError(f"The account {name} exists. For a new login link, run `scopenode users reset`.")
+        raise UserError(f"The account {name} exists. For a new login link, reset it.")
     account = Account(name=plain_name(name), role=role)
     session.add(account)
     audit.record(session, "account.added", actor=actor, account=account.name, role=role)
@@ -50,7 +50,7 @@ def named(session: Session, name: str) -> Account:
     """Return the account with this name, or raise an error that says that there is none."""
     if account := session.get(Account, plain_name(name)):
         return account
-    raise UserError(f"There is no account {name}. `scopenode users list` shows them.")
+    raise UserError(f"There is no account {name}. Look for its name in the list of accounts.")
 
 
 def everyone(session: Session) -> list[Account]:

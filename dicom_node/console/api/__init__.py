@@ -1,4 +1,4 @@
-"""The JSON API. Pages render what these functions return, and their forms post here."""
+"""This package is the JSON API. Pages render what its functions return, and their forms post to it."""
 
 from datetime import UTC, datetime
 from typing import Annotated
@@ -17,12 +17,18 @@ Time = Annotated[datetime, PlainSerializer(lambda moment: moment.replace(tzinfo=
 
 
 class Body(BaseModel):
+    """A request's body may have no field that its model lacks."""
+
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
 class Answer(BaseModel):
+    """A response's body can be read from the attributes of a table's row."""
+
     model_config = ConfigDict(from_attributes=True, use_attribute_docstrings=True)
 
 
 class Done(Answer):
+    """The message tells a person what an action did."""
+
     message: str

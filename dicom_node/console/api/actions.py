@@ -1,4 +1,4 @@
-"""What an administrator can do to one study, to many at once, or to a patient."""
+"""These calls let an administrator act on one study, on many at once, or on a patient."""
 
 from functools import partial
 from typing import Annotated, Literal, Self
@@ -29,7 +29,7 @@ class Routing(Body):
 
 class Retraction(Body):
     reason: Line
-    """It goes to the destinations."""
+    """The destinations are told this reason."""
     superseded: bool = False
     """Withdraw only the reports that the newest has replaced."""
     send_nothing: bool = False
@@ -37,20 +37,20 @@ class Retraction(Body):
 
 
 class BulkAction(Body):
-    """An action, and the studies that meet all of the conditions which are given."""
+    """A bulk action applies to the studies that meet all of the conditions which are given."""
 
     action: Literal["route", "retry", "resend", "retract", "discard"]
     studies: list[Annotated[int, Field(ge=1, le=MAX_ID)]] = Field([], max_length=MAX_NAMED)
     state: State | Group | None = None
     date: Line | None = Field(None, examples=["2026-03-01..2026-03-31"])
-    """The day or days of their arrival, in the node's time zone."""
+    """The studies arrived on this day or these days, in the node's time zone."""
     before: int | None = Field(None, ge=1, le=MAX_ID)
-    """Only studies with a lower number, to spare those that have come since they were listed."""
+    """Take only studies with a lower number, to spare those that have come since they were listed."""
     pipeline: PipelineName | None = None
-    """For `route`."""
+    """The action `route` needs a pipeline."""
     keep: actions.Keep | None = None
     reason: Line | None = None
-    """For `retract`."""
+    """The action `retract` needs a reason."""
     superseded: bool = False
     send_nothing: bool = False
 
@@ -66,87 +66,88 @@ class BulkAction(Body):
 class BulkOutcome(Done):
     done: list[int]
     refused: dict[int, str]
-    """Why each other study was left as it is."""
+    """This says why each other study was left as it is."""
 
 
 class PatientErasure(Body):
     patient_id: Line
     issuer: str | None = Field(None, max_length=200, pattern=r"^[^\x00-\x1f]*$")
-    """Needed if the ID is known under several. An empty one means that none is stated."""
+    """Name the issuer if the ID is known under several. An empty one means that none is stated."""
     reason: Line
 
 
 @router.post("/studies/{study_id}/route")
 def route_a_study(study_id: Id, routing: Routing, visitor: Administrator) -> Done:
-    """Release a held or retracted study to a pipeline. For administrators."""
+    """Release a held or retracted study to a pipeline."""
     return _apply_to_one(visitor, study_id, BulkAction(action="route", **dict(routing)))
 
 
 @router.post("/studies/{study_id}/retry")
 def retry_a_study(study_id: Id, visitor: Administrator) -> Done:
-    """Analyse it again after a failure or a new bundle, and send what is owed. For administrators."""
+    """Analyse a study again after a failure or a new bundle, and send what is owed."""
     return _apply_to_one(visitor, study_id, BulkAction(action="retry"))
 
 
 @router.post("/studies/{study_id}/resend")
 def resend_a_report(study_id: Id, visitor: Administrator) -> Done:
-    """Send the newest report again, with the same UIDs. For administrators."""
+    """Send the newest report again, with the same UIDs."""
     return _apply_to_one(visitor, study_id, BulkAction(action="resend"))
 
 
 @router.post("/studies/{study_id}/retract")
 def retract_reports(study_id: Id, why: Retraction, visitor: Administrator) -> Done:
-    """Withdraw the study's reports from each destination that has them. For administrators."""
+    """Withdraw the study's reports from each destination that has them."""
     return _apply_to_one(visitor, study_id, BulkAction(action="retract", **dict(why)))
 
 
 @router.post("/studies/{study_id}/discard")
 def discard_a_study(study_id: Id, visitor: Administrator) -> Done:
-    """Stop all work on it, and delete its images and results from the node. For administrators."""
+    """Stop all work on a study, and delete its images and results from the node."""
     return _apply_to_one(visitor, study_id, BulkAction(action="discard"))
 
 
 @router.post("/actions")
-def act_on_many_studies(asked: BulkAction, visitor: Administrator) -> BulkOutcome:
-    """Apply an action to each study that it fits. By state or date, `discard` spares those kept for training.
+def act_on_many_studies(request: BulkAction, visitor: Administrator) -> BulkOutcome:
+    """Apply an action to each study that it fits.
 
-    For administrators.
+    By state or date, `discard` spares the studies that are kept for training.
     """
-    chosen = Selection(
-        ids=asked.studies,
-        states=states_of(asked.state) if asked.state else (),
-        days=typed_days(asked.date) if asked.date else None,
-        before=asked.before,
-        spare_training=asked.action == "discard" and not asked.studies,
+    selected = Selection(
+        ids=request.studies,
+        states=states_of(request.state) if request.state else (),
+        days=typed_days(request.date) if request.date else None,
+        before=request.before,
+        spare_training=request.action == "discard" and not request.studies,
     )
     with visitor.ledger.read() as session:
-        ids = chosen.find(session)
-    outcome = selection.apply(visitor.ledger, chosen, ids, _action(visitor, asked))
-    said = [f"Done for {len(outcome.done)} of {len(ids)} {'study' if len(ids) == 1 else 'studies'}."]
-    said += list(outcome.refused.values())[:REFUSALS_SHOWN]
-    return BulkOutcome(message=" ".join(said), done=list(outcome.done), refused=outcome.refused)
+        ids = selected.find(session)
+    outcome = selection.apply(visitor.ledger, selected, ids, _action(visitor, request))
+    refused = {study_id: str(refusal) for study_id, refusal in outcome.refused.items()}
+    sentences = [f"Done for {len(outcome.done)} of {len(ids)} {'study' if len(ids) == 1 else 'studies'}."]
+    sentences += list(refused.values())[:REFUSALS_SHOWN]
+    return BulkOutcome(message=" ".join(sentences), done=list(outcome.done), refused=refused)
 
 
 @router.post("/patients/erase")
-def erase_a_patient(asked: PatientErasure, visitor: Administrator) -> Done:
-    """Remove a patient's studies, labels and clinical data from the node, for good. For administrators."""
+def erase_a_patient(request: PatientErasure, visitor: Administrator) -> Done:
+    """Remove a patient's studies, labels and clinical data from the node, for good."""
     erased = erasure.erase(
-        visitor.ledger, visitor.spool, asked.patient_id, asked.issuer, asked.reason, visitor.actor
+        visitor.ledger, visitor.spool, request.patient_id, request.issuer, request.reason, visitor.actor
     )
     return Done(message=" ".join(erased.sentences()))
 
 
-def _apply_to_one(visitor: Visitor, study_id: int, asked: BulkAction) -> Done:
-    action = _action(visitor, asked)
+def _apply_to_one(visitor: Visitor, study_id: int, request: BulkAction) -> Done:
+    action = _action(visitor, request)
     with visitor.ledger.write() as session:
         return Done(message=action(session, find(session, study_id)))
 
 
-def _action(visitor: Visitor, asked: BulkAction) -> Action:
+def _action(visitor: Visitor, request: BulkAction) -> Action:
     actor = visitor.actor
-    match asked.action:
+    match request.action:
         case "route":
-            return partial(actions.route, pipeline=str(asked.pipeline), actor=actor, keep=asked.keep)
+            return partial(actions.route, pipeline=str(request.pipeline), actor=actor, keep=request.keep)
         case "retry":
             return partial(actions.retry, actor=actor)
         case "resend":
@@ -154,7 +155,7 @@ def _action(visitor: Visitor, asked: BulkAction) -> Action:
         case "discard":
             return partial(actions.discard, spool=visitor.spool, actor=actor)
         case "retract":
-            from dicom_node.ledger.studies.retraction import retract  # Brings in the writers of results.
+            from dicom_node.ledger.studies.retraction import retract  # This is slow to import.
 
-            options = asked.model_dump(include={"reason", "superseded", "send_nothing"})
+            options = request.model_dump(include={"reason", "superseded", "send_nothing"})
             return partial(retract, spool=visitor.spool, actor=actor, **options)

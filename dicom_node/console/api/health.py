@@ -1,4 +1,4 @@
-"""The state of queues, workers, peers and the disk."""
+"""These calls show the state of queues, workers, peers and the disk."""
 
 import shutil
 from typing import Literal
@@ -23,7 +23,7 @@ router = APIRouter(tags=["Monitoring"])
 class WorkerRow(Answer):
     worker: str
     bundle: str
-    """Its title, or why there is none."""
+    """This gives the title of the loaded bundle, or says why there is none."""
     seen_at: Time
     alive: bool = False
 
@@ -35,7 +35,7 @@ class Queue(Answer):
     pulled: int
     """Of those waiting: studies from the archive, which come after live ones."""
     waiting_since: Time | None
-    """Of the live study that has waited longest."""
+    """The oldest live study has waited since this time."""
     workers: list[WorkerRow]
 
 
@@ -46,16 +46,16 @@ class Peer(Answer):
     gets_results: bool = False
     allow_research: bool = False
     pending: int = 0
-    """Results that it has yet to take, or to commit to."""
+    """The peer has yet to take, or to commit to, this many results."""
     refused: int = 0
     fault: str | None = None
 
 
 class Health(Answer):
     problems: list[str]
-    """What keeps the node from working, as `/healthz` lists it."""
+    """These keep the node from working. `/healthz` lists them too."""
     restore: Literal["waiting", "reconciling"] | None
-    """After a restore: whether nothing is sent yet, or each study is first compared with the PACS."""
+    """After a restore, the node first sends nothing, and then compares each study with the PACS."""
     queues: list[Queue]
     peers: list[Peer]
     free_bytes: int
@@ -68,8 +68,9 @@ class Echo(Body):
 
 @router.get("/health")
 def read_the_health(visitor: Viewer) -> Health:
-    """Queues and their workers, peers and what they are owed, and the room in the spool."""
-    settings, disk = visitor.settings, shutil.disk_usage(visitor.settings.spool)
+    """Return the queues and their workers, the peers and what they are owed, and the free space."""
+    settings = visitor.settings
+    disk = shutil.disk_usage(settings.spool)
     peers: list[Destination | Sender] = [*settings.destinations, *settings.senders]
     with visitor.ledger.read() as session:
         return Health(
@@ -84,7 +85,7 @@ def read_the_health(visitor: Viewer) -> Health:
 
 @router.post("/health/echo")
 def test_a_connection(echo: Echo, visitor: Administrator) -> Done:
-    """Ask one of the configured destinations whether it is there. For administrators."""
+    """Ask one of the configured destinations whether it is there."""
     destinations = {destination.ae_title: destination for destination in visitor.settings.destinations}
     if not (destination := destinations.get(echo.ae_title)):
         raise UserError(f"{echo.ae_title} is not among the destinations in the settings.")
@@ -127,7 +128,10 @@ def _peer(session: Session, peer: Sender | Destination) -> Peer:
             if state == "refused":
                 row.refused = count
             else:
-                row.pending, row.fault = row.pending + count, row.fault or reason
-        row.address, row.is_destination = str(peer).removeprefix(f"{peer.ae_title}@"), True
-        row.gets_results, row.allow_research = bool(peer.results), peer.allow_research
+                row.pending += count
+                row.fault = row.fault or reason
+        row.address = str(peer).removeprefix(f"{peer.ae_title}@")
+        row.is_destination = True
+        row.gets_results = bool(peer.results)
+        row.allow_research = peer.allow_research
     return row

@@ -1,4 +1,4 @@
-"""Starts and ends browsers' sessions."""
+"""These calls start and end browsers' sessions, and set passwords."""
 
 import threading
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from dicom_node.console.api import Answer, Body, Done
 from dicom_node.console.auth.access import (
     CSRF_HEADER,
     Anyone,
-    Recent,
+    RecentEvents,
     address_of,
     cookie_name,
     ledger_of,
@@ -58,6 +58,7 @@ class Me(Answer):
 
 @router.post("/login")
 def log_in(login: Login, request: Request, response: Response) -> Done:
+    """Start a session by name and password."""
     with ledger_of(request).read() as session:
         account = session.get(Account, accounts.plain_name(login.name))
     with _attempt(request, accounts.plain_name(login.name), account):
@@ -72,6 +73,7 @@ def log_in(login: Login, request: Request, response: Response) -> Done:
 
 @router.post("/login/link")
 def log_in_once(link: Link, request: Request, response: Response) -> Done:
+    """Start a session by a login link, which is then spent."""
     with _attempt(request, link.code, None), ledger_of(request).write() as session:
         if not (credential := accounts.valid(session, link.code, "link")):
             raise HTTPException(
@@ -93,7 +95,9 @@ def log_out(visitor: Anyone, response: Response) -> Done:
 
 @router.post("/password")
 def change_password(passwords: NewPassword, visitor: Anyone, response: Response) -> Done:
-    account, request = visitor.account, visitor.request
+    """Set the visitor's password, and end their other sessions."""
+    account = visitor.account
+    request = visitor.request
     if visitor.credential.kind != "session":
         raise HTTPException(403, "A token cannot set a password.")
     if passwords.new != passwords.repeated:
@@ -116,10 +120,13 @@ def me(visitor: Anyone) -> Me:
 
 @contextmanager
 def _attempt(request: Request, name: str, account: Account | None) -> Iterator[None]:
-    """It counts as failed until it has succeeded, so that simultaneous guesses are throttled too."""
+    """Throttle and audit an attempt to log in.
+
+    It counts as failed until it has succeeded, so that simultaneous guesses are throttled too.
+    """
     if CSRF_HEADER not in request.headers:  # No other site's page can send one.
         raise HTTPException(403, "Log in on the console's own page.")
-    failures: Recent = request.app.state.failures
+    failures: RecentEvents = request.app.state.failures
     address = address_of(request)
     keys = {"name from address": (name, address), "name": (name, None), "address": (None, address)}
 
@@ -143,7 +150,8 @@ def _attempt(request: Request, name: str, account: Account | None) -> Iterator[N
 
 
 def _start_session(session: Session, name: str, by: str, request: Request, response: Response) -> None:
-    account, idle = accounts.named(session, name), timedelta(minutes=settings_of(request).session_minutes)
+    account = accounts.named(session, name)
+    idle = timedelta(minutes=settings_of(request).session_minutes)
     secret = accounts.issue(session, account, "session", idle, account.actor)
     audit.record(session, "login.succeeded", actor=account.actor, by=by, address=address_of(request))
     response.set_cookie(cookie_name(request), secret, httponly=True, secure=request.url.scheme == "https")

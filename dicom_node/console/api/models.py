@@ -1,4 +1,4 @@
-"""The installed bundles: their cards, and which is active."""
+"""These calls show the installed bundles, and choose which is active or runs in shadow."""
 
 from typing import Annotated, Any
 
@@ -20,7 +20,7 @@ router = APIRouter(tags=["Models"])
 
 class Reason(Body):
     reason: Line
-    """It enters the audit log."""
+    """The audit trail shows this reason."""
 
 
 class ValidationRow(Answer):
@@ -59,7 +59,7 @@ class Model(Answer):
     validated: bool = False
     active: bool = False
     replaced: str | None = None
-    """The title of the bundle that a roll-back returns to."""
+    """A roll-back returns to the bundle of this title."""
     shadow: bool
     comparison: Comparison | None = None
     validations: list[ValidationRow]
@@ -67,7 +67,7 @@ class Model(Answer):
 
 @router.get("/models")
 def list_models(visitor: Viewer) -> list[Model]:
-    """Each pipeline's active bundle comes first."""
+    """List the installed bundles. The active ones come first."""
     with visitor.ledger.read() as session:
         models = [_model(session, bundle) for bundle in bundles.installed(session)]
         quoted = [
@@ -80,7 +80,7 @@ def list_models(visitor: Viewer) -> list[Model]:
 
 @router.post("/models/{checksum}/activate")
 def activate_a_model(checksum: Checksum, visitor: Administrator) -> Done:
-    """Workers change over without a restart. Existing reports stay. For administrators."""
+    """Make a bundle active. Workers change over without a restart, and existing reports stay."""
     with visitor.ledger.write() as session:
         bundle = bundles.find(session, checksum)
         bundles.activate(session, bundle, visitor.actor)
@@ -89,7 +89,7 @@ def activate_a_model(checksum: Checksum, visitor: Administrator) -> Done:
 
 @router.post("/models/{checksum}/shadow")
 def run_a_model_in_shadow(checksum: Checksum, visitor: Administrator) -> Done:
-    """It is compared with the active bundle on new studies, and sends nothing. For administrators."""
+    """Compare a bundle with the active one on new studies. Its results are sent nowhere."""
     with visitor.ledger.write() as session:
         bundle = bundles.find(session, checksum)
         bundles.start_shadow(session, bundle, visitor.actor)
@@ -98,7 +98,7 @@ def run_a_model_in_shadow(checksum: Checksum, visitor: Administrator) -> Done:
 
 @router.post("/models/{checksum}/withdraw")
 def withdraw_a_validation(checksum: Checksum, why: Reason, visitor: Administrator) -> Done:
-    """Its new results are for research use again. For administrators."""
+    """End a bundle's validation, so that its new results are for research use again."""
     with visitor.ledger.write() as session:
         bundle = bundles.find(session, checksum)
         bundles.withdraw_validation(session, bundle, why.reason, visitor.actor)
@@ -107,7 +107,7 @@ def withdraw_a_validation(checksum: Checksum, why: Reason, visitor: Administrato
 
 @router.post("/pipelines/{pipeline}/roll-back")
 def roll_back(pipeline: PipelineName, visitor: Administrator) -> Done:
-    """Undo the pipeline's last activation. For administrators."""
+    """Undo the pipeline's last activation."""
     with visitor.ledger.write() as session:
         bundle = bundles.roll_back(session, pipeline, visitor.actor)
         return Done(message=f"{bundle.title} is active again, {bundle.status}.")
@@ -115,17 +115,19 @@ def roll_back(pipeline: PipelineName, visitor: Administrator) -> Done:
 
 @router.post("/pipelines/{pipeline}/stop-shadow")
 def stop_the_shadow(pipeline: PipelineName, visitor: Administrator) -> Done:
-    """What has been compared is kept. For administrators."""
+    """Stop the pipeline's shadow runs. What has been compared is kept."""
     with visitor.ledger.write() as session:
         bundle = bundles.stop_shadow(session, pipeline, visitor.actor)
     return Done(message=f"{bundle.title} no longer runs in shadow.")
 
 
 def _model(session: Session, bundle: InstalledBundle) -> Model:
-    model, line = Model.model_validate(bundle), bundles.activation_history(session, bundle.pipeline)
-    model.validated, model.active = bundle.validation is not None, line[:1] == [bundle]
-    if model.active and len(line) > 1:
-        model.replaced = line[1].title
+    model = Model.model_validate(bundle)
+    history = bundles.activation_history(session, bundle.pipeline)
+    model.validated = bundle.validation is not None
+    model.active = history[:1] == [bundle]
+    if model.active and len(history) > 1:
+        model.replaced = history[1].title
     if summary := bundles.shadow_summary(session, bundle):
         model.comparison = Comparison.model_validate(summary)
     return model

@@ -1,4 +1,4 @@
-"""Serves frames, and the overlays that go on them."""
+"""These calls serve frames, and the overlays that go on them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ def _returns(media_type: str) -> dict[str, Any]:
 def read_a_picture(
     image_id: Id, frame: Id, visitor: Viewer, size: Literal["small", "large"] = "large"
 ) -> Response:
-    """As JPEG, with no overlay. It is for review, not for diagnosis."""
+    """Return a frame as JPEG, with no overlay. It is for review, not for diagnosis."""
     with _source(image_id, visitor) as path:
         return Response(
             in_subprocess(drawing.picture, path, frame, SHORTER_SIDES[size]), media_type="image/jpeg"
@@ -41,7 +41,7 @@ def read_a_picture(
 
 @router.get("/{layer}", **_returns("image/png"))
 def read_an_overlay(image_id: Id, frame: Id, layer: drawing.Layer, visitor: Viewer) -> Response:
-    """The newest report's outline or biopsy sites, as a transparent PNG to lay over the picture."""
+    """Return the newest report's outline or biopsy sites, as a transparent PNG."""
     with visitor.ledger.read() as session:
         reported = session.scalar(select(ReportedFrame.outcome).filter_by(image_id=image_id, frame=frame))
     if not reported or not isinstance(finding := OUTCOME.validate_json(reported), Finding):
@@ -52,6 +52,7 @@ def read_an_overlay(image_id: Id, frame: Id, layer: drawing.Layer, visitor: View
 
 @contextmanager
 def _source(image_id: int, visitor: Visitor) -> Iterator[Path]:
+    """Audit the view of an image, yield its file, and explain any failure to read it."""
     with visitor.ledger.read() as session:
         found = session.execute(
             select(Image.path, Image.sha256, Study.study_uid).join(Study).where(Image.id == image_id)

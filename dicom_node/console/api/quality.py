@@ -1,4 +1,4 @@
-"""Shows a device on which a model fails."""
+"""This call counts the signs that a model fails on a device."""
 
 from fastapi import APIRouter
 from pydantic import computed_field
@@ -8,9 +8,11 @@ from dicom_node.console.api import Answer
 from dicom_node.console.auth.access import Viewer
 from dicom_node.ledger.tables import Conclusion
 
-# Where a month is marked for a look. They are prompts, and no clinical limits.
-MOST_NOT_ASSESSED, FEWEST_IMAGES = 0.2, 20
-LEAST_AGREEMENT, FEWEST_COMPARED = 0.8, 10
+# A month is marked beyond these limits. They only prompt a look, and have no clinical basis.
+MOST_NOT_ASSESSED = 0.2
+FEWEST_IMAGES = 20
+LEAST_AGREEMENT = 0.8
+FEWEST_COMPARED = 10
 
 router = APIRouter(tags=["Monitoring"])
 
@@ -19,12 +21,12 @@ class DeviceMonth(Answer):
     device: str
     pipeline: str
     month: str
-    """Of the examination."""
+    """The examinations were made in this month."""
     studies: int
     images: int
     not_assessed: int
     compared: int
-    """Images on which both the model and a reviewer made a call: UC, or the stain."""
+    """Both the model and the reviewers answered the pipeline's first question for this many images."""
     agreed: int
 
     @computed_field  # type: ignore[prop-decorator]
@@ -40,7 +42,7 @@ class DeviceMonth(Answer):
 
 @router.get("/devices")
 def list_devices_by_month(visitor: Viewer) -> list[DeviceMonth]:
-    """How many images were not assessed, and how often reviewers agreed with the model."""
+    """Count the images that were not assessed, and how often reviewers agreed with the model."""
     group = Conclusion.device, Conclusion.pipeline, Conclusion.month
     tallies = Conclusion.images, Conclusion.not_assessed, Conclusion.compared, Conclusion.agreed
     sums = select(

@@ -1,4 +1,4 @@
-"""Offers images for review, and takes the labels."""
+"""These calls offer images for review, and take the labels."""
 
 from typing import Annotated
 
@@ -24,17 +24,17 @@ class Offer(Answer):
     frame: FrameRow
 
 
-class Place(Body):
+class FrameReference(Body):
     image_id: int
     frame: int = 1
 
 
 class ReviewRequest(Body):
-    frames: list[Place] = Field(min_length=1, max_length=10_000)
+    frames: list[FrameReference] = Field(min_length=1, max_length=10_000)
     labels: GivenLabels
 
 
-class Mark(Body):
+class TrainingMark(Body):
     for_training: bool
 
 
@@ -86,8 +86,8 @@ def label_images(study_id: Id, review_request: ReviewRequest, visitor: Reviewer)
 
 
 @router.post("/studies/{study_id}/training")
-def keep_for_training(study_id: Id, mark: Mark, visitor: Reviewer) -> Done:
-    """A study that is marked so does not expire. A review marks it too. For reviewers."""
+def keep_for_training(study_id: Id, mark: TrainingMark, visitor: Reviewer) -> Done:
+    """Set whether a study is kept for training, and so does not expire. A review sets it too."""
     with visitor.ledger.write() as session:
         reviews.keep_for_training(session, find(session, study_id), mark.for_training, visitor.actor)
     return Done(message=f"Study {study_id} is {'' if mark.for_training else 'no longer '}kept for training.")

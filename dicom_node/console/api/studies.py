@@ -1,4 +1,4 @@
-"""The worklist, and all that is known of one study."""
+"""These calls return the worklist, and all that is known of one study."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -41,14 +41,14 @@ class Search(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
     q: str = Field("", max_length=200, pattern=PRINTABLE)
-    """Parts of a name, Patient ID or accession number, or a whole Study Instance UID."""
+    """Give parts of a name, Patient ID or accession number, or a whole Study Instance UID."""
     state: State | Group | Literal[""] = ""
     pipeline: PipelineName | Literal[""] = ""
     device: str | None = Field(None, max_length=1000, pattern=PRINTABLE)
     date: str = Field("", max_length=50, pattern=PRINTABLE)
-    """The day of arrival in the node's time zone, or two days joined by `..`."""
+    """Give the day of arrival in the node's time zone, or two days joined by `..`."""
     before: int = Field(MAX_ID, ge=1, le=MAX_ID)
-    """For the next page: the `next` of this one."""
+    """For the next page, give the `next` of this one."""
     limit: int = Field(50, ge=1, le=200)
 
 
@@ -61,13 +61,13 @@ class StudyRow(Answer):
     received_at: Time
     device: str
     route: str
-    """A pipeline, "hold" or "unknown"."""
+    """The route is a pipeline, "hold" or "unknown"."""
     state: State
     reason: str | None = Field(validation_alias=AliasChoices("explanation", "reason"))
     for_training: bool
     images: int = 0
     summary: str | None = None
-    """Of the newest report, unless that is retracted."""
+    """The summary is that of the newest report, unless that is retracted."""
     outdated: bool = False
     """The study has been reopened or held since that report."""
     validated: bool = False
@@ -78,12 +78,12 @@ class Worklist(Answer):
     studies: list[StudyRow]
     next: int | None
     counts: dict[State, int]
-    """Of all studies, whatever the search."""
+    """These count all studies, whatever the search."""
 
 
 class FrameRow(Answer):
     position: int
-    """In capture order, from 1."""
+    """Frames are numbered in capture order, from 1."""
     image_id: int
     sop_instance_uid: str
     frame: int
@@ -129,7 +129,7 @@ class AuditRow(Answer):
 
 class IdentityRow(Answer):
     status: str
-    """`current`, `former` (the same patient's) or `other`."""
+    """The status is `current`, `former` (the same patient's) or `other`."""
     patient_id: str
     issuer: str
     name: str
@@ -147,14 +147,14 @@ class StudyDetail(StudyRow):
     identities: list[IdentityRow]
     origins: list[str]
     expires_in_days: float | None
-    """Until its files are deleted, if that is in sight."""
+    """The study's files are deleted after this many days, if that is in sight."""
     viewer_url: str | None
     reports: list[ReportRow]
     particulars: Particulars | None
-    """Of the newest report."""
+    """The newest report says this beside its summary."""
     frames: list[FrameRow]
     clinical: Record
-    """What was entered or imported. Values from the images' headers are among the particulars."""
+    """These values were entered or imported. Those from the images' headers are in `particulars`."""
     deliveries: list[DeliveryRow]
 
 
@@ -172,7 +172,7 @@ def list_studies(search: Annotated[Search, Query()], visitor: Viewer) -> Worklis
 
 @router.get("/{study_id}")
 def read_a_study(study_id: Id, visitor: Viewer) -> StudyDetail:
-    """Its reports, each image's finding and review, its clinical data and its deliveries."""
+    """Return a study's reports, each image's finding and reviews, its clinical data and deliveries."""
     with visitor.ledger.read() as session:
         study = find(session, study_id)
         [row] = _rows(session, [study])
@@ -209,7 +209,7 @@ def read_a_study(study_id: Id, visitor: Viewer) -> StudyDetail:
 
 @router.get("/{study_id}/audit")
 def read_its_audit_trail(study_id: Id, visitor: Viewer) -> list[AuditRow]:
-    """The oldest row first."""
+    """Return a study's audit rows, the oldest first."""
     with visitor.ledger.read() as session:
         uid = find(session, study_id).study_uid
     visitor.saw("study.viewed", [uid])
@@ -228,23 +228,25 @@ def read_its_audit_trail(study_id: Id, visitor: Viewer) -> list[AuditRow]:
 
 
 def find(session: Session, study_id: int) -> Study:
+    """Return the study with this number, or answer 404."""
     if study := session.get(Study, study_id):
         return study
     raise HTTPException(404, f"There is no study {study_id}.")
 
 
 def states_of(name: State | Group) -> set[State]:
+    """Return the states of a group, or the one state that is named."""
     return {name} if isinstance(name, State) else GROUPS[name]
 
 
 def frame_row(frame: ListedFrame, review: Review | None, pipeline: str) -> FrameRow:
-    said: dict[str, Any] = {"statement": "No current report covers this image"}
+    values: dict[str, Any] = {"statement": "No current report covers this image"}
     if finding := frame.finding:
-        said = dict(finding) | {"assessed": True, "outline": finding.region and finding.region.kind}
+        values = dict(finding) | {"assessed": True, "outline": finding.region and finding.region.kind}
     elif isinstance(frame.outcome, NotAssessed):
-        said = {"statement": f"Not assessed: {frame.outcome.reason}"}
+        values = {"statement": f"Not assessed: {frame.outcome.reason}"}
     if frame.outcome and pipeline in SPECS:
-        said["suggested_labels"] = SPECS[pipeline].model_labels(frame.outcome)
+        values["suggested_labels"] = SPECS[pipeline].model_labels(frame.outcome)
     return FrameRow(
         position=frame.position,
         image_id=frame.image.id,
@@ -252,7 +254,7 @@ def frame_row(frame: ListedFrame, review: Review | None, pipeline: str) -> Frame
         frame=frame.frame,
         purged=frame.image.purged,
         review=review_row(review, pipeline) if review else None,
-        **said,
+        **values,
     )
 
 

@@ -1,1 +1,1 @@
-"""The console's protection: who is asking, what they may do, and HTTPS."""
+"""This package protects the console with logins, rights, security headers and HTTPS."""

@@ -1,4 +1,4 @@
-"""Who is asking, and whether they may."""
+"""This module finds out who makes a request, and whether they may."""
 
 import hashlib
 import hmac
@@ -24,14 +24,14 @@ from dicom_node.settings import Settings
 SESSION_LIMIT = timedelta(hours=12)
 CSRF_HEADER = "X-CSRF-Token"
 BACKGROUND_HEADER = "X-Background"
-"""Marks a page's own refreshes, which must not keep a session alive."""
+"""This header marks a page's own refreshes, which must not keep a session alive."""
 VIEW_SECONDS = 600
 
-_BEARER = HTTPBearer(auto_error=False, description="A token from `scopenode users token`.")
+_BEARER = HTTPBearer(auto_error=False, description="Send a program's token.")
 
 
-class Recent:
-    """Counts events by key, and forgets a key some seconds after its first."""
+class RecentEvents:
+    """This counter counts events by key, and forgets a key some seconds after its first event."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -39,7 +39,7 @@ class Recent:
         self._lock = threading.Lock()
 
     def add(self, key: Hashable, count: int = 1) -> int:
-        """Returns the key's total."""
+        """Count events of a key, and return its total."""
         with self._lock:
             moment = time.monotonic()
             while self._counts and next(iter(self._counts.values()))[0] < moment - self.seconds:
@@ -52,6 +52,8 @@ class Recent:
 
 @dataclass(frozen=True)
 class Visitor:
+    """A visitor is the logged-in person or program that makes one request."""
+
     request: Request
     credential: Credential
 
@@ -87,7 +89,7 @@ class Visitor:
 
     def saw(self, action: str, study_uids: Iterable[str]) -> None:
         """Audit a view of patients before it is shown. Within ten minutes, a login's repeats count as one."""
-        seen: Recent = self.request.app.state.views
+        seen: RecentEvents = self.request.app.state.views
         keys = {uid: (self.credential.sha256, action, uid) for uid in study_uids}
         if new := [uid for uid, key in keys.items() if not seen.add(key, 0)]:
             with self.ledger.write() as session:
@@ -98,7 +100,7 @@ class Visitor:
 
 
 def allowed(right: Right | None) -> Any:
-    """A dependency that gives the `Visitor`, by API token or by session. With None, any login will do."""
+    """Return a dependency that gives the `Visitor` if they have a right. With None, any login will do."""
 
     def admit(
         request: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
@@ -148,13 +150,15 @@ def address_of(request: Request) -> str:
 
 
 def cookie_name(request: Request) -> str:
-    """Browsers share cookies between a host's ports, and a host may run two nodes."""
+    """Name the session's cookie after the port, since browsers share cookies between a host's ports."""
     prefix = "__Host-" if request.url.scheme == "https" else ""
     return f"{prefix}scopenode-{settings_of(request).http_port}"
 
 
 def _check_session(visitor: Visitor) -> None:
-    request, credential = visitor.request, visitor.credential
+    """Check the CSRF token of a change, and extend the session unless the page refreshes itself."""
+    request = visitor.request
+    credential = visitor.credential
     sent = request.headers.get(CSRF_HEADER, "")
     if request.method not in ("GET", "HEAD") and not hmac.compare_digest(
         sent.encode(), visitor.csrf_token.encode()

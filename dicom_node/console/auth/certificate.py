@@ -1,4 +1,4 @@
-"""The console's own certificate, for a site that has not named one."""
+"""This module makes the console's own certificate, for a site that has not named one."""
 
 import ipaddress
 import socket
@@ -14,14 +14,18 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from dicom_node.console.address import console_url
 from dicom_node.settings import Settings
 
-LIFETIME = timedelta(days=825)  # The most that Apple's systems accept.
+LIFETIME = timedelta(days=825)  # Apple's systems accept no more.
 RENEWAL = timedelta(days=30)
 PEM = serialization.Encoding.PEM
 
 
 def self_signed(settings: Settings) -> tuple[Path, Path, str]:
-    """Its file, its key's file and its fingerprint. It is kept, so that clients need trust it only once."""
-    file, key_file = settings.data_dir / "console.crt", settings.data_dir / "console.key"
+    """Return the certificate's file, its key's file and its fingerprint.
+
+    The certificate is kept, so that clients need to trust it only once.
+    """
+    file = settings.data_dir / "console.crt"
+    key_file = settings.data_dir / "console.key"
     host = urlsplit(console_url(settings)).hostname or socket.gethostname()
     certificate = (
         x509.load_pem_x509_certificate(file.read_bytes()) if file.exists() and key_file.exists() else None

@@ -1,11 +1,12 @@
-"""What holds for every request and response."""
+"""This module limits the size of every request, and adds security headers to every response."""
 
 from fastapi import HTTPException
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-MAX_JSON_BYTES, MAX_FILE_BYTES = 500_000, 2_000_000
-UNLIMITED = "/dicomweb"  # It reads a body only after the login, and has limits of its own.
+MAX_JSON_BYTES = 500_000
+MAX_FILE_BYTES = 2_000_000
+STOW_PATH = "/dicomweb"  # It reads a body only after the login, and has limits of its own.
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -19,11 +20,14 @@ HEADERS = {
 
 
 class Guard:
+    """This middleware refuses a body that is too large, and sets the security and caching headers."""
+
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, received = scope.get("path", ""), 0
+        path = scope.get("path", "")
+        received = 0
         limit = MAX_FILE_BYTES if path.endswith("/file") else MAX_JSON_BYTES
 
         async def limited() -> Message:
@@ -44,4 +48,4 @@ class Guard:
                 MutableHeaders(scope=message).update(HEADERS | {"Cache-Control": caching})
             await send(message)
 
-        await self.app(scope, receive if path.startswith(UNLIMITED) else limited, protected)
+        await self.app(scope, receive if path.startswith(STOW_PATH) else limited, protected)

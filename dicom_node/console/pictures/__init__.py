@@ -1,1 +1,1 @@
-"""The pictures that the console shows."""
+"""This package draws the pictures that the console shows."""

@@ -58,7 +58,7 @@ def find(session: Session, name: str) -> InstalledBundle:
         or (len(wanted) >= 6 and each.checksum.startswith(wanted))
     ]
     if not matches:
-        raise UserError(f"No bundle {name} is installed. See `scopenode models list` and `models install`.")
+        raise UserError(f"No bundle {name} is installed. Look for its name in the list of models.")
     # The reference bundles of earlier releases stay installed, but the name means this release's.
     if wanted.endswith("-reference"):
         matches = [each for each in matches if each.default] or matches

@@ -13,6 +13,7 @@ from dicom_node.imaging.identity import Conflict
 from dicom_node.ledger import audit
 from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import deliveries, identity, lifecycle, reconciliation, retention
+from dicom_node.ledger.studies.refusals import RefusedActionError
 from dicom_node.ledger.tables import Delivery, Hold, Image, Report, State, Study, now
 
 Keep = Literal["first", "corrected"]
@@ -32,14 +33,16 @@ def route(session: Session, study: Study, pipeline: str, actor: str, keep: Keep 
     if keep == "corrected":
         identity.adopt_last(session, study, actor)
     elif conflicts == [Conflict.MOVED] and not keep:
-        raise UserError(
+        raise RefusedActionError(
             f"In study {study.id}, {Conflict.MOVED.sentence}. Check it in the PACS. If they are not this "
-            "patient's, retract its results; --without-conflicts reports on the images that are left."
+            "patient's, retract its results. To report on the images that are left, keep the first ones.",
+            "For that, add --without-conflicts.",
         )
     elif conflicts and not keep:
-        raise UserError(
-            f"In study {study.id}, {conflicts[0].sentence}. Check it in the PACS. "
-            "If what arrived first is right, add --without-conflicts; if what came last, --corrected."
+        raise RefusedActionError(
+            f"In study {study.id}, {conflicts[0].sentence}. Check it in the PACS, and say which images "
+            "are right.",
+            "If what arrived first is right, add --without-conflicts; if what came last, --corrected.",
         )
     else:
         identity.leave_conflicts_out(session, study)
@@ -92,7 +95,9 @@ def _analyse_again(session: Session, study: Study, actor: str) -> None:
             image.attempts = 0
             image.bundle_checksum = None
     if reason := lifecycle.obstacle(session, study):
-        raise UserError(f"Study {study.id} is {study.state}: {reason}. Release it with `scopenode route`.")
+        raise RefusedActionError(
+            f"Study {study.id} is {study.state}: {reason}. Route it to release it.", "Run `scopenode route`."
+        )
     if study.state != State.RECEIVING:
         study.closes_at = min(study.closes_at, now())
     lifecycle.reopen(session, study, actor)

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from dicom_node.errors import UserError
 from dicom_node.imaging.identity import ISSUERS, Conflict, Identity
 from dicom_node.ledger import audit
+from dicom_node.ledger.studies.refusals import RefusedActionError
 from dicom_node.ledger.tables import Arrival, Image, Study, StudyIdentity
 
 
@@ -73,7 +74,9 @@ def leave_conflicts_out(session: Session, study: Study) -> None:
 def adopt_last(session: Session, study: Study, actor: str) -> None:
     """Let the last image in conflict name the patient, and the last of each SOP Instance UID count."""
     if not all(report.retraction for report in study.reports):
-        raise UserError(f"Study {study.id} has results from before. Withdraw them with `scopenode retract`.")
+        raise RefusedActionError(
+            f"Study {study.id} has results from before. Retract them first.", "Run `scopenode retract`."
+        )
     images = _in_order_of_arrival(session, study)
     if not any(image.conflict not in (None, Conflict.MOVED) for image in images):
         raise UserError(f"No corrected image of study {study.id} has arrived. Send it from the PACS first.")

@@ -54,7 +54,7 @@ class Outcome:
     """An outcome says what became of each study, by its number."""
 
     done: dict[int, str] = field(default_factory=dict)
-    refused: dict[int, str] = field(default_factory=dict)
+    refused: dict[int, UserError] = field(default_factory=dict)
 
 
 def apply(ledger: Ledger, selection: Selection, ids: Collection[int], action: Action) -> Outcome:
@@ -72,7 +72,7 @@ def apply(ledger: Ledger, selection: Selection, ids: Collection[int], action: Ac
                 sentence = action(session, study)
             outcome.done[study_id] = sentence
         except UserError as refusal:
-            outcome.refused[study_id] = str(refusal)
+            outcome.refused[study_id] = refusal
         pause = min((time.monotonic() - started) / 2, 0.1)
     return outcome
 

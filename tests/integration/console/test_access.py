@@ -11,7 +11,7 @@ import pytest
 from sqlalchemy import select, update
 
 from dicom_node.console.address import is_encrypted
-from dicom_node.console.auth.access import Recent
+from dicom_node.console.auth.access import RecentEvents
 from dicom_node.console.auth.certificate import self_signed
 from dicom_node.errors import UserError
 from dicom_node.ledger.tables import Credential, now
@@ -168,7 +168,7 @@ def test_guesses_are_throttled_even_at_once_and_lock_nobody_else_out(empty):
 
 
 def test_a_count_is_forgotten_in_time(monkeypatch):
-    recent, start = Recent(900), time.monotonic()
+    recent, start = RecentEvents(900), time.monotonic()
     assert [recent.add("key"), recent.add("key"), recent.add("other", 0)] == [1, 2, 0]
     monkeypatch.setattr(time, "monotonic", lambda: start + 901)
     assert recent.add("key", 0) == 0

@@ -198,3 +198,19 @@ def test_a_bug_in_the_console_is_logged_without_its_values(console, monkeypatch,
     assert (answer.status_code, answer.headers["Cache-Control"]) == (500, "no-store")
     assert "KeyError at dicom_node/console/api/studies.py:" in caplog.text
     assert "Quux" not in caplog.text + answer.text
+
+
+def test_a_refusal_names_a_command_only_on_the_command_line(console, scopenode):
+    client, held = console.program("administrator"), console.studies["held"]
+    refusals = [
+        client.post(f"/api/studies/{held}/retry"),
+        client.post("/api/accounts", json={"name": "administrator-program", "role": "viewer"}),
+        client.post("/api/accounts/nobody/reset"),
+        client.post("/api/accounts/administrator-program/remove"),
+        client.post("/api/models/abcdef/activate"),
+    ]
+    assert [each.status_code for each in refusals] == [400] * 5
+    assert not any("scopenode" in each.text or "--" in each.text for each in refusals)
+    assert "`scopenode route`" in scopenode("retry", held, "--data-dir", console.settings.data_dir).output
+    blank = client.post("/api/studies/1/retract", json={"reason": " "})
+    assert blank.json()["detail"] == "Fill in “reason”."
