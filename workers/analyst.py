@@ -22,6 +22,7 @@ from dicom_node.imaging.samples import DecodeError
 from dicom_node.imaging.sampling import sample
 from dicom_node.results import patient_study
 from dicom_node.results.assessment import FrameAssessment, Still, StudyAssessment
+from dicom_node.settings.laboratory import Laboratory
 from models.card import Bundle, BundleError
 from models.findings import (
     BY_REVIEW,
@@ -37,7 +38,7 @@ from models.findings import (
     Stain,
     Summary,
 )
-from models.plugins import PipelineName
+from models.plugins import SPECS, PipelineName
 
 if TYPE_CHECKING:
     from models.model import Model
@@ -152,6 +153,7 @@ class Analyst:
         filed_under: bytes | None = None,
         reviewed: ReviewedStains | None = None,
         progress: Callable[[], None] = lambda: None,
+        laboratory: Laboratory = records.DEFAULTS,
     ) -> StudyAssessment:
         """Answer for a study. A laboratory's `exported` values override those in the headers.
 
@@ -159,11 +161,15 @@ class Analyst:
         """
         stills = in_capture_order(images)
         patient = patient_study.as_dataset(filed_under) if filed_under else None
-        known = records.combined(records.from_headers((still.header for still in stills), patient), exported)
+        stated = records.read_headers((still.header for still in stills), patient, laboratory)
+        known = records.combined(stated.record.inputs, exported)
         checksums = {image.path: image.sha256 for image in images}
         places = enumerate((checksums[still.path], still.frame) for still in stills)
         stains = {index: reviewed[place] for index, place in places if reviewed and place in reviewed}
         summary = self._summarise(stills, known, stains, progress)
+        if stated.not_understood and SPECS[self.pipeline].takes_clinical_data:
+            note = f"Not understood in the images' headers, and not used: {'; '.join(stated.not_understood)}."
+            summary = summary.with_changes(details=[*summary.details, note])
         kept = dict(self._recent)
         stills = [
             replace(still, outcome=outcome, pixels=kept.get((still.path, still.frame)))

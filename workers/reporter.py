@@ -18,6 +18,7 @@ from dicom_node.ledger.studies.jobs import Lease, LeaseLostError
 from dicom_node.ledger.tables import Image, Report, Result, State, Study
 from dicom_node.results.assessment import FRAMES, StudyAssessment
 from dicom_node.results.writer import write_results
+from dicom_node.settings.laboratory import Laboratory
 from models.findings import Clinical
 from workers import image_files, model_cache
 from workers.analyst import Analyst, AssessedImage, ReviewedStains
@@ -101,7 +102,7 @@ class Reporter:
 
     def try_writing(self, analyst: Analyst, inputs: ReportInputs, image: ImageRow) -> None:
         """Write the results of one image as if it were the whole study, and keep nothing."""
-        for _ in write_results(self._conclude(analyst, inputs, [image])):
+        for _ in write_results(self._conclude(analyst, inputs, [image], Laboratory())):
             self.watchdog.progress()
 
     def _take_waiting(self, inputs: ReportInputs) -> PreparedReport | None:
@@ -112,20 +113,22 @@ class Reporter:
                 self._discard(self.waiting.pop(study_id).written)
         return self.waiting.pop(inputs.study_id, None)
 
-    def _conclude(self, analyst: Analyst, inputs: ReportInputs, rows: Sequence[ImageRow]) -> StudyAssessment:
+    def _conclude(
+        self, analyst: Analyst, inputs: ReportInputs, rows: Sequence[ImageRow], laboratory: Laboratory
+    ) -> StudyAssessment:
         image_files.check(self.spool, self.watchdog, rows)
         images = [
             AssessedImage(self.spool.root / row.path, row.sha256, FRAMES.validate_json(row.assessment))
             for row in rows
         ]
         assessment = analyst.conclude(
-            images, inputs.exported, inputs.patient_study, inputs.reviewed, self.watchdog.progress
+            images, inputs.exported, inputs.patient_study, inputs.reviewed, self.watchdog.progress, laboratory
         )
         return _validated(assessment) if inputs.active.validated and analyst.bundle else assessment
 
     def _prepare(self, lease: Lease, analyst: Analyst, inputs: ReportInputs) -> PreparedReport:
         """Write a new version of the report or, if the input is the same, only the files that are lost."""
-        assessment = self._conclude(analyst, inputs, inputs.images)
+        assessment = self._conclude(analyst, inputs, inputs.images, lease.ledger.settings.laboratory)
         with lease.ledger.read() as session:
             if not (study := session.get(Study, lease.study_id)):
                 raise LeaseLostError

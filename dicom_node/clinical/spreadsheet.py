@@ -1,11 +1,14 @@
 """This module reads the tables that people save: CSV with any usual separator, and Excel workbooks."""
 
 import csv
+import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from io import StringIO
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 from dicom_node.errors import UserError
@@ -13,7 +16,23 @@ from dicom_node.errors import UserError
 MAX_TITLE_ROWS = 50
 MAX_FAULTS_SHOWN = 50
 
+UNDECODABLE = "\ufffd"
+
 Row = tuple[int, list[str]]
+Columns = dict[str, int]
+"""Each column that is read has a name and an index."""
+
+
+@dataclass
+class Sheet:
+    """A sheet is a worksheet, or the whole of a CSV file, which has no name."""
+
+    name: str
+    headings: list[str] = field(default_factory=list)
+    """It has none if no row names the required columns."""
+    columns: Columns = field(default_factory=dict)
+    rows: list[tuple[str, dict[str, str]]] = field(default_factory=list)
+    """Each row has its line, as a message names it, and its filled cells by column."""
 
 
 def simplified(text: str) -> str:
@@ -33,21 +52,65 @@ def identifier(written: str) -> str:
 
 def read_table(
     path: Path, columns: Mapping[str, Sequence[str]], required: Collection[str]
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield the line number and filled cells of each row below the header row.
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield the line and filled cells of each row, on every sheet that has the required columns."""
+    for sheet in read_sheets(path, lambda headings: find_columns(headings, columns), required):
+        yield from sheet.rows
 
-    The header row is the first that names the required columns. `columns` gives patterns for each column's
-    simplified heading, best first. A heading serves one column.
-    """
-    for rows in _candidate_tables(path):
+
+def read_sheets(
+    path: Path,
+    columns_of: Callable[[list[str]], Mapping[str, list[int]]],
+    required: Collection[str],
+    encoding: str | None = None,
+) -> list[Sheet]:
+    """Read every sheet. Its header row is the first in which `columns_of` finds the required columns."""
+
+    def read(name: str, rows: Iterator[Row]) -> Sheet:
         for line, headings in rows:
-            indices = _column_indices(path, list(map(simplified, headings)), columns)
-            if indices.keys() >= set(required):
-                yield from _filled_rows(path, rows, headings, indices)
-                return
+            found = columns_of(headings)
+            if found.keys() >= set(required):
+                if repeated := [column for column, indices in found.items() if len(indices) > 1]:
+                    raise UserError(
+                        f"{path} has more than one column for {repeated[0]}. Keep one, or rename the others."
+                    )
+                sheet = Sheet(name, headings, {column: indices[0] for column, indices in found.items()})
+                sheet.rows = list(_filled_rows(path, sheet, rows))
+                return sheet
             if line > MAX_TITLE_ROWS:
                 break
-    raise UserError(f"{path} has no header row with the columns {' and '.join(required)}. Add one.")
+        return Sheet(name)
+
+    no_header = f"{path} has no header row with the columns {' and '.join(required)}. Add one."
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        sheets = [read(name, rows) for name, rows in _worksheets(path)]
+        if not any(sheet.headings for sheet in sheets):
+            raise UserError(no_header)
+        return sheets
+    text = _text(path, encoding)
+    # The most frequent separator goes first, since under another one good quoting may look broken.
+    for separator in sorted(",;\t|", key=text.count, reverse=True):
+        if (sheet := read("", _split(path, text, separator))).headings:
+            return [sheet]
+    if UNDECODABLE in text:
+        no_header += " It is also neither UTF-8 text nor .xlsx, so save it as 'CSV UTF-8' or .xlsx."
+    raise UserError(no_header)
+
+
+def find_columns(headings: Sequence[str], columns: Mapping[str, Sequence[str]]) -> dict[str, list[int]]:
+    """Find the headings of each column by its patterns for the simplified heading, which come best first.
+
+    A heading serves one column.
+    """
+    free = dict(enumerate(map(simplified, headings)))
+    found = {}
+    for name, patterns in columns.items():
+        for pattern in patterns:
+            if indices := [index for index, heading in free.items() if re.fullmatch(pattern, heading)]:
+                found[name] = indices
+                free = {index: heading for index, heading in free.items() if index not in indices}
+                break
+    return found
 
 
 def refuse(path: Path, faults: Sequence[str]) -> UserError:
@@ -58,62 +121,65 @@ def refuse(path: Path, faults: Sequence[str]) -> UserError:
     return UserError("\n".join([f"{path} has bad rows. Correct or remove them:", *shown]))
 
 
-def _filled_rows(
-    path: Path, rows: Iterator[Row], headings: list[str], indices: Mapping[str, int]
-) -> Iterator[tuple[int, dict[str, str]]]:
-    for line, cells in rows:
-        if any(cell.strip() for cell in cells[len(headings) :]):
+def _filled_rows(path: Path, sheet: Sheet, rows: Iterator[Row]) -> Iterator[tuple[str, dict[str, str]]]:
+    for number, cells in rows:
+        line = f"{number} of sheet {sheet.name!r}" if sheet.name else str(number)
+        if not sheet.name and any(cell.strip() for cell in cells[len(sheet.headings) :]):
             raise UserError(f"{path}, line {line} has more cells than the header. Quote its values.")
-        named = {name: cells[index].strip() for name, index in indices.items() if index < len(cells)}
-        if any(named.values()) and cells != headings:
+        named = {name: cells[index].strip() for name, index in sheet.columns.items() if index < len(cells)}
+        if any(UNDECODABLE in cell for cell in named.values()):
+            raise UserError(
+                f"{path}, line {line} is not UTF-8 text. Save the file as 'CSV UTF-8' or .xlsx, or for "
+                "a laboratory's export name its encoding, as in --encoding cp1252."
+            )
+        if any(named.values()) and cells != sheet.headings:
             yield line, {name: cell for name, cell in named.items() if cell}
 
 
-def _column_indices(path: Path, headings: list[str], columns: Mapping[str, Sequence[str]]) -> dict[str, int]:
-    indices: dict[str, int] = {}
-    for name, patterns in columns.items():
-        for pattern in patterns:
-            found = [
-                index
-                for index, each in enumerate(headings)
-                if re.fullmatch(pattern, each) and index not in indices.values()
-            ]
-            if len(found) > 1:
-                raise UserError(
-                    f"{path} has more than one column for {name}. Keep one, or rename the others."
-                )
-            if found:
-                indices[name] = found[0]
-                break
-    return indices
-
-
-def _candidate_tables(path: Path) -> Iterator[Iterator[Row]]:
-    """Yield each way to split the file into rows: one for each worksheet, or for each separator."""
+def _text(path: Path, encoding: str | None) -> str:
+    """Decode a file. A byte that does not fit the encoding matters only in a cell that is read."""
+    content = path.read_bytes()
     try:
-        if path.suffix.lower() in (".xlsx", ".xlsm"):
-            from openpyxl import load_workbook
-
-            for sheet in load_workbook(path, read_only=True, data_only=True):
-                yield enumerate(map(_as_text, sheet.values), 1)
-        else:
-            text = path.read_text(encoding="utf-8-sig")
-            for separator in ",;\t|":
-                yield _split(path, text, separator)
-    except (UnicodeDecodeError, BadZipFile, KeyError) as error:
-        raise UserError(
-            f"{path} is neither UTF-8 text nor .xlsx. Save it as 'CSV UTF-8' or .xlsx."
-        ) from error
+        return content.decode(encoding or json.detect_encoding(content), "replace").removeprefix("\ufeff")
+    except LookupError as error:
+        raise UserError(f"{encoding} is no text encoding. Name one such as cp1252 or utf-16.") from error
 
 
-def _as_text(cells: Sequence[object]) -> list[str]:
-    return ["" if cell is None else str(cell) for cell in cells]
+def _worksheets(path: Path) -> Iterator[tuple[str, Iterator[Row]]]:
+    from openpyxl import load_workbook
+
+    try:
+        workbook = load_workbook(path, read_only=True, data_only=True)
+    except (BadZipFile, KeyError) as error:
+        raise UserError(f"{path} is no .xlsx workbook. Save it as 'CSV UTF-8' or .xlsx.") from error
+    for sheet in workbook.worksheets:
+        sheet.reset_dimensions()  # Some programs store a range that leaves rows out.
+        yield sheet.title, enumerate((list(map(_as_shown, cells)) for cells in sheet.iter_rows()), 1)
+    workbook.close()
+
+
+def _as_shown(cell: Any) -> str:
+    """Return a cell's value as text, with the leading zeros that its number format shows."""
+    if isinstance(cell.value, int) and re.fullmatch("0+", cell.number_format or ""):
+        return str(cell.value).zfill(len(cell.number_format))
+    return "" if cell.value is None else str(cell.value)
 
 
 def _split(path: Path, text: str, separator: str) -> Iterator[Row]:
-    reader = csv.reader(StringIO(text), delimiter=separator, skipinitialspace=True)
+    """Yield the rows of a CSV file, each with the line on which it starts."""
+    lines = StringIO(text, newline=None).readlines()
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    start = 0
     try:
         for cells in reader:
-            yield reader.line_num, cells
+            # An unclosed quotation mark swallows the lines after it, which only strict parsing notices.
+            own_lines = lines[start : reader.line_num]
+            may_be_open = len(own_lines) > 1 or own_lines[0].count('"') % 2
+            if may_be_open:
+                list(csv.reader(own_lines, reader.dialect, strict=True))
+            yield start + 1, cells
+            start = reader.line_num
     except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}. Check its quotation marks.") from error
+        raise UserError(
+            f"{path}, line {start + 1} has a quotation mark that is not closed. Close it."
+        ) from error

@@ -48,11 +48,11 @@ def _classified(examined: Sequence[Examined]) -> list[tuple[Sample, bool, float]
     return [
         (
             each.samples[0],
-            each.samples[0].histology != "normal",
+            each.samples[0].is_lsil_or_worse,
             each.summary.measurements["lsil_probability"],
         )
         for each in examined
-        if each.samples[0].histology and each.summary.measurements
+        if each.samples[0].is_lsil_or_worse is not None and each.summary.measurements
     ]
 
 
@@ -68,12 +68,11 @@ def _case_figures(examined: Sequence[Examined]) -> list[Figure]:
 
 
 def _colposcopist_figures(examined: Sequence[Examined]) -> list[Figure]:
-    cases = [each.samples[0] for each in examined if each.samples[0].histology and each.samples[0].impression]
+    firsts = [each.samples[0] for each in examined]
+    cases = [case for case in firsts if case.is_lsil_or_worse is not None and case.impression]
     scorer = Scorer("Colposcopists' impression of LSIL+", [case.patient for case in cases])
     if cases:
-        truth, called = np.array(
-            [(case.histology != "normal", case.impression != "normal") for case in cases]
-        ).T
+        truth, called = np.array([(case.is_lsil_or_worse, case.impression != "normal") for case in cases]).T
         metrics.add_binary(scorer, truth, called)
     return scorer.figures
 

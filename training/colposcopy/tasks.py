@@ -42,7 +42,7 @@ class ClassifierTask(Task):
         self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path, runtime: Runtime
     ) -> None:
         def prepare(sample: Sample) -> PreparedImage | None:
-            if sample.histology is None or sample.stain not in STAINS:
+            if sample.is_lsil_or_worse is None or sample.stain not in STAINS:
                 return None
             found = find_colpophotograph(picture_of(sample))
             return None if isinstance(found, NotAssessed) else (found.close_up.view(recipe), None)
@@ -54,7 +54,8 @@ class ClassifierTask(Task):
 
     @staticmethod
     def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]:
-        return [LSIL] if {each.stain for each in samples if each.histology} >= set(STAINS) else []
+        stains = {each.stain for each in samples if each.is_lsil_or_worse is not None}
+        return [LSIL] if stains >= set(STAINS) else []
 
     def fit(self, split: Split, seed: int, folder: Path) -> CaseClassifier:
         recipe = self.recipe
@@ -114,7 +115,7 @@ class ClassifierTask(Task):
 
     def _labels(self, cases: Sequence[Case]) -> Tensor:
         return torch.tensor(
-            [float(self._sample(case).histology != "normal") for case in cases], device=self.runtime.device
+            [float(bool(self._sample(case).is_lsil_or_worse)) for case in cases], device=self.runtime.device
         )
 
     def _logits(
@@ -273,7 +274,7 @@ class DetectorTask(OutlinedTask):
         outlined = (
             each for each in samples if each.stain == stain and each.region and each.region.suffix == ".json"
         )
-        return [HSIL_SITES[stain]] if any(each.histology == "HSIL" for each in outlined) else []
+        return [HSIL_SITES[stain]] if any(each.histology in ("HSIL", "cancer") for each in outlined) else []
 
     def fit(self, split: Split, seed: int, folder: Path) -> Detector:
         recipe = self.recipe

@@ -10,10 +10,12 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, Literal
 
 from dicom_node.clinical import vocabulary
-from dicom_node.clinical.records import HISTOLOGY, Histology
+from dicom_node.clinical.hpv import parse_hpv
+from dicom_node.clinical.records import DASHES
 from dicom_node.clinical.spreadsheet import identifier, read_table, refuse
 from dicom_node.clinical.vocabulary import Spellings
 from dicom_node.errors import UserError
+from dicom_node.settings.laboratory import Histology
 from models.findings import Clinical, Cytology, Hpv, Location, Stain, Zone
 from models.spec import LabelValue
 from training.data.drafts import is_draft
@@ -55,7 +57,14 @@ class Sample:
 
     @property
     def labelled(self) -> bool:
-        return any(label is not None for label in (self.uc, self.location, self.region, self.histology))
+        return any(
+            label is not None for label in (self.uc, self.location, self.region, self.is_lsil_or_worse)
+        )
+
+    @property
+    def is_lsil_or_worse(self) -> bool | None:
+        """Return the label that the histology gives. A case that was not biopsied has none."""
+        return None if self.histology in (None, "not biopsied") else self.histology != "normal"
 
     @property
     def clinical(self) -> Clinical:
@@ -66,6 +75,11 @@ def _count(written: str) -> int:
     if not (digits := written.removesuffix(".0")).isdecimal():
         raise ValueError(f"{written[:40]!r} is not a whole number")
     return int(digits)
+
+
+def _impression(written: str) -> Histology | None:
+    impression = vocabulary.HISTOLOGY(written)
+    return None if impression == "not biopsied" else impression
 
 
 YES_NO = Spellings(
@@ -103,11 +117,11 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     ),
     "stain_guessed": YES_NO,
     "age": vocabulary.AGE,
-    "hpv": vocabulary.HPV,
+    "hpv": lambda written: parse_hpv(written).status,
     "cytology": vocabulary.CYTOLOGY,
     "zone": vocabulary.ZONE,
-    "histology": HISTOLOGY,
-    "impression": HISTOLOGY,
+    "histology": vocabulary.HISTOLOGY,
+    "impression": _impression,
 }
 HEADINGS = {column.name: [column.name] for column in fields(Sample) if column.repr} | {
     "image": ["image", "imagepath", "file", "filename", "path"],
@@ -128,9 +142,13 @@ def read_manifest(path: Path, inspect: Callable[[Sample], object] | None = None)
     """All bad rows are named at once. `inspect` may raise a UserError to add one."""
     path = manifest_file(path)
     samples: dict[tuple[Path, int | None], Sample] = {}
-    agreed: dict[tuple[str, ...], tuple[int, object]] = {}
+    agreed: dict[tuple[str, ...], tuple[str, object]] = {}
     faults = []
-    for line, row in read_table(path, HEADINGS, required=["image", "patient"]):
+    rows = list(read_table(path, HEADINGS, required=["image", "patient"]))
+    has_hpv = any(row.get("hpv", "-") not in DASHES for _, row in rows)
+    for line, row in rows:
+        if not has_hpv:  # A column of nothing but dashes is an empty one.
+            row.pop("hpv", None)
         try:
             sample = _sample(path.parent, row)
             if samples.setdefault((sample.image, sample.frame), sample) != sample:
@@ -222,7 +240,7 @@ def _shared_values(sample: Sample) -> Iterator[tuple[tuple[str, ...], object]]:
             yield (column, "examination", sample.patient, sample.examination), value
 
 
-def _completed(sample: Sample, agreed: dict[tuple[str, ...], tuple[int, Any]]) -> Sample:
+def _completed(sample: Sample, agreed: dict[tuple[str, ...], tuple[str, Any]]) -> Sample:
     """Such a value need be written only once."""
     keys = [("split", "patient", sample.patient)]
     keys += [(column, "examination", sample.patient, sample.examination) for column in PER_EXAMINATION]  # type: ignore[misc]

@@ -1,6 +1,7 @@
 """This module defines the command `scopenode analyze`."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,22 +32,25 @@ if TYPE_CHECKING:
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A CSV or Excel export of HPV, cytology and zone.",
 )
+@click.option("--encoding", help="The encoding of a --clinical CSV file that is not Unicode, such as cp1252.")
 @config_option
 def analyze(
     paths: tuple[Path, ...],
     out: Path,
     pipeline: PipelineName | None,
     clinical: Path | None,
+    encoding: str | None,
     config: Path | None,
 ) -> None:
     """Analyse DICOM files or folders, and write the results and findings.json."""
     settings = Settings.load(config)
 
-    from dicom_node.clinical.records import key, read_export
+    from dicom_node.clinical.exports import read_export
     from workers.offline.export import export_study
     from workers.offline.folders import sort_into_studies
+    from workers.offline.laboratory import match_export
 
-    exported = read_export(clinical) if clinical else {}
+    export = read_export(clinical, settings.laboratory, encoding) if clinical else None
     contents = sort_into_studies(paths, settings.rules, pipeline)
     skipped = contents.ignored | contents.unreadable
     for path, reason in skipped.items():
@@ -56,13 +60,17 @@ def analyze(
             "Found no image to analyse. Name VL Endoscopic, VL Photographic or Secondary Capture files."
         )
 
+    exported: Mapping[str, Clinical] = {}
+    if export:
+        exported, account = match_export(export, contents.studies, settings.laboratory)
+        click.echo("\n".join(account), err=True)
+
     pipelines = {files.route.pipeline for files in contents.studies.values() if files.route.pipeline}
     analysts = _analysts(settings, pipelines) if pipelines else {}
     out.mkdir(parents=True, exist_ok=True)
     studies = []
     for uid, files in contents.studies.items():
-        patient = files.first.identity
-        known = exported.get(key(patient.accession_number, patient.patient_id), Clinical())
+        known = exported.get(uid, Clinical())
         studies.append(export_study(files, analysts.__getitem__, known, settings, out).findings)
         click.echo(f"{uid}: {studies[-1]['summary']}")
     findings = {

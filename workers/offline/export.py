@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dicom_node.clinical import records
 from dicom_node.results.assessment import FrameAssessment, Still
 from dicom_node.results.writer import write_results
 from dicom_node.settings import Settings
@@ -31,17 +32,21 @@ def export_study(
     """Analyse a study and write its results into `out`. A study that is held gets no results."""
     pipeline = files.route.pipeline
     if pipeline:
-        findings, stills = _analysed(files, analyst_for(pipeline), clinical, out)
+        findings, stills = _analysed(files, analyst_for(pipeline), clinical, settings, out)
     else:
         findings, stills = _held(files, settings.video_sample_rate)
     heading = {"study_uid": files.first.study_uid, "pipeline": pipeline, "route": files.route.reason}
     return ExportedStudy(heading | findings | {"images": list(map(_describe, stills))}, stills)
 
 
-def _analysed(files: StudyFiles, analyst: Analyst, clinical: Clinical, out: Path) -> ExportedStudy:
+def _analysed(
+    files: StudyFiles, analyst: Analyst, clinical: Clinical, settings: Settings, out: Path
+) -> ExportedStudy:
     checksums = map(file_sha256, files.paths)
     images = list(map(AssessedImage, files.paths, checksums, analyst.assess(files.paths)))
-    study = analyst.conclude(images, clinical)
+    given = records.Record(**clinical.model_dump())
+    study = analyst.conclude(images, given.inputs, laboratory=settings.laboratory)
+    stated = records.read_headers((still.header for still in study.stills), None, settings.laboratory)
     names = []
     for result in write_results(study):
         names.append(f"{study.input_sha256[:12]}-{result.name}.dcm")
@@ -51,6 +56,7 @@ def _analysed(files: StudyFiles, analyst: Analyst, clinical: Clinical, out: Path
         "details": study.summary.details,
         **_inflammation(study.summary.inflammation),
         "clinical": _clinical(study.clinical),
+        "hpv_genotypes": list(records.combined(stated.record, given).hpv_genotypes),
         "lsil_probability": study.summary.measurements.get("lsil_probability"),
         "model": study.bundle and study.bundle.card.title,
         "not_assessed": study.summary.not_assessed,
@@ -78,6 +84,7 @@ def _held(files: StudyFiles, video_sample_rate: float) -> ExportedStudy:
         "summary": f"Held: {files.route.reason}. {remedy}",
         **_inflammation(None),
         "clinical": _clinical(Clinical()),
+        "hpv_genotypes": [],
         "model": None,
         "not_assessed": {},
         "results": [],

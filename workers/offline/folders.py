@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 
 from pydicom.errors import InvalidDicomError
 
 from dicom_node.imaging.comparison import same_picture
-from dicom_node.imaging.headers import Header, HeaderError, reason_to_ignore
+from dicom_node.imaging.headers import Header, HeaderError, reason_to_ignore, written_date
 from dicom_node.imaging.identity import Conflict, Identity
 from dicom_node.imaging.image_file import open_image
 from dicom_node.imaging.routing import UNKNOWN, Route, ignoring_rule, route
@@ -20,6 +21,7 @@ class StudyFiles:
     """This record collects the files of one study, and the route that they agree on."""
 
     first: Header
+    day: date | None = None
     route: Route = UNKNOWN
     conflict: bool = False
     paths: list[Path] = field(default_factory=list)
@@ -77,6 +79,7 @@ def sort_into_studies(
             contents.unreadable[path] = f"it cannot be read ({type(error).__name__}). Export it again"
         else:
             study = contents.studies.setdefault(header.study_uid, StudyFiles(header))
+            study.day = study.day or written_date(dataset, "StudyDate")
             study.add(path, header, Route(pipeline, "by --as") if pipeline else route(dataset, rules))
     return contents
 

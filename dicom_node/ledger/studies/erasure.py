@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, exists, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, undefer
 
-from dicom_node.clinical.spreadsheet import identifier
+from dicom_node.clinical.matching import issuer_fits, loose, qualified_id, same_id
 from dicom_node.errors import UserError, cause
 from dicom_node.imaging.headers import text
 from dicom_node.imaging.identity import Conflict, Identity
@@ -23,7 +23,7 @@ from dicom_node.ledger import audit
 from dicom_node.ledger.audit import reasons
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import deliveries, dispatch, identity, lifecycle, retention
+from dicom_node.ledger.studies import clinical, deliveries, dispatch, identity, lifecycle, retention
 from dicom_node.ledger.tables import (
     Arrival,
     AuditEvent,
@@ -93,8 +93,7 @@ def find_patient(session: Session, patient_id: str, issuer: str | None) -> list[
         return [each for each in found if issuer in issuers[each] or (issuer == "" and not issuers[each])]
     names = sorted({own[0] if own else "" for own in issuers.values()})
     if len(names) > 1:
-        choices = ", ".join(f'"{name}"' if name else '"" (none stated)' for name in names)
-        raise UserError(f"This Patient ID is known under several issuers: {choices}. Name one with --issuer.")
+        raise _several_issuers(names)
     return list(found)
 
 
@@ -119,7 +118,8 @@ def erase(
         erasure.has_namesake = bool(
             session.scalar(select(StudyIdentity.id).filter_by(patient_id=patient_id).limit(1))
         )
-        erasure.clinical_records = _erase_by_spreadsheet_id(session, spool, values, study_uids)
+        _erase_clinical_records(session, values, issuer, study_uids, erasure)
+        _erase_pseudonym(session, spool, values)
         if is_known := bool(erasure.studies or erasure.clinical_records):
             _erase_mentions(session, values)
             typed = reasons.keep(session, _without_patient(reason, values))
@@ -246,32 +246,68 @@ def _delete_images(session: Session, spool: Spool, images: Sequence[Image]) -> N
     session.execute(delete(Image).where(Image.id.in_(ids)))
 
 
-def _erase_by_spreadsheet_id(
-    session: Session, spool: Spool, values: Sequence[Identity], study_uids: Sequence[str]
-) -> int:
-    """Remove the patient from the tables that spell IDs as spreadsheets do.
+def _erase_clinical_records(
+    session: Session,
+    values: Sequence[Identity],
+    issuer: str | None,
+    study_uids: Sequence[str],
+    erasure: Erasure,
+) -> None:
+    """Remove the patient's clinical records, with those whose leading zeros a spreadsheet may have dropped.
 
-    Return the number of clinical records that were removed.
+    Her studies are gone by now, so any that is left under such an ID is another patient's.
     """
-    key = _as_in_spreadsheets(values[0].patient_id)
-    # Those tables know no issuer and no leading zeros, so another patient may have the same key.
-    alike = select(Study.patient_id, Study.accession_number).where(
-        Study.patient_id.icontains(key, autoescape=True)
-    )
-    shared = {
-        _as_in_spreadsheets(number)
-        for other, number in session.execute(alike)
-        if _as_in_spreadsheets(other) == key
+    patient_id = values[0].patient_id
+    alike = session.scalars(select(ClinicalRecord).filter_by(patient_key=loose(patient_id))).all()
+    issuers = {name for each in values for name in (each.issuer, each.universal_issuer, issuer) if name}
+    if not issuers and issuer is None:
+        issuers = {row.issuer for row in alike if row.issuer and same_id(row.patient_id, patient_id)}
+        if len(issuers) > 1:
+            raise _several_issuers(issuers)
+    others = [study.identity.values for study in clinical.studies_like(session, [patient_id])]
+    their_numbers = {loose(each.accession_number) for each in others} - {""}
+    her_numbers = {loose(each.accession_number) for each in values} - {""}
+
+    def is_hers(row: ClinicalRecord) -> bool:
+        if row.study_uid:
+            return row.study_uid in study_uids
+        if row.issuer and not (issuers and issuer_fits(row.issuer, issuers)):
+            return False
+        if (number := loose(row.accession_number)) in her_numbers | their_numbers:
+            return number not in their_numbers or bool(row.issuer and same_id(row.patient_id, patient_id))
+        is_anothers = any(
+            same_id(row.patient_id, each.patient_id)
+            and issuer_fits(row.issuer, [each.issuer, each.universal_issuer])
+            for each in others
+        )
+        return not is_anothers and len(row.patient_id) <= len(patient_id)
+
+    ids = [row.id for row in alike if is_hers(row)]
+    erasure.has_namesake |= any(row.id not in ids and same_id(row.patient_id, patient_id) for row in alike)
+    is_orphan = ~exists().where(Study.study_uid == ClinicalRecord.study_uid)
+    entries = ClinicalRecord.study_uid.in_(study_uids) & (is_orphan | (ClinicalRecord.patient_id == ""))
+    deletion = delete(ClinicalRecord).where(ClinicalRecord.id.in_(ids) | entries)
+    erasure.clinical_records = session.connection().execute(deletion).rowcount
+
+
+def _erase_pseudonym(session: Session, spool: Spool, values: Sequence[Identity]) -> None:
+    """Remove the patient's pseudonym. The one under her bare ID stays while another patient may have it."""
+    key = loose(values[0].patient_id)
+    others = {
+        qualified_id(study.patient_id, study.identity.values.stated_issuer)
+        for study in clinical.studies_like(session, [values[0].patient_id])
     }
-    records = ClinicalRecord.patient_id == key
-    if shared:
-        own = {_as_in_spreadsheets(each.accession_number) for each in values}
-        records &= ClinicalRecord.accession_number.in_(own - shared)
-    else:
-        session.execute(delete(Pseudonym).filter_by(patient=key))
+    own = {qualified_id(values[0].patient_id, each.stated_issuer) for each in values}
+    if not all(session.get(Pseudonym, each) for each in others):
+        others.add(key)
+    session.execute(delete(Pseudonym).where(Pseudonym.patient.in_(own - others)))
+    if not others:
         _erase_from_lists(session, spool, key)
-    by_study = ClinicalRecord.accession_number.in_(study_uids)
-    return session.connection().execute(delete(ClinicalRecord).where(records | by_study)).rowcount
+
+
+def _several_issuers(names: Iterable[str]) -> UserError:
+    choices = ", ".join(f'"{name}"' if name else '"" (none stated)' for name in sorted(names))
+    return UserError(f"This Patient ID is known under several issuers: {choices}. Name one with --issuer.")
 
 
 def _erase_from_lists(session: Session, spool: Spool, key: str) -> None:
@@ -342,9 +378,3 @@ def _whole_words(words: Iterable[str]) -> re.Pattern[str]:
     """Match any of the words. Only ASCII neighbours count, since some scripts have no spaces."""
     longest_first = sorted(words, key=len, reverse=True)
     return re.compile(rf"(?<![a-z0-9])({'|'.join(map(re.escape, longest_first))})(?![a-z0-9])", re.IGNORECASE)
-
-
-def _as_in_spreadsheets(written: str) -> str:
-    with suppress(ValueError):
-        return identifier(written)
-    return written

@@ -102,7 +102,7 @@ def test_a_patient_whose_id_differs_in_leading_zeros_keeps_her_laboratory_data(n
     (tmp_path / "lab.csv").write_text("Accession,Patient ID,HPV\nA1,000123,pos\nA2,123,neg\n")
     command("clinical", tmp_path / "lab.csv")
     command("erase", "--patient", "123", *ERASE[3:])
-    assert (node.rows(Study.id), node.rows(ClinicalRecord.accession_number)) == ([(1,)], [("a1",)])
+    assert (node.rows(Study.id), node.rows(ClinicalRecord.accession_number)) == ([(1,)], [("A1",)])
 
 
 def test_a_former_patient_is_erased_from_a_corrected_study_which_goes_on(node, pacs, command):

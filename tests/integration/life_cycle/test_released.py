@@ -9,7 +9,7 @@ from pydicom import dcmread
 
 from dicom_node.errors import UserError
 from dicom_node.ledger.database import Ledger
-from dicom_node.ledger.studies import retention
+from dicom_node.ledger.studies import clinical, retention
 from dicom_node.ledger.tables import Account, ClinicalRecord, InstalledBundle, Review, Study
 from dicom_node.settings import Settings
 from models.card import Bundle
@@ -132,6 +132,19 @@ def test_the_upgrade_keeps_every_row_and_reference(released):
     before = contents()
     Ledger(Settings(data_dir=released / "data-folder")).engine.dispose()
     assert contents().items() >= before.items()
+
+
+def test_released_clinical_records_keep_matching(released):
+    with closing(sqlite3.connect(released / "data-folder/scopenode.db")) as database, database:
+        database.execute("UPDATE study SET route = 'colposcopy'")
+        [(uid,)] = database.execute("SELECT study_uid FROM study WHERE id = 2")
+        rows = [("delivered", "id-delivered", '{"hpv":"positive"}'), (uid, "", '{"histology":"HSIL"}')]
+        database.executemany("INSERT OR REPLACE INTO clinical_record VALUES (?, ?, ?)", rows)
+    ledger = Ledger(Settings(data_dir=released / "data-folder"))
+    with ledger.read() as session:
+        found = [clinical.record_of(session, session.get_one(Study, each)).summary for each in (1, 2, 3)]
+    ledger.engine.dispose()
+    assert found == ["HPV positive", "histology HSIL", ""]
 
 
 def test_a_released_bundle_serves(released, scopenode, tmp_path):

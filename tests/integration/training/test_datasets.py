@@ -64,6 +64,20 @@ def test_check_names_each_bad_row(scopenode, tmp_path):
         assert expected in line
 
 
+def test_cancer_is_a_positive_label_and_no_biopsy_is_none(tmp_path):
+    wordings = ["negative for CIN", "CIN 1-2", "Microinvasive squamous cell carcinoma", "not biopsied"]
+    rows = [f"{picture(tmp_path / f'{n}.png').name},{n},-,{each}" for n, each in enumerate(wordings)]
+    (tmp_path / "manifest.csv").write_text("\n".join(["image,patient,hpv,histology", *rows]))
+    assert [
+        (each.histology, each.is_lsil_or_worse, each.labelled, each.hpv) for each in read_manifest(tmp_path)
+    ] == [
+        ("normal", False, True, None),
+        ("HSIL", True, True, None),
+        ("cancer", True, True, None),
+        ("not biopsied", None, False, None),
+    ]
+
+
 def imported(scopenode, name, folder):
     assert scopenode("dataset", "import", name, folder / "download", "--out", folder / "set").exit_code == 0
     assert scopenode("dataset", "check", folder / "set").exit_code == 0
@@ -122,6 +136,7 @@ def test_labelme_lesions_keep_their_grades(tmp_path):
         1,
         0,
     )
+    assert lesions(("cancer", "rectangle", [[0, 0], [9, 9]])).numbered[5, 5] == 2
     assert not lesions(("lesion", "polygon", [[0, 0], [9, 0], [9, 9]])).graded
     with pytest.raises(UserError, match="'polyp' is not understood"):
         lesions(("polyp", "polygon", [[0, 0], [9, 0], [9, 9]]))
