@@ -161,6 +161,11 @@ class Finding(BaseModel):
         """Return the measurement that the statement rests on."""
         return next(reversed(self.measurements.values()), 0.0)
 
+    @property
+    def severity(self) -> tuple[bool, bool, str, float]:
+        """Return a key that sorts a study's findings from the least to the most affected."""
+        return bool(self.sites), bool(self.positive), self.traits.get("mayo", ""), self.value
+
     def with_changes(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from models.codes import Code
 from models.errors import ScopeNodeError
 from models.findings import Finding, Outcome
-
-PRIVATE_SCHEME = "99SCOPENODE"
-"""This coding scheme holds the concepts for which neither DICOM nor SNOMED CT has a code."""
+from models.report_form import ReportForm
 
 LabelValue = bool | int | str
 Labels = Mapping[str, LabelValue | None]
@@ -21,14 +20,6 @@ Labels = Mapping[str, LabelValue | None]
 
 class LabelError(ScopeNodeError):
     """A reviewer's labels contradict each other, or are not among a pipeline's choices."""
-
-
-class Code(NamedTuple):
-    """A code is a DICOM coded concept."""
-
-    value: str
-    scheme_designator: str
-    meaning: str
 
 
 class SegmentDescription(NamedTuple):
@@ -108,6 +99,13 @@ class PipelineSpec:
     """This gives a number from 0 to 1. The most uncertain images are reviewed first."""
     reconcile_labels: Callable[[Labels, Labels], Labels] = as_given
     """Given the stored and the new labels, this returns the new ones with all that they imply."""
+
+    report_form: ReportForm = field(default_factory=ReportForm)
+    """A clinician fills this in when signing. Without items, they decide and comment only."""
+
+    @property
+    def outlines_lesions(self) -> bool:
+        return any(segment.is_lesion for segment in self.segments.values())
 
     @property
     def main_label(self) -> str:

@@ -17,12 +17,14 @@ from dicom_node.ledger.studies import clinical, findings, lifecycle, reports
 from dicom_node.ledger.studies.jobs import Lease, LeaseLostError
 from dicom_node.ledger.tables import Image, Report, Result, State, Study
 from dicom_node.results.assessment import FRAMES, StudyAssessment
+from dicom_node.results.encoder import instance_uids
 from dicom_node.results.writer import write_results
 from dicom_node.settings.laboratory import Laboratory
 from models.findings import Clinical
 from workers import image_files, model_cache
 from workers.analyst import Analyst, AssessedImage, ReviewedStains
 from workers.model_cache import ActiveBundle
+from workers.signed_report import SignedReport, signed_report
 from workers.watchdog import Watchdog
 
 ACTOR = "worker"
@@ -49,6 +51,7 @@ class ReportInputs(NamedTuple):
     reviewed: ReviewedStains
     active: ActiveBundle
     last_version: int
+    signed: SignedReport | None
     current_results: dict[str, bool]
     """This tells by SOP Instance UID whether each result of the current report still has its file."""
 
@@ -117,6 +120,11 @@ class Reporter:
         self, analyst: Analyst, inputs: ReportInputs, rows: Sequence[ImageRow], laboratory: Laboratory
     ) -> StudyAssessment:
         image_files.check(self.spool, self.watchdog, rows)
+        if inputs.signed:
+            paths = {row.sha256: self.spool.root / row.path for row in rows}
+            return inputs.signed.assessment(
+                analyst.pipeline, paths, inputs.patient_study, inputs.exported, laboratory, self.spool
+            )
         images = [
             AssessedImage(self.spool.root / row.path, row.sha256, FRAMES.validate_json(row.assessment))
             for row in rows
@@ -127,7 +135,7 @@ class Reporter:
         return _validated(assessment) if inputs.active.validated and analyst.bundle else assessment
 
     def _prepare(self, lease: Lease, analyst: Analyst, inputs: ReportInputs) -> PreparedReport:
-        """Write a new version of the report or, if the input is the same, only the files that are lost."""
+        """Write a new version of the report or, if it would say the same, only the files that are lost."""
         assessment = self._conclude(analyst, inputs, inputs.images, lease.ledger.settings.laboratory)
         with lease.ledger.read() as session:
             if not (study := session.get(Study, lease.study_id)):
@@ -135,8 +143,11 @@ class Reporter:
             current = study.current_report
             is_repeat = bool(
                 current
-                and current.input_sha256 == assessment.input_sha256
                 and current.identity is study.identity
+                and (
+                    current.input_sha256 == assessment.input_sha256
+                    or current.content_sha256 == _content_sha256(assessment)
+                )
             )
             if is_repeat and all(inputs.current_results.values()):
                 return PreparedReport(inputs)
@@ -186,13 +197,16 @@ class Reporter:
                 version=assessment.version,
                 identity=study.identity,
                 input_sha256=assessment.input_sha256,
+                content_sha256=_content_sha256(assessment),
+                sign_off_id=prepared.inputs.signed and prepared.inputs.signed.sign_off_id,
                 summary=assessment.statement,
                 bundle_checksum=assessment.bundle and assessment.bundle.checksum,
                 validated=assessment.validated,
             )
             study.reports.append(report)
             report.results = own
-            follow_report(session, analyst.pipeline, study.id, analyst.checksum)
+            if not assessment.verification:
+                follow_report(session, analyst.pipeline, study.id, analyst.checksum)
         study.purged = False
         audit.record(
             session,
@@ -230,8 +244,25 @@ def inputs_of(session: Session, study: Study, analyst: Analyst) -> ReportInputs:
         findings.reviewed_stains(session, study),
         model_cache.active_bundle(session, analyst.pipeline),
         study.last_version,
+        signed_report(session, study),
         {each.sop_instance_uid: not (each.purged or each.damaged) for each in results if not each.is_notice},
     )
+
+
+def _content_sha256(study: StudyAssessment) -> str:
+    """Hash all that a report says, as opposed to the files and values that it was made from."""
+    said = [
+        study.bundle and study.bundle.checksum,
+        study.validated,
+        study.statement,
+        replace(study.summary, outcomes=[]),
+        study.verification,
+        [
+            (instance_uids(still.header), still.name, still.outcome.model_dump_json(exclude={"notes"}))
+            for still in study.stills
+        ],
+    ]
+    return hashlib.sha256(repr(said).encode()).hexdigest()
 
 
 def _validated(assessment: StudyAssessment) -> StudyAssessment:

@@ -101,10 +101,6 @@ def lesion_grade(written: str) -> Histology | None:
     return "HSIL" if histology == "cancer" else histology
 
 
-HISTOLOGY = lesion_grade
-"""The labels of labelme shapes are read by this name."""
-
-
 def from_headers(
     headers: Iterable[Dataset], patient: Dataset | None = None, laboratory: Laboratory = DEFAULTS
 ) -> Clinical:

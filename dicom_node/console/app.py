@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dicom_node import __version__
-from dicom_node.console import pages, stow
+from dicom_node.console import pages, sign_off_pages, stow
 from dicom_node.console.api import (
     accounts,
     actions,
@@ -25,6 +25,7 @@ from dicom_node.console.api import (
     pictures,
     quality,
     review,
+    sign_off,
     studies,
 )
 from dicom_node.console.auth.access import VIEW_SECONDS, RecentEvents
@@ -62,6 +63,8 @@ def create_app(ingest: Ingest, problems: Callable[[], list[str]]) -> FastAPI:
     for part in studies, pictures, actions, review, clinical, models, quality, health, accounts, login:
         app.include_router(part.router, prefix="/api")
     app.include_router(stow.router)
+    app.include_router(sign_off.router, prefix="/api")
+    app.include_router(sign_off_pages.router)
     app.include_router(pages.router)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     app.add_middleware(ExplainFailures)

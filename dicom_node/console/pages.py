@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import RedirectResponse
 
-from dicom_node.console.api import Id, accounts, health, models, quality, review, studies
+from dicom_node.console.api import Id, accounts, health, models, quality, review, sign_off, studies
 from dicom_node.console.api.clinical import CLINICAL_FIELDS, Sender
 from dicom_node.console.api.studies import GROUPS, Search
 from dicom_node.console.auth.access import Administrator, Anyone, Reviewer, Viewer
@@ -48,7 +48,10 @@ def worklist(search: Annotated[Search, Query()], visitor: Viewer) -> Response:
         return f"/?{urlencode(changed.model_dump(exclude_defaults=True))}"
 
     found = studies.list_studies(search, visitor)
-    groups = {name: sum(found.counts.get(state, 0) for state in states) for name, states in GROUPS.items()}
+    groups: dict[str, int] = {
+        name: sum(found.counts.get(state, 0) for state in states) for name, states in GROUPS.items()
+    }
+    groups["unsigned"] = sign_off.count_unsigned(visitor)
     return render(
         "worklist", visitor, worklist=found, search=search, groups=groups, link=link, states=list(State)
     )
@@ -56,7 +59,14 @@ def worklist(search: Annotated[Search, Query()], visitor: Viewer) -> Response:
 
 @router.get("/studies/{study_id}")
 def study(study_id: Id, visitor: Viewer) -> Response:
-    return render("study", visitor, study=studies.read_a_study(study_id, visitor), fields=CLINICAL_FIELDS)
+    return render(
+        "study",
+        visitor,
+        study=studies.read_a_study(study_id, visitor),
+        fields=CLINICAL_FIELDS,
+        earlier=sign_off.read_the_earlier_examination(study_id, visitor),
+        offers=sign_off.actions_for(study_id, visitor),
+    )
 
 
 @router.get("/studies/{study_id}/audit")
@@ -97,7 +107,12 @@ def clinical(visitor: Sender) -> Response:
 
 @router.get("/models")
 def installed_models(visitor: Viewer) -> Response:
-    return render("models", visitor, models=models.list_models(visitor))
+    return render(
+        "models",
+        visitor,
+        models=models.list_models(visitor),
+        acceptance=sign_off.list_decisions_by_month(visitor),
+    )
 
 
 @router.get("/devices")

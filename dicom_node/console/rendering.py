@@ -11,6 +11,7 @@ from markupsafe import Markup, escape
 from dicom_node import __version__
 from dicom_node.console.auth.access import Visitor
 from dicom_node.results import codes
+from dicom_node.results.heading import person_name
 from models.findings import percent
 from models.plugins import SPECS
 
@@ -24,12 +25,6 @@ def render(page: str, visitor: Visitor | None, status: int = 200, /, **values: A
     """Render the template of a page. `visitor` is None before a login."""
     template = _environment().get_template(f"{page}.html")
     return HTMLResponse(template.render(visitor=visitor, page=page, **values), status)
-
-
-def person(name: str) -> str:
-    """Write DICOM's FAMILY^GIVEN^MIDDLE as "FAMILY, GIVEN MIDDLE", in each script that it has."""
-    scripts = (script.strip("^ ").replace("^", ", ", 1).replace("^", " ") for script in name.split("="))
-    return " = ".join(filter(None, scripts)) or "No name"
 
 
 def sentence(text: str) -> str:
@@ -68,7 +63,7 @@ def _environment() -> "Environment":
         "day": lambda digits: f"{digits[:4]}-{digits[4:6]}-{digits[6:]}" if digits else "Not stated",
         "grouped": "{:,}".format,
         "percent": percent,
-        "person": person,
+        "person": person_name,
         "sentence": sentence,
         "time": _time,
         "with_code": _with_code,

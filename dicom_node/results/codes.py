@@ -1,18 +1,22 @@
 """These codes and fixed sentences are shared by all results. Each pipeline's spec adds its own codes."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pydicom.sr.coding import Code
 
-from models.findings import Activity, Extent, Location
+from dicom_node.results.verification import DRAWN
+from models.codes import PRIVATE_SCHEME
+from models.findings import Finding
 from models.plugins import SPECS
-from models.spec import PRIVATE_SCHEME
+from models.uc import codes as uc_codes
 
 SCHEME = PRIVATE_SCHEME
 
 RESEARCH_USE = "research use"
 NOT_VALIDATED = f"For {RESEARCH_USE}: this model has not been validated at this site."
-DISCLAIMER = "ScopeNode is not a certified medical device. No clinician has verified this result."
+NOT_CERTIFIED = "ScopeNode is not a certified medical device."
+NOT_VERIFIED = "No clinician has verified this result."
 
 
 class Examination(NamedTuple):
@@ -41,25 +45,31 @@ SEGMENTS = {
     for kind, each in spec.segments.items()
 }
 
-ACTIVITY = Code("ACTIVITY", SCHEME, "Endoscopic activity")
-ACTIVITIES: dict[Activity, Code] = {
-    "active": Code("ACTIVE", SCHEME, "Active inflammation"),
-    "none": Code("NOT-ACTIVE", SCHEME, "No active inflammation"),
-    "indeterminate": Code("INDETERMINATE", SCHEME, "Indeterminate"),
+SITES[DRAWN] = Code("DRAWN-SITE", SCHEME, "Biopsy site chosen by the clinician")
+SEGMENTS[DRAWN] = SegmentCodes(
+    "Lesion outlined by the clinician",
+    Code("49755003", "SCT", "Morphologically Abnormal Structure"),
+    Code("52988006", "SCT", "Lesion"),
+    (255, 235, 60),
+    is_lesion=True,
+)
+
+ACTIVITY = Code(*uc_codes.ACTIVITY)
+ACTIVITIES = {activity: Code(*code) for activity, code in uc_codes.ACTIVITIES.items()}
+MAYO_GRADES = [Code(*code) for code in uc_codes.MAYO_GRADES]
+EXTENT = Code(*uc_codes.EXTENT)
+LEAST_EXTENT = Code(*uc_codes.LEAST_EXTENT)
+EXTENTS = {extent: Code(*code) for extent, code in uc_codes.EXTENTS.items()}
+LOCATIONS = {location: Code(*code) for location, code in uc_codes.LOCATIONS.items()}
+
+ASSESSMENT_STATUS = Code("AI-ASSESSMENT", SCHEME, "Clinician's assessment of the AI result")
+DECISIONS = {
+    "accepted": Code("ACCEPTED", SCHEME, "Accepted"),
+    "amended": Code("AMENDED", SCHEME, "Amended"),
+    "rejected": Code("REJECTED", SCHEME, "Rejected"),
 }
-MAYO_GRADES = [Code(f"MAYO-{grade}", SCHEME, f"Mayo {grade}") for grade in range(4)]
-EXTENT = Code("EXTENT", SCHEME, "Montreal extent")
-LEAST_EXTENT = Code("LEAST-EXTENT", SCHEME, "Montreal extent, at least")
-EXTENTS: dict[Extent, Code] = {
-    "E1": Code("E1", SCHEME, "E1, rectum"),
-    "E2": Code("E2", SCHEME, "E2, left-sided"),
-    "E3": Code("E3", SCHEME, "E3, extensive"),
-}
-LOCATIONS: dict[Location, Code] = {
-    "right colon": Code("RIGHT-COLON", SCHEME, "Right colon: caecum to transverse colon"),
-    "left colon": Code("LEFT-COLON", SCHEME, "Left colon: descending and sigmoid colon"),
-    "rectum": Code("34402009", "SCT", "Rectum"),
-}
+MODEL_RESULT = Code("AI-RESULT", SCHEME, "The model's own result")
+PERSON = Code("121006", "DCM", "Person")
 
 ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
 CERTAINTY = Code("111012", "DCM", "Certainty of Finding")
@@ -86,3 +96,9 @@ SEGMENTATION = Code("113076", "DCM", "Segmentation")
 SOURCE = Code("260753009", "SCT", "Source")
 SOURCE_FOR_PROCESSING = Code("121322", "DCM", "Source image for image processing operation")
 SUMMARY = Code("121111", "DCM", "Summary")
+
+
+def outline_legend(findings: Iterable[Finding]) -> str:
+    """Say what the outlines of some findings show, or nothing if they have none."""
+    labels = {SEGMENTS[finding.region.kind].label for finding in findings if finding.region}
+    return f"Outlined: {'; '.join(sorted(labels))}." if labels else ""

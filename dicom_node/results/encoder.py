@@ -43,7 +43,7 @@ ANONYMOUS_KEYWORDS = [
     "StudyTime",
 ]
 
-ResultKind = Literal["SR", "SEG", "overlay", "rejection"]
+ResultKind = Literal["SR", "SEG", "overlay", "PDF", "rejection"]
 
 
 class Format(NamedTuple):
@@ -58,6 +58,7 @@ FORMATS: dict[ResultKind, Format] = {
     "SR": Format("SR", uid.ComprehensiveSRStorage, uid.ExplicitVRLittleEndian),
     "SEG": Format("SEG", uid.SegmentationStorage, uid.RLELossless),
     "overlay": Format("OT", uid.SecondaryCaptureImageStorage, uid.JPEGBaseline8Bit),
+    "PDF": Format("DOC", uid.EncapsulatedPDFStorage, uid.ExplicitVRLittleEndian),
     "rejection": Format("KO", uid.KeyObjectSelectionDocumentStorage, uid.ExplicitVRLittleEndian),
 }
 
@@ -121,7 +122,11 @@ class ResultEncoder:
             SoftwareVersions=__version__,
             DeviceSerialNumber=study.bundle.checksum[:16] if study.bundle else "0",
         )
-        now = datetime.now().astimezone()
+        # One offset applies to all of an object's times, the study's included.
+        offset = self._attributes.get("TimezoneOffsetFromUTC")
+        now = datetime.now().astimezone(datetime.strptime(offset, "%z").tzinfo if offset else None)
+        self.time_zone = now.tzinfo
+        self._equipment_and_time.TimezoneOffsetFromUTC = f"{now:%z}"
         for event in "InstanceCreation", "Series", "Content":
             setattr(self._equipment_and_time, f"{event}Date", f"{now:%Y%m%d}")
             setattr(self._equipment_and_time, f"{event}Time", f"{now:%H%M%S}")

@@ -34,6 +34,7 @@ IDENTITY_KEYWORDS = {
 
 MAX_BYTES = 1024
 TIME = re.compile(r"([01]\d|2[0-3])(:?[0-5]\d(:?[0-5]\d(\.\d{1,6})?)?)?", re.ASCII)
+UTC_OFFSET = re.compile(r"[+-](0\d|1[0-4])[0-5]\d", re.ASCII)
 CONTROL = rb"[\x00-\x1a\x1c-\x1f\x7f]"  # ESC is left out, since it switches character sets.
 
 
@@ -103,6 +104,8 @@ def _repaired(source: Dataset) -> Attributes:
         for item in items(source, keyword)[:1]:
             if issuer := _issuer(item):
                 kept[keyword] = [issuer]
+    if UTC_OFFSET.fullmatch(offset := text(source, "TimezoneOffsetFromUTC")):
+        kept["TimezoneOffsetFromUTC"] = offset
     time = text(source, "StudyTime")
     return kept | {
         "StudyInstanceUID": text(source, "StudyInstanceUID"),

@@ -26,10 +26,12 @@ from dicom_node.results.encoder import (
     long_string,
     merged,
 )
+from dicom_node.results.verification import DRAWN
 from models.findings import Region
 from models.plugins import PipelineName
 
 SERIES_NUMBER = 9100
+MAX_EVIDENCE_IMAGES = 3
 MAX_FRAMES = 32
 """This bounds a SEG's size once it is decompressed."""
 CACHED_MASKS = 512
@@ -57,10 +59,19 @@ class SourceImage(NamedTuple):
 
 
 def segmentations(encoder: ResultEncoder) -> Iterator[ResultFile]:
-    """Write a SEG for each image and kind of region. Each has its own series, of which OHIF shows one SEG."""
+    """Write a SEG for each image and kind of region. Each has its own series, of which OHIF shows one SEG.
+
+    Every lesion is written, but the model's evidence only for the most affected images.
+    """
+    with_evidence = [
+        still.position
+        for still, finding in encoder.study.most_affected
+        if finding.region and not codes.SEGMENTS[finding.region.kind].is_lesion
+    ]
+    left_out = set(with_evidence[MAX_EVIDENCE_IMAGES:])
     outlined = defaultdict(list)
-    for still, finding in encoder.study.findings:
-        if finding.region:
+    for still, finding in encoder.study.endorsed_findings:
+        if finding.region and still.position not in left_out:
             outlined[still.path, finding.region.kind].append((still, finding.region))
     for frames in outlined.values():
         for start in range(0, len(frames), MAX_FRAMES):
@@ -85,15 +96,14 @@ def single_frame(
     image.SharedFunctionalGroupsSequence = [dataset(PixelMeasuresSequence=nominal_measures)]
     image.LossyImageCompression = "01" if source.is_lossy else "00"
     segment = codes.SEGMENTS[region.kind]
+    algorithm = hd.AlgorithmIdentificationSequence(name, codes.ARTIFICIAL_INTELLIGENCE, version)
     description = hd.seg.SegmentDescription(
         segment_number=1,
         segment_label=segment.label,
         segmented_property_category=segment.category,
         segmented_property_type=segment.type,
-        algorithm_type="AUTOMATIC",
-        algorithm_identification=hd.AlgorithmIdentificationSequence(
-            name, codes.ARTIFICIAL_INTELLIGENCE, version
-        ),
+        algorithm_type="MANUAL" if region.kind == DRAWN else "AUTOMATIC",
+        algorithm_identification=None if region.kind == DRAWN else algorithm,
         anatomic_regions=[codes.EXAMINATIONS[pipeline].site],
         display_color=hd.color.CIELabColor.from_rgb(*segment.colour),
     )

@@ -7,10 +7,11 @@ from pathlib import Path
 import highdicom as hd
 
 from dicom_node.imaging.frames import read_header
-from dicom_node.results import seg
+from dicom_node.results import codes, seg
 from dicom_node.results.assessment import FrameAssessment, StudyAssessment
 from dicom_node.results.encoder import FORMATS, PLACEHOLDER_UID, PLACEHOLDERS, ResultEncoder, ResultFile
 from dicom_node.results.overlay.captures import overlays
+from dicom_node.results.pdf import encapsulated_pdf
 from dicom_node.results.sr.report import structured_report
 from models.card import Bundle
 from models.findings import Finding
@@ -24,7 +25,8 @@ def write_results(study: StudyAssessment) -> Iterator[ResultFile]:
     """
     encoder = ResultEncoder(study)
     yield from seg.segmentations(encoder)
-    yield from overlays(encoder)
+    tiles = yield from overlays(encoder)
+    yield encapsulated_pdf(encoder, tiles)
     yield structured_report(encoder)
 
 
@@ -38,7 +40,9 @@ def prepare_image(
     """Build and cache the part of a study's results that depends on one image alone: its masks."""
     _load_standard()
     outcomes = [frame.outcome for frame in frames]
-    regions = [outcome.region for outcome in outcomes if isinstance(outcome, Finding) and outcome.region]
+    found = [outcome.region for outcome in outcomes if isinstance(outcome, Finding) and outcome.region]
+    # Which few images get a SEG of mere evidence is not known until the study is whole.
+    regions = [region for region in found if codes.SEGMENTS[region.kind].is_lesion]
     if regions:
         source = seg.SourceImage.of(read_header(path))
         for region in regions[: seg.CACHED_MASKS]:

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import get_args
 
+from models.codes import Code, private
+from models.colposcopy.report_form import FORM
 from models.findings import SALINE_OR_ACETIC, Finding, Outcome, Stain
-from models.spec import PRIVATE_SCHEME, Choice, Code, Labels, PipelineSpec, Question, SegmentDescription
+from models.spec import Choice, Labels, PipelineSpec, Question, SegmentDescription
 
 ABNORMAL_STRUCTURE = Code("49755003", "SCT", "Morphologically Abnormal Structure")
 LESION_COLOUR = (0, 230, 160)
@@ -22,7 +24,7 @@ def uncertainty(finding: Finding) -> float:
 
 
 def _lesion(code_value: str, name: str) -> SegmentDescription:
-    lesion_type = Code(code_value, PRIVATE_SCHEME, name)
+    lesion_type = private(code_value, name)
     return SegmentDescription(name, ABNORMAL_STRUCTURE, lesion_type, LESION_COLOUR, is_lesion=True)
 
 
@@ -38,23 +40,21 @@ SPEC = PipelineSpec(
     training_package="training.colposcopy",
     takes_clinical_data=True,
     measurements={
-        "lesion_share": Code("LESION-SHARE", PRIVATE_SCHEME, "Outlined share of the cervix"),
-        "lsil_probability": Code(
-            "LSIL-PROBABILITY", PRIVATE_SCHEME, "Probability of LSIL or worse, for the whole case"
-        ),
+        "lesion_share": private("LESION-SHARE", "Outlined share of the cervix"),
+        "lsil_probability": private("LSIL-PROBABILITY", "Probability of LSIL or worse, for the whole case"),
     },
     traits={
-        "stain": Code("STAIN", PRIVATE_SCHEME, "Stain"),
-        "stain_basis": Code("STAIN-BASIS", PRIVATE_SCHEME, "Stain told by"),
+        "stain": private("STAIN", "Stain"),
+        "stain_basis": private("STAIN-BASIS", "Stain told by"),
     },
     segments={
         "acetowhite": _lesion("ACETOWHITE", "Acetowhite area"),
         "iodine_negative": _lesion("IODINE-NEGATIVE", "Iodine-negative area"),
     },
     biopsy_sites={
-        "hsil": Code("HSIL-SITE", PRIVATE_SCHEME, "Suspected HSIL site"),
+        "hsil": private("HSIL-SITE", "Suspected HSIL site"),
         # No network suggests an acetowhite site, but stored reports hold some.
-        "acetowhite": Code("AW-SITE", PRIVATE_SCHEME, "Acetowhite site"),
+        "acetowhite": private("AW-SITE", "Acetowhite site"),
     },
     questions={
         "stain": Question(
@@ -69,4 +69,5 @@ SPEC = PipelineSpec(
     },
     model_labels=model_labels,
     uncertainty=uncertainty,
+    report_form=FORM,
 )

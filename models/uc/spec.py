@@ -2,18 +2,11 @@
 
 from pathlib import Path
 
+from models.codes import Code, private
 from models.findings import Finding, Outcome
-from models.spec import (
-    PRIVATE_SCHEME,
-    Choice,
-    Code,
-    LabelError,
-    Labels,
-    LabelValue,
-    PipelineSpec,
-    Question,
-    SegmentDescription,
-)
+from models.spec import Choice, LabelError, Labels, LabelValue, PipelineSpec, Question, SegmentDescription
+from models.uc import codes
+from models.uc.report_form import FORM
 
 SNOMED_CT_CODES = "71854001 9040008 485005 32622004 60184004 34402009 32713005 14742008 73761001"
 SNOMED_RT_CODES = "T-59300 T-59470 T-59600 T-59000"
@@ -50,7 +43,7 @@ def reconcile_labels(stored: Labels, given: Labels) -> Labels:
 SPEC = PipelineSpec(
     title="Colonoscopy",
     body_part="COLON",
-    anatomy=Code("71854001", "SCT", "Colon"),
+    anatomy=codes.COLON,
     routing_words=(
         r"[ck]olo(no)?s[ck]op|sigmoid|\bre[ck]t(um|os[ck]op)|\b(as|des)cendingcolon|transversecolon|\bcolon\b"
         r"|\bca?ecum\b|large ?(intestine|bowel)"
@@ -60,20 +53,20 @@ SPEC = PipelineSpec(
     reference_bundle=Path(__file__).parent / "reference",
     training_package="training.uc",
     measurements={
-        "uc_probability": Code("UC-PROBABILITY", PRIVATE_SCHEME, "Probability of active inflammation"),
-        "uc_probability_in_context": Code(
-            "UC-IN-CONTEXT", PRIVATE_SCHEME, "Probability of inflammation, given the neighbouring images"
+        "uc_probability": private("UC-PROBABILITY", "Probability of active inflammation"),
+        "uc_probability_in_context": private(
+            "UC-IN-CONTEXT", "Probability of inflammation, given the neighbouring images"
         ),
     },
     traits={
-        "location": Code("LOCATION", PRIVATE_SCHEME, "Location"),
-        "mayo": Code("MAYO", PRIVATE_SCHEME, "Mayo endoscopic subscore"),
+        "location": private("LOCATION", "Location"),
+        "mayo": codes.MAYO,
     },
     segments={
         "uc_evidence": SegmentDescription(
             "Model evidence for UC, not a lesion outline",
             Code("85756007", "SCT", "Tissue"),
-            Code("UC-EVIDENCE", PRIVATE_SCHEME, "Model evidence for ulcerative colitis"),
+            private("UC-EVIDENCE", "Model evidence for ulcerative colitis"),
             colour=(80, 200, 255),
             is_lesion=False,
         ),
@@ -101,4 +94,5 @@ SPEC = PipelineSpec(
     model_labels=model_labels,
     uncertainty=uncertainty,
     reconcile_labels=reconcile_labels,
+    report_form=FORM,
 )

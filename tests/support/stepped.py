@@ -71,6 +71,7 @@ def moved(images, **attributes):
 
 class RedModel:
     working_size = WORKING_SIZE
+    region_kind = "uc_evidence"
     WHOLE = Box(0, 0, 1, 1)
 
     def assess(self, pictures):
@@ -79,7 +80,7 @@ class RedModel:
     def finding(self, picture):
         is_red = bool(picture.pixels[..., 0].mean() > 128)
         region = (
-            Region.from_scores("uc_evidence", self.WHOLE, np.ones((4, 4), np.float32)) if is_red else None
+            Region.from_scores(self.region_kind, self.WHOLE, np.ones((4, 4), np.float32)) if is_red else None
         )
         return Finding(
             statement="Red" if is_red else "Pale", positive=is_red, field_of_view=self.WHOLE, region=region

@@ -51,7 +51,7 @@ def test_an_installed_copy_runs_the_demo(origin, repository, tmp_path):
 
     assert demo.returncode == 0, demo.stderr
     for sentence in (
-        "Active inflammation seen, Mayo endoscopic subscore 3. Montreal extent E2",
+        "Active inflammation seen, Mayo endoscopic subscore 2. Montreal extent E2",
         "Probability of LSIL or worse: ",
         "Acetowhite area outlined in 1 of 1",
         "Iodine-negative area outlined in 1 of 1",

@@ -24,16 +24,17 @@ from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.review import pseudonyms, reviews
 from dicom_node.ledger.review.pseudonyms import patient_of
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import findings
+from dicom_node.ledger.studies import findings, sign_offs
 from dicom_node.ledger.studies.clinical import record_of
 from dicom_node.ledger.studies.findings import ListedFrame
 from dicom_node.ledger.tables import Image, Pseudonym, State, Study
+from dicom_node.results.verification import Verification
 from models.colposcopy.stain_words import described_stain
 from models.findings import BY_DESCRIPTION, Pixels, Stain
 from models.plugins import SPECS, PipelineName
-from models.spec import Labels
-from training.data.drafts import carry_over, is_draft, write_draft
+from models.spec import Labels, LabelValue
 from training.data.manifest import HEADINGS, VALIDATION_FILE, Sample, write_manifest
+from training.data.pre_annotations import carry_over, is_draft, write_outline
 from training.data.redaction import redacted
 
 SHORTER_SIDE = 1000
@@ -112,7 +113,7 @@ class Export:
                     continue
                 histology = record_of(session, study).histology
                 reviewed = findings.labels(session, study).values()
-                has_reviews = bool(reviewed)
+                has_reviews = bool(reviewed or sign_offs.of_current_report(session, study))
                 is_positive = any(each.labels.get(self.spec.main_label) is True for each in reviewed)
                 if reviewed_only and not (has_reviews or histology):
                     left_out["studies without labels"] += 1
@@ -143,6 +144,8 @@ class Export:
         with self.ledger.read() as session:
             frames, labels = findings.frames(session, study), findings.labels(session, study)
             record = record_of(session, study)
+            sign_off = sign_offs.of_current_report(session, study)
+        verification = sign_offs.verification_of(sign_off) if sign_off else None
         ordered = all(frame.outcome for frame in frames)
         folder, headers = self.out / "images" / name.pseudonym, []
         samples, faults = list[Sample](), list[str]()
@@ -167,7 +170,9 @@ class Export:
             if "stain" in self.spec.questions:
                 sample = _with_stain(sample, frame, caption(header))
             if self._takes_outline(sample):
-                sample = self._outlined(sample, frame, pixels)
+                sample = self._outlined(sample, frame, pixels, verification)
+            if verification:
+                sample = replace(sample, further_labels=(*sample.further_labels, *self._signed(verification)))
             samples.append(sample)
         if self.spec.takes_clinical_data:
             known = records.combined(records.from_headers(headers), record.inputs).model_dump()
@@ -191,19 +196,34 @@ class Export:
             except FileNotFoundError:
                 yield from ((frame, Dataset(), "missing from the spool, or damaged") for frame in waiting)
 
-    def _takes_outline(self, sample: Sample) -> bool:
-        outlines_lesions = any(segment.is_lesion for segment in self.spec.segments.values())
-        return outlines_lesions and sample.stain not in ("saline", "green filter")
+    def _signed(self, verification: Verification) -> list[tuple[str, LabelValue]]:
+        """Return a sign-off as labels of the whole examination, by the names of their columns."""
+        values = {**verification.entries, **self.spec.report_form.totals(verification.entries)}
+        return [
+            ("sign_off", verification.decision),
+            *((f"signed_{name}", each) for name, each in values.items()),
+        ]
 
-    def _outlined(self, sample: Sample, frame: ListedFrame, pixels: Pixels) -> Sample:
-        """Give a sample its labelme file: a corrected outline if there is one, or else the model's."""
-        found = frame.finding
-        region = sample.image.with_suffix(".json")
-        if corrected := self.corrected.pop(_identity(region), None):
-            carry_over(corrected, region, sample.image)
-        else:
-            write_draft(region, sample.image, found.region if found else None, *pixels.shape[:2])
-        return replace(sample, region=region)
+    def _takes_outline(self, sample: Sample) -> bool:
+        return self.spec.outlines_lesions and sample.stain not in ("saline", "green filter")
+
+    def _outlined(
+        self, sample: Sample, frame: ListedFrame, pixels: Pixels, verification: Verification | None
+    ) -> Sample:
+        """Give a sample its labelme file: a corrected one, the clinician's drawing, or the model's."""
+        path = sample.image.with_suffix(".json")
+        if corrected := self.corrected.pop(_identity(path), None):
+            carry_over(corrected, path, sample.image)
+            return replace(sample, region=path)
+        region = frame.finding.region if frame.finding else None
+        drawing = verification.drawing_of(frame.position) if verification else None
+        # An outline that was merely accepted is still the model's own, and so is no label.
+        is_drawn = drawing is not None and drawing.outline is not None
+        if drawing and is_drawn:
+            region = drawing.region()
+        sites = drawing.biopsy_sites() if drawing else ()
+        write_outline(path, sample.image, region, (pixels.shape[0], pixels.shape[1]), is_drawn, sites)
+        return replace(sample, region=path)
 
 
 def _with_labels(sample: Sample, labels: Labels) -> Sample:
@@ -211,7 +231,7 @@ def _with_labels(sample: Sample, labels: Labels) -> Sample:
     others = tuple(
         (name, value) for name, value in labels.items() if name not in HEADINGS and value is not None
     )
-    return replace(sample, **columns, plug_in_labels=others)
+    return replace(sample, **columns, further_labels=others)
 
 
 def _with_stain(sample: Sample, frame: ListedFrame, image_caption: str) -> Sample:

@@ -18,7 +18,7 @@ from dicom_node.errors import UserError
 from dicom_node.settings.laboratory import Histology
 from models.findings import Clinical, Cytology, Hpv, Location, Stain, Zone
 from models.spec import LabelValue
-from training.data.drafts import is_draft
+from training.data.pre_annotations import is_draft
 
 Part = Literal["train", "validation", "test"]
 
@@ -52,8 +52,8 @@ class Sample:
     impression: Histology | None = None
     draft: bool = field(default=False, repr=False)
     """Its outline is still the model's own, and so is left out. This is no column."""
-    plug_in_labels: tuple[tuple[str, LabelValue], ...] = field(default=(), repr=False)
-    """An export writes each of these labels of a plug-in as a further column."""
+    further_labels: tuple[tuple[str, LabelValue], ...] = field(default=(), repr=False)
+    """An export writes a plug-in's labels and a sign-off's entries as further columns."""
 
     @property
     def labelled(self) -> bool:
@@ -183,10 +183,10 @@ def write_manifest(path: Path, samples: Sequence[Sample]) -> None:
 
     rows = []
     for sample in samples:
-        values = asdict(sample) | dict(sample.plug_in_labels)
+        values = asdict(sample) | dict(sample.further_labels)
         rows.append({name: cell(value) for name, value in values.items()})
     used = [name for name in HEADINGS if any(row[name] not in (None, "") for row in rows)]
-    used += sorted({name for sample in samples for name, _ in sample.plug_in_labels})
+    used += sorted({name for sample in samples for name, _ in sample.further_labels})
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, used, extrasaction="ignore")

@@ -9,13 +9,14 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 from pydicom.misc import is_dicom
 
-from dicom_node.clinical.records import HISTOLOGY
+from dicom_node.clinical.records import lesion_grade
 from dicom_node.errors import UserError
 from dicom_node.imaging.frames import decode, read_header
 from dicom_node.imaging.headers import caption
 from dicom_node.imaging.samples import DecodeError
 from models.findings import Mask, Picture, Pixels
 from training.data.manifest import Sample
+from training.data.pre_annotations import BIOPSY_SITE
 
 MAX_LESIONS = 127
 
@@ -71,7 +72,8 @@ def _labelme(path: Path) -> Lesions:
     try:
         annotation = json.loads(path.read_bytes())
         plane = Image.new("L", (annotation["imageWidth"], annotation["imageHeight"]))
-        graded = [(_grade(shape["label"]), shape) for shape in annotation["shapes"]]
+        shapes = [shape for shape in annotation["shapes"] if shape["label"] != BIOPSY_SITE]
+        graded = [(_grade(shape["label"]), shape) for shape in shapes]
         lesions = [(grade, shape) for grade, shape in graded if grade != "normal"]
         if len(lesions) > MAX_LESIONS:
             raise ValueError(f"it has more than {MAX_LESIONS} lesions")
@@ -84,7 +86,7 @@ def _labelme(path: Path) -> Lesions:
 
 
 def _grade(label: str) -> str | None:
-    return None if label.strip().lower() in ("lesion", "acetowhite", "sil") else HISTOLOGY(label)
+    return None if label.strip().lower() in ("lesion", "acetowhite", "sil") else lesion_grade(label)
 
 
 def _draw(draw: ImageDraw.ImageDraw, shape: dict[str, Any], fill: int) -> None:

@@ -18,7 +18,7 @@ SEED = 1000
 SEGMENTS: dict[Location, tuple[int, float]] = {
     "right colon": (6, -1.5),
     "left colon": (5, 1.3),
-    "rectum": (5, 2.2),
+    "rectum": (5, 1.5),
 }
 STAINS: tuple[Stain, ...] = ("saline", "green filter", "acetic", "iodine")
 CLINICAL = {"HPV": "positive", "Cytology": "LSIL", "Transformation zone": "1"}

@@ -19,6 +19,7 @@ from dicom_node.ledger import audit
 from dicom_node.ledger.audit import reasons
 from dicom_node.ledger.studies import clinical, findings, identity, lifecycle, origins, retention, selection
 from dicom_node.ledger.studies.findings import ListedFrame, Particulars
+from dicom_node.ledger.studies.sign_offs import WAITS_FOR_SIGNATURE
 from dicom_node.ledger.tables import Conclusion, Delivery, Image, Report, Result, Review, State, Study
 from dicom_node.typed_dates import typed_days
 from models.findings import BiopsySite, Measure, NotAssessed, RegionKind, Trait
@@ -42,7 +43,8 @@ class Search(BaseModel):
 
     q: str = Field("", max_length=200, pattern=PRINTABLE)
     """Give parts of a name, Patient ID or accession number, or a whole Study Instance UID."""
-    state: State | Group | Literal[""] = ""
+    state: State | Group | Literal["", "unsigned"] = ""
+    """With `unsigned`, it lists the reports that wait for a clinician's signature."""
     pipeline: PipelineName | Literal[""] = ""
     device: str | None = Field(None, max_length=1000, pattern=PRINTABLE)
     date: str = Field("", max_length=50, pattern=PRINTABLE)
@@ -70,6 +72,8 @@ class StudyRow(Answer):
     """The summary is that of the newest report, unless that is retracted."""
     outdated: bool = False
     """The study has been reopened or held since that report."""
+    signed: bool = False
+    """A clinician has signed that report."""
     validated: bool = False
     """False means that the summary is for research use."""
 
@@ -260,7 +264,9 @@ def frame_row(frame: ListedFrame, review: Review | None, pipeline: str) -> Frame
 
 def _conditions(search: Search) -> list[ColumnElement[bool]]:
     conditions = [Study.id < search.before]
-    if search.state:
+    if search.state == "unsigned":
+        conditions.append(WAITS_FOR_SIGNATURE)
+    elif search.state:
         states = states_of(search.state)
         # Most studies are done. Asked for by name, SQLite would sort them all to find the newest.
         is_common = bool(states & {State.DELIVERED, State.KEPT})
@@ -291,6 +297,7 @@ def _rows(session: Session, studies: Sequence[Study]) -> list[StudyRow]:
         rows[report.study_id].summary = None if report.retraction_id else report.summary
         rows[report.study_id].outdated = report.study.state in UNSETTLED or report.study.hold is not None
         rows[report.study_id].validated = report.validated
+        rows[report.study_id].signed = bool(report.sign_off_id and not report.retraction_id)
     return list(rows.values())
 
 

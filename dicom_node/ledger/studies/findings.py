@@ -10,7 +10,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from dicom_node.ledger.tables import Conclusion, Image, ReportedFrame, Review, Study
-from models.findings import Finding, Measure, Outcome, Stain
+from models.findings import Finding, Inflammation, Measure, Outcome, Stain
 from models.plugins import SPECS
 from models.spec import PipelineSpec
 
@@ -31,6 +31,12 @@ class Particulars(BaseModel):
     details: list[str] = []
     not_assessed: dict[str, str] = {}
     limits: list[str] = []
+
+
+class StoredParticulars(Particulars):
+    """The ledger also keeps the model's grades, to be signed and to be compared with a later study's."""
+
+    inflammation: Inflammation | None = None
 
 
 class ListedFrame(NamedTuple):
@@ -71,7 +77,8 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
         )
     summary = assessment.summary
     examined = written_date(assessment.stills[0].header, "StudyDate")
-    particulars = Particulars(
+    particulars = StoredParticulars(
+        inflammation=summary.inflammation,
         model=" ".join(assessment.model),
         examined=examined,
         measurements=summary.measurements,

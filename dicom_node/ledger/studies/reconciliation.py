@@ -23,7 +23,7 @@ RECOVERED_SUMMARY = (
 class StoredResult:
     """A stored result is one of ScopeNode's results, as a destination lists it."""
 
-    kind: Literal["SR", "SEG", "overlay", "rejection"]
+    kind: Literal["SR", "SEG", "overlay", "PDF", "rejection"]
     version: int
     series_uid: str
     sop_class_uid: str

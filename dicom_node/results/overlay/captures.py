@@ -1,22 +1,19 @@
 """This module writes pages of findings as Secondary Captures, for viewers that show neither SR nor SEG."""
 
-from collections import Counter
-from collections.abc import Container, Iterable, Iterator
-from itertools import groupby
-from typing import NamedTuple
+from collections.abc import Container, Generator
 
-import cv2
 import highdicom as hd
 import numpy as np
 from PIL import Image
 
-from dicom_node.imaging.frames import open_frames
 from dicom_node.results import codes
 from dicom_node.results.assessment import Still, StudyAssessment
 from dicom_node.results.encoder import FORMATS, PLACEHOLDERS, ResultEncoder, ResultFile
-from dicom_node.results.overlay.annotation import annotated
+from dicom_node.results.heading import Heading
 from dicom_node.results.overlay.page import AMBER, BLUE, GAP, INK, INNER_WIDTH, MUTED, PANEL, Page
-from models.findings import WORKING_SIZE, Finding, NotAssessed, Pixels, percent
+from dicom_node.results.overlay.tiles import Tile, make_tile, with_pixels
+from dicom_node.results.verification import DRAWN
+from models.findings import Finding, percent
 
 SERIES_NUMBER = 9001
 TILES = 6
@@ -27,30 +24,28 @@ CHART_HEIGHT = 72
 BAR_COLOURS = {True: AMBER, False: BLUE, None: MUTED}
 
 
-class Tile(NamedTuple):
-    """A tile is a still's picture with its finding drawn on it, scaled for a page."""
+def overlays(encoder: ResultEncoder) -> Generator[ResultFile, None, list[Tile]]:
+    """Write a page for each still with an outlined lesion or a biopsy site, and one for the study.
 
-    still: Still
-    finding: Finding
-    picture: Image.Image
-
-
-def overlays(encoder: ResultEncoder) -> Iterator[ResultFile]:
-    """Write a page for each still with an outlined lesion or a biopsy site, and one for the study."""
+    Return the tiles of the study's page, with the most affected first.
+    """
     study = encoder.study
-    most_affected = sorted(study.findings, key=lambda pair: _severity(pair[1]), reverse=True)[:TILES]
-    ranks = {still.position: rank for rank, (still, _) in enumerate(most_affected)}
-    with_page = {still.position for still, finding in study.findings if _has_page(still, finding, ranks)}
+    heading = Heading.of(encoder)
+    ranks = {still.position: rank for rank, (still, _) in enumerate(study.most_affected[:TILES])}
+    findings = study.endorsed_findings
+    with_page = {still.position for still, finding in findings if _has_page(still, finding, ranks)}
     positions = ranks.keys() | with_page
-    shown = [(still, finding) for still, finding in study.findings if still.position in positions]
-    tiles = {}
-    for still, finding, pixels in _with_pixels(shown):
+    shown = [(still, finding) for still, finding in findings if still.position in positions]
+    tiles = []
+    for still, finding, pixels in with_pixels(shown):
         if still.position in ranks:
-            tiles[ranks[still.position]] = _tile(still, finding, pixels, TILE_WIDTH, 4 * TILE_WIDTH // 5)
+            tiles.append(make_tile(still, finding, pixels, TILE_WIDTH, 4 * TILE_WIDTH // 5))
         if still.position in with_page:
-            tile = _tile(still, finding, pixels, INNER_WIDTH, 2 * INNER_WIDTH // 3)
-            yield _capture(encoder, _still_page(study, tile), still)
-    yield _capture(encoder, _study_page(study, [tiles[rank] for rank in sorted(tiles)]), None)
+            tile = make_tile(still, finding, pixels, INNER_WIDTH, 2 * INNER_WIDTH // 3)
+            yield _capture(encoder, _still_page(study, heading, tile), still)
+    tiles.sort(key=lambda tile: ranks[tile.still.position])
+    yield _capture(encoder, _study_page(study, heading, tiles), None)
+    return tiles
 
 
 def _has_page(still: Still, finding: Finding, most_affected: Container[int]) -> bool:
@@ -64,59 +59,42 @@ def _has_page(still: Still, finding: Finding, most_affected: Container[int]) -> 
     )
 
 
-def _with_pixels(findings: Iterable[tuple[Still, Finding]]) -> Iterator[tuple[Still, Finding, Pixels]]:
-    """Add each still's pixels. A clip is opened once, and decoded from the key frame before each still."""
-    for path, of_file in groupby(findings, key=lambda pair: pair[0].path):
-        with open_frames(path) as frames:
-            for still, finding in of_file:
-                pixels = frames.decode(still.frame, WORKING_SIZE) if still.pixels is None else still.pixels
-                yield still, finding, pixels
-
-
-def _study_page(study: StudyAssessment, tiles: list[Tile]) -> Image.Image:
-    page = _new_page(study)
+def _study_page(study: StudyAssessment, heading: Heading, tiles: list[Tile]) -> Image.Image:
+    page = _new_page(study, heading)
     page.paragraph(study.statement, 23, INK)
-    if not study.statement.isascii():
-        page.paragraph("These words are transliterated. See also the report.")
+    if verification := study.verification:
+        if verification.comment:
+            page.paragraph(f"Comment: {verification.comment}", colour=INK)
+        page.space()
+        page.paragraph(f"{study.model_title}:")
+        if verification.decision != "accepted":
+            page.paragraph(study.model_statement)
     for detail in study.summary.details:
-        page.paragraph(detail, colour=INK)
+        page.paragraph(detail, colour=MUTED if study.verification else INK)
     page.space()
-    if study.findings:
-        measured = [finding.measurements for _, finding in study.findings if finding.measurements]
-        if measured:
-            *_, measure = measured[0]  # A finding's statement rests on its last measurement.
-            page.paragraph(
-                f"{codes.MEASURES[measure].meaning}, in capture order. A cross means not assessed."
-            )
-            _bar_chart(page, study.stills)
-        regions = [tile.finding.region for tile in tiles]
-        labels = {codes.SEGMENTS[region.kind].label for region in regions if region}
-        legend = f" Outlined: {'; '.join(sorted(labels))}." if labels else ""
-        page.paragraph(f"The most affected images.{legend}")
+    measured = [finding.measurements for _, finding in study.endorsed_findings if finding.measurements]
+    if measured:
+        *_, measure = measured[0]  # A finding's statement rests on its last measurement.
+        page.paragraph(f"{codes.MEASURES[measure].meaning}, in capture order. A cross means not assessed.")
+        _bar_chart(page, study.stills)
+    if tiles:
+        page.paragraph(f"The most affected images. {codes.outline_legend(tile.finding for tile in tiles)}")
         page.space(4)
         for start in range(0, len(tiles), TILES_PER_ROW):
             _row(page, tiles[start : start + TILES_PER_ROW], TILE_WIDTH)
-    reasons = Counter(
-        still.outcome.reason for still in study.stills if isinstance(still.outcome, NotAssessed)
-    )
-    for reason, count in reasons.most_common():
-        page.paragraph(f"{count} {'image' if count == 1 else 'images'} not assessed: {reason}.", colour=INK)
-    questions = study.summary.not_assessed
-    for reason in dict.fromkeys(questions.values()):
-        unanswered = "; ".join(question for question in questions if questions[question] == reason)
-        page.paragraph(f"Not assessed ({reason}): {unanswered}.", colour=INK)
+    for sentence in study.gaps:
+        page.paragraph(sentence, colour=INK)
     return _finish(page, study)
 
 
-def _severity(finding: Finding) -> tuple[bool, bool, str, float]:
-    return bool(finding.sites), bool(finding.positive), finding.traits.get("mayo", ""), finding.value
-
-
-def _still_page(study: StudyAssessment, tile: Tile) -> Image.Image:
-    page = _new_page(study)
+def _still_page(study: StudyAssessment, heading: Heading, tile: Tile) -> Image.Image:
+    page = _new_page(study, heading)
     finding = tile.finding
     _row(page, [tile], INNER_WIDTH)
     for site in finding.sites:
+        if site.kind == DRAWN:
+            page.paragraph(f"{site.rank}. {codes.SITES[DRAWN].meaning}.", 19, AMBER)
+            continue
         ppv = ""
         if site.ppv is not None:
             ppv = f" On held-out images, {percent(site.ppv)} of such sites were right."
@@ -124,7 +102,8 @@ def _still_page(study: StudyAssessment, tile: Tile) -> Image.Image:
         page.paragraph(f"{place}, confidence {percent(site.confidence)}.{ppv}", 19, AMBER)
     if any(site.clock for site in finding.sites):
         page.paragraph("Hours are counted around the white cross, which the model takes for the os.")
-    for name, value in (finding.measurements | study.summary.measurements).items():
+    of_study = {} if study.verification else study.summary.measurements
+    for name, value in (finding.measurements | of_study).items():
         page.paragraph(f"{codes.MEASURES[name].meaning}: {percent(value)}.", colour=INK)
     page.paragraph(
         " ".join(f"{codes.TRAITS[name].meaning}: {value}." for name, value in finding.traits.items())
@@ -132,23 +111,27 @@ def _still_page(study: StudyAssessment, tile: Tile) -> Image.Image:
     return _finish(page, study)
 
 
-def _new_page(study: StudyAssessment) -> Page:
+def _new_page(study: StudyAssessment, heading: Heading) -> Page:
     page = Page()
-    badge = "UNVERIFIED" if study.validated else codes.RESEARCH_USE.upper()
     if study.is_withdrawal:
         badge = "WITHDRAWN"
-    page.heading(f"{codes.EXAMINATIONS[study.pipeline].title}: AI findings", badge)
+    elif not study.validated:
+        badge = codes.RESEARCH_USE.upper()
+    else:
+        badge = "VERIFIED" if study.verification else "UNVERIFIED"
+    subject = "signed report" if study.verification else "AI findings"
+    page.heading(f"{codes.EXAMINATIONS[study.pipeline].title}: {subject}", badge)
+    page.paragraph(heading.name, 19, INK)
+    page.paragraph(f"Patient ID {heading.patient_id}. Born: {heading.born}. Examined: {heading.examined}.")
+    page.space()
     return page
 
 
 def _finish(page: Page, study: StudyAssessment) -> Image.Image:
     """Add the footer, and draw the page."""
     page.space(GAP // 2)
-    if study.is_withdrawal:  # No model has a part in it.
-        page.paragraph(f"Report version {study.version}.", 15)
-        return page.picture()
-    page.paragraph(" ".join([study.disclaimer, *study.limits]), 15)
-    page.paragraph("Model: {}, version {}. Report version {}.".format(*study.model, study.version), 15)
+    for paragraph in study.small_print:
+        page.paragraph(paragraph, 15)
     return page.picture()
 
 
@@ -176,31 +159,17 @@ def _bar_chart(page: Page, stills: list[Still]) -> None:
     page.space(CHART_HEIGHT + 40)
 
 
-def _tile(still: Still, finding: Finding, pixels: Pixels, width: int, height: int) -> Tile:
-    """Fit a still's field of view into a width and height, with its finding drawn on it."""
-    # The picture is cropped last, since a finding's positions refer to the whole of it.
-    field = finding.field_of_view
-    rows, columns = pixels.shape[:2]
-    scale = min(width / ((field.right - field.left) * columns), height / ((field.bottom - field.top) * rows))
-    while pixels.shape[0] >= 2 * max(scale * rows, 1):  # Interpolation alone would skip pixels.
-        pixels = np.asarray(cv2.pyrDown(pixels), np.uint8)
-    size = max(round(scale * columns), 1), max(round(scale * rows), 1)
-    whole = annotated(np.asarray(cv2.resize(pixels, size), np.uint8), finding)
-    return Tile(still, finding, whole.crop(field.in_pixels(whole.height, whole.width)))
-
-
 def _row(page: Page, tiles: list[Tile], width: int) -> None:
     """Add tiles side by side, each above its caption."""
     height = max(tile.picture.height for tile in tiles)
-    for index, (still, finding, picture) in enumerate(tiles):
+    for index, tile in enumerate(tiles):
+        _, finding, picture = tile
         left = index * (width + GAP)
         colour = AMBER if finding.positive else INK
         page.fill(left, 0, width, height + CAPTION_HEIGHT, PANEL)
         page.paste(left + (width - picture.width) // 2, (height - picture.height) // 2, picture)
-        traits = [finding.traits.get("location"), finding.traits.get("stain")]
-        grade = f", Mayo {finding.traits['mayo']}" if "mayo" in finding.traits else ""
-        page.write(left + 10, height + 6, ", ".join(filter(None, [still.name, *traits])), 14, MUTED)
-        page.write(left + 10, height + 29, finding.statement + grade, 15, colour)
+        page.write(left + 10, height + 6, tile.name, 14, MUTED)
+        page.write(left + 10, height + 29, tile.caption, 15, colour)
         if finding.measurements:
             page.write(left + width - 8, height + 26, percent(finding.value), 19, colour, "ra")
     page.space(height + CAPTION_HEIGHT + GAP)

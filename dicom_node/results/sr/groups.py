@@ -9,15 +9,21 @@ from dicom_node.results import codes
 from dicom_node.results.assessment import Still
 from dicom_node.results.encoder import ResultEncoder
 from dicom_node.results.sr import content
+from dicom_node.results.verification import DRAWN
 from models.findings import BiopsySite, Finding, Measure
 
 
 def measurement_groups(encoder: ResultEncoder) -> Iterator[sr.ContentItem]:
     """Yield the groups of each assessed image. Each has a region, since OHIF fails on one without."""
     # The study's own measurements have no region, so they join those of the first image.
-    of_study = encoder.study.summary.measurements
+    verification = encoder.study.verification
+    of_study = (
+        {} if verification and verification.decision != "accepted" else encoder.study.summary.measurements
+    )
     # Stills come first, since OHIF opens on the first group's image and cannot draw on a video.
-    for still, finding in sorted(encoder.study.findings, key=lambda pair: bool(pair[0].frame_reference)):
+    for still, finding in sorted(
+        encoder.study.endorsed_findings, key=lambda pair: bool(pair[0].frame_reference)
+    ):
         yield _image_group(encoder, still, finding, finding.measurements | of_study)
         of_study = {}
         for site in finding.sites:
@@ -44,10 +50,9 @@ def _image_group(
 def _site_groups(encoder: ResultEncoder, still: Still, site: BiopsySite) -> Iterator[sr.ContentItem]:
     kind = codes.SITES[site.kind]
     name = f"{kind.meaning} {site.rank}"
-    measurements = [
-        sr.Measurement(kind, site.rank, codes.RANK),
-        content.percentage(codes.CERTAINTY, site.confidence),
-    ]
+    measurements = [sr.Measurement(kind, site.rank, codes.RANK)]
+    if site.kind != DRAWN:
+        measurements.append(content.percentage(codes.CERTAINTY, site.confidence))
     if site.clock:
         measurements.append(sr.Measurement(codes.CLOCK_POSITION, site.clock, codes.O_CLOCK))
     if site.ppv is not None:

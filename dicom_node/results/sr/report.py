@@ -17,17 +17,20 @@ from dicom_node.results.encoder import (
     ResultFile,
     anonymous_instance,
     derived_uid,
+    long_string,
 )
 from dicom_node.results.sr import content
 from dicom_node.results.sr.groups import measurement_groups
+from dicom_node.results.sr.verification import clinicians_assessment, observer_name
 from models.findings import Finding, Inflammation
 
 SERIES_NUMBER = 9000
 
 
 def structured_report(encoder: ResultEncoder) -> ResultFile:
-    """Write the report of a study, as complete but preliminary and unverified."""
+    """Write the report of a study, which is preliminary and unverified until a clinician signs it."""
     study = encoder.study
+    verification = study.verification
     headers = {still.path: still.header for still in study.stills}
     images = [encoder.evidence(header) for header in headers.values()]
     # highdicom demands evidence, of which a withdrawal has none.
@@ -38,12 +41,18 @@ def structured_report(encoder: ResultEncoder) -> ResultFile:
         evidence=images or [placeholder],
         content=_root(),
         is_complete=True,
-        is_final=False,
-        is_verified=False,
+        is_final=bool(verification),
+        is_verified=bool(verification),
+        verifying_observer_name=observer_name(verification) if verification else None,
+        verifying_organization=long_string(study.institution) or "Not stated",
         previous_versions=[encoder.evidence(report) for report in study.predecessors] or None,
         coding_schemes=[hd.coding_schemes.CodingSchemeIdentificationItem(codes.SCHEME, "ScopeNode findings")],
         **PLACEHOLDERS,
     )
+    if verification:
+        [observer] = document.VerifyingObserverSequence
+        signed_at = verification.signed_at.astimezone(encoder.time_zone)
+        observer.VerificationDateTime = f"{signed_at:%Y%m%d%H%M%S%z}"
     if not images:
         del document.CurrentRequestedProcedureEvidenceSequence
     # The sections are added last, since the constructor would copy them and search them three times.
@@ -57,16 +66,20 @@ def _root() -> Dataset:
     highdicom's `MeasurementReport` cannot be used, since it demands a measurement group. A withdrawal has
     none, and nor has a study in which nothing was assessed.
     """
-    device = sr.DeviceObserverIdentifyingAttributes(derived_uid(MANUFACTURER), MANUFACTURER)
     root: Dataset = sr.ContainerContentItem(
         codes.MEASUREMENT_REPORT, is_content_continuous=False, template_id="1500"
     )
     root.ContentSequence = [
         *sr.LanguageOfContentItemAndDescendants(sr.CodedConcept.from_code(codes.ENGLISH)),
-        *sr.ObserverContext(sr.CodedConcept.from_code(codes.DEVICE), device),
+        *_device_observer(),
         sr.CodeContentItem(codes.PROCEDURE_REPORTED, codes.IMAGING_PROCEDURE, "HAS CONCEPT MOD"),
     ]
     return root
+
+
+def _device_observer() -> sr.ObserverContext:
+    device = sr.DeviceObserverIdentifyingAttributes(derived_uid(MANUFACTURER), MANUFACTURER)
+    return sr.ObserverContext(sr.CodedConcept.from_code(codes.DEVICE), device)
 
 
 def _sections(encoder: ResultEncoder, images: list[Dataset]) -> Iterator[sr.ContentItem]:
@@ -76,7 +89,13 @@ def _sections(encoder: ResultEncoder, images: list[Dataset]) -> Iterator[sr.Cont
         yield content.container(codes.IMAGE_LIBRARY, [content.container(codes.IMAGE_LIBRARY_GROUP, entries)])
         measurements = [*_algorithm(encoder.study), *measurement_groups(encoder)]
         yield content.container(codes.IMAGING_MEASUREMENTS, measurements)
-    yield content.container(codes.QUALITATIVE_EVALUATIONS, _evaluations(encoder.study))
+    study = encoder.study
+    evaluations = list(_evaluations(study))
+    if study.verification:
+        # The model's own answer stays apart from the person's, under its own observer.
+        of_model = content.container(codes.MODEL_RESULT, [*_device_observer(), *evaluations])
+        evaluations = [*clinicians_assessment(study, study.verification), of_model]
+    yield content.container(codes.QUALITATIVE_EVALUATIONS, evaluations)
 
 
 def _algorithm(study: StudyAssessment) -> sr.AlgorithmIdentification:
@@ -99,8 +118,9 @@ def _inflammation(inflammation: Inflammation) -> Iterator[sr.ContentItem]:
 
 
 def _evaluations(study: StudyAssessment) -> Iterator[sr.ContentItem]:
-    """Yield what the report says of the whole study: its summary, what was not assessed, and the limits."""
-    yield content.text(codes.SUMMARY, study.statement)
+    """Yield what the model says of the whole study: its summary, what was not assessed, and the limits."""
+    prefix = f"{study.model_title}: " if study.verification else ""
+    yield content.text(codes.SUMMARY, prefix + study.model_statement)
     if study.summary.inflammation:
         yield from _inflammation(study.summary.inflammation)
     for detail in study.summary.details:

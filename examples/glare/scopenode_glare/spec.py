@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from models.codes import Code
 from models.findings import Finding, Outcome
-from models.spec import Choice, Code, Labels, PipelineSpec, Question, SegmentDescription
+from models.spec import Choice, Labels, PipelineSpec, Question, SegmentDescription
 
 SCHEME = "99EXAMPLE"
 MAX_GLARE_SHARE = 0.05

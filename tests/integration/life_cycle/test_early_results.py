@@ -13,6 +13,7 @@ from tests.support.stepped import small_study
 
 def test_masks_are_built_when_their_images_are_assessed(node, pacs, monkeypatch):
     single_frame.cache_clear()
+    node.analyst.model.region_kind = "acetowhite"
     node.receive(small_study(3))
     node.worker.work("uc")
 

@@ -68,8 +68,10 @@ def test_a_file_that_is_put_back_by_hand_is_found_on_a_retry(node, command, tmp_
 
 
 @each_damage
-@pytest.mark.parametrize("kind", ["SEG", "overlay", "SR"])
+@pytest.mark.parametrize("kind", ["SEG", "overlay", "PDF", "SR"])
 def test_a_lost_result_is_rebuilt_under_its_own_uid(node, pacs, damage, kind):
+    pacs.options["results"] = ["SEG", "overlay", "PDF", "SR"]
+    node.start(pacs)
     node.receive(small_study())
     node.analyse()
     results = node.rows(Result.kind, Result.path, Result.sop_instance_uid)
@@ -220,7 +222,7 @@ def test_an_image_that_crashes_the_worker_alone_is_not_assessed(
 
     [report] = pacs.kind("SR")
     assert report_text(report).count("not assessed: the software failed each time") == len(faulty)
-    assert (len(cited(report)), len(pacs.kind("SEG"))) == (5, 5 - len(faulty))
+    assert (len(cited(report)), len(pacs.kind("SEG"))) == (5, min(5 - len(faulty), 3))
     monkeypatch.undo()
     command("retry", 1)
     node.run()

@@ -11,6 +11,7 @@ from tests.support.studies import cited
 
 
 def test_unchanged_segs_keep_their_uids_and_go_once(node, pacs):
+    node.analyst.model.region_kind = "acetowhite"
     images = small_study(4)
     for image in images:
         node.run([image])

@@ -142,7 +142,7 @@ def test_the_patient_survives_a_pacs_that_takes_only_implicit_vr(tmp_path, case)
         assert {received.get_item(keyword).value.rstrip() for keyword in ("PatientName", "PatientID")} == {
             name
         }
-        assert file.kind == "SR" or received.pixel_array.any()
+        assert file.kind in ("SR", "PDF") or received.pixel_array.any()
 
 
 def results_saying(words, case, folder):
@@ -165,7 +165,7 @@ def results_saying(words, case, folder):
 
 
 def assert_they_say(words, results):
-    seg, _, study_page, report, note = results
+    seg, _, study_page, _, report, note = results
     assert {result.ManufacturerModelName for result in results} == {words}
     assert seg.SegmentSequence[0].SegmentAlgorithmName == words
     assert study_page.ImageComments.startswith(words)

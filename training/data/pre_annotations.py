@@ -5,25 +5,36 @@ They count as labels once a person has checked them.
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dicom_node.errors import UserError
-from models.findings import Region
+from models.findings import BiopsySite, Region
 
 FLAG = "checked"
+BIOPSY_SITE = "biopsy site"
+"""A point with this label marks where a clinician chose to take a biopsy. It is no lesion."""
 STAMP = "scopenodeDraft"
 """This key holds the checksum of the shapes as the model drew them."""
 TOLERANCE = 0.002
 """A polygon may stray by this share of the picture's height, which saves most of the points to drag."""
 
 
-def write_draft(path: Path, image: Path, region: Region | None, rows: int, columns: int) -> None:
-    """Write a model's outline as a labelme file for a person to correct."""
+def write_outline(
+    path: Path,
+    image: Path,
+    region: Region | None,
+    size: tuple[int, int],
+    is_checked: bool = False,
+    sites: Sequence[BiopsySite] = (),
+) -> None:
+    """Write an outline as a labelme file. Unless it `is_checked`, it waits for a person to correct it."""
     import cv2  # Reading a manifest does without it.
 
+    rows, columns = size
     mask = region.mask(rows, columns) if region else np.zeros((rows, columns), bool)
     outlines, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     polygons = [cv2.approxPolyDP(each, TOLERANCE * rows, closed=True)[:, 0].tolist() for each in outlines]
@@ -32,7 +43,12 @@ def write_draft(path: Path, image: Path, region: Region | None, rows: int, colum
         for points in polygons
         if len(points) > 2
     ]
-    draft = {"version": "5.0.1", "flags": {FLAG: False}, "shapes": shapes, STAMP: _stamp(shapes)}
+    for site in sites:
+        point = [site.x * columns, site.y * rows]
+        shapes.append(
+            {"label": BIOPSY_SITE, "points": [point], "group_id": None, "shape_type": "point", "flags": {}}
+        )
+    draft = {"version": "5.0.1", "flags": {FLAG: is_checked}, "shapes": shapes, STAMP: _stamp(shapes)}
     _write(path, draft | {"imageHeight": rows, "imageWidth": columns}, image)
 
 

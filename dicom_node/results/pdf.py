@@ -1,0 +1,186 @@
+"""This module sets a report on one page, and wraps that as an Encapsulated PDF."""
+
+from collections.abc import Sequence
+from io import BytesIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import highdicom as hd
+from fpdf import FPDF
+
+from dicom_node.results import codes, typefaces
+from dicom_node.results.assessment import StudyAssessment
+from dicom_node.results.encoder import FORMATS, PLACEHOLDERS, ResultEncoder, ResultFile
+from dicom_node.results.heading import Heading
+from dicom_node.results.overlay.tiles import Tile
+
+SERIES_NUMBER = 9002
+PICTURES = 3
+MARGIN = 16
+GAP = 4
+PICTURE_HEIGHT = 46
+SCALES = (1, 0.85, 0.7, 0.55, 0.4, 0.25)
+"""A report that overflows its page is set again at the next of these sizes."""
+
+INK = (23, 35, 45)
+MUTED = (86, 101, 115)
+WARNING = (160, 60, 0)
+
+
+def encapsulated_pdf(encoder: ResultEncoder, tiles: Sequence[Tile]) -> ResultFile:
+    """Write the PDF of a study, with the first few of `tiles` as its pictures."""
+    study = encoder.study
+    title = f"{codes.EXAMINATIONS[study.pipeline].title} report"
+    heading = Heading.of(encoder)
+    for scale in SCALES:
+        content, pages = _typeset(study, heading, title, tiles[:PICTURES], scale)
+        if pages == 1:
+            break
+    modality, sop_class, _ = FORMATS["PDF"]
+    result = hd.SOPClass(encoder.study_uid, sop_class_uid=sop_class, modality=modality, **PLACEHOLDERS)
+    result.ConversionType = "SYN"
+    result.BurnedInAnnotation = "YES"
+    result.AcquisitionDateTime = None
+    result.DocumentTitle = title
+    result.ConceptNameCodeSequence = []
+    result.VerificationFlag = "VERIFIED" if study.verification else "UNVERIFIED"
+    result.MIMETypeOfEncapsulatedDocument = "application/pdf"
+    result.EncapsulatedDocument = content + bytes(len(content) % 2)
+    result.EncapsulatedDocumentLength = len(content)
+    return encoder.file("PDF", result, "report PDF", SERIES_NUMBER)
+
+
+class _Page(FPDF):
+    """A page sets text from top to bottom, at a scale, and embeds only the fonts that its words need."""
+
+    def __init__(self, scale: float, font_folder: Path) -> None:
+        super().__init__(format="A4")
+        self.scale = scale
+        self.font_folder = font_folder
+        self.set_margin(MARGIN)
+        self.add_page()
+
+    def use_font_for(self, words: str, size: float, bold: bool = False) -> None:
+        # Embedding a font takes ten times as long as all the rest, so Latin-1 gets a standard one.
+        if max(words, default="") <= "\xff":
+            self.set_font("Helvetica", "B" if bold else "", size * self.scale)
+            self.set_text_shaping(False)
+            return
+        if "firago" not in self.fonts:
+            file = self.font_folder / "FiraGO.ttf"
+            file.write_bytes(typefaces.alphabetic_font())
+            self.add_font("firago", fname=file)
+        if "cjk" not in self.fonts and typefaces.needs_cjk(words):
+            self.add_font("cjk", fname=typefaces.CJK_FILE)
+            self.set_fallback_fonts(["cjk"])
+        self.set_font("firago", size=size * self.scale)
+        self.set_text_shaping(True)
+
+    def paragraph(
+        self,
+        words: str,
+        size: float = 10,
+        colour: tuple[int, int, int] = INK,
+        bold: bool = False,
+        width: float = 0,
+    ) -> None:
+        words = typefaces.settable(words)
+        self.use_font_for(words, size, bold)
+        self.set_text_color(colour)
+        self.multi_cell(width, 0.47 * size * self.scale, words, align="L", new_x="LEFT", new_y="NEXT")
+
+    def section(self, title: str) -> None:
+        self.ln(GAP * self.scale)
+        self.set_draw_color(200)
+        self.line(MARGIN, self.y, self.w - MARGIN, self.y)
+        self.ln(GAP * self.scale / 2)
+        self.paragraph(title, 9, MUTED, bold=True)
+
+    def facts(self, facts: Sequence[tuple[str, str]]) -> None:
+        """Set labelled values in three columns."""
+        width = self.epw / 3
+        for start in range(0, len(facts), 3):
+            if self.will_page_break(12 * self.scale):
+                self.add_page()
+            top = bottom = self.y + self.scale
+            for column, (label, value) in enumerate(facts[start : start + 3]):
+                self.set_xy(MARGIN + column * width, top)
+                self.paragraph(label, 7.5, MUTED, width=width)
+                self.paragraph(value, width=width)
+                bottom = max(bottom, self.y)
+            self.set_y(bottom)
+
+    def pictures(self, tiles: Sequence[Tile]) -> None:
+        """Set pictures side by side, each above its caption."""
+        width = (self.epw + GAP) / PICTURES - GAP
+        height = PICTURE_HEIGHT * self.scale
+        if self.will_page_break(height + 20 * self.scale):
+            self.add_page()
+        top = bottom = self.y + 1
+        for column, tile in enumerate(tiles):
+            left = MARGIN + column * (width + GAP)
+            jpeg = BytesIO()
+            tile.picture.save(jpeg, "JPEG", quality=90)
+            self.image(jpeg, left + self.c_margin, top, width, height, keep_aspect_ratio=True)
+            self.set_xy(left, top + height + 1)
+            self.paragraph(tile.name, 7.5, MUTED, width=width)
+            self.paragraph(tile.caption, 8, width=width)
+            bottom = max(bottom, self.y)
+        self.set_y(bottom)
+
+
+def _typeset(
+    study: StudyAssessment, heading: Heading, title: str, tiles: Sequence[Tile], scale: float
+) -> tuple[bytes, int]:
+    """Return the report as a PDF, and its number of pages."""
+    with TemporaryDirectory() as font_folder:
+        page = _Page(scale, Path(font_folder))
+        page.set_title(title)
+        page.paragraph(title, 18, bold=True)
+        if heading.institution:
+            page.paragraph(heading.institution, colour=MUTED)
+        page.paragraph(
+            study.status, 10, INK if study.verification and study.validated else WARNING, bold=True
+        )
+        page.section("Patient")
+        page.paragraph(heading.name, 13, bold=True)
+        page.facts(
+            [
+                ("Patient ID", heading.patient_id),
+                ("Born", heading.born),
+                ("Examined", heading.examined),
+                ("Accession number", heading.accession_number),
+            ]
+        )
+        _clinicians_part(page, study)
+        _models_part(page, study)
+        if tiles:
+            page.section("The most affected images")
+            page.pictures(tiles)
+            if legend := codes.outline_legend(tile.finding for tile in tiles):
+                page.paragraph(legend, 8, MUTED)
+        page.section("About this report")
+        page.paragraph(" ".join(study.small_print), 8, MUTED)
+        return bytes(page.output()), page.pages_count
+
+
+def _clinicians_part(page: _Page, study: StudyAssessment) -> None:
+    if not (verification := study.verification):
+        return
+    page.section("Clinician's assessment")
+    page.paragraph(study.statement, 11, bold=True)
+    entered = study.form.in_words(verification.entries)
+    page.facts([words for name, words in entered.items() if not study.form.is_main(name)])
+    if verification.comment:
+        page.ln(2 * page.scale)
+        page.paragraph(f"Comment: {verification.comment}")
+
+
+def _models_part(page: _Page, study: StudyAssessment) -> None:
+    page.section("Notice" if study.is_withdrawal else study.model_title)
+    if not study.verification:
+        page.paragraph(study.statement, 11, bold=True)
+    elif study.verification.decision != "accepted":
+        page.paragraph(study.model_statement, 9, MUTED)
+    for sentence in [*study.summary.details, *study.gaps]:
+        page.paragraph(sentence, 9, MUTED if study.verification else INK)
