@@ -8,8 +8,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -
 demo: backbone
 	$(BIN)/scopenode demo
 
+# CI sets TESTS=tests, to run the system tests too.
+TESTS ?= tests/unit tests/integration
 test: backbone lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" $(TESTS)
 
 test-all: backbone lint
 	STATE_MACHINE_RUNS=300 $(PYTEST)

@@ -116,7 +116,7 @@ class ModelCache:
             return NOT_LOADED
         return analyst.bundle.card.title if analyst.bundle else str(analyst.fault)
 
-    def stands_aside(self, pipeline: PipelineName) -> bool:
+    def defers_to_other_workers(self, pipeline: PipelineName) -> bool:
         """Tell whether to leave a pipeline to other workers, because this one cannot load its bundle."""
         with self.ledger.read() as session:
             tried = self._tried(session, pipeline)

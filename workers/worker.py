@@ -68,7 +68,7 @@ class Worker:
         """Attend to one study. Returns whether there was one."""
         with self.watchdog.watching():
             self.watchdog.allow(LOADING_SECONDS)
-            if self.models.stands_aside(pipeline):
+            if self.models.defers_to_other_workers(pipeline):
                 return False
             lease = jobs.claim(self.ledger, pipeline)
             if lease is None:

@@ -68,6 +68,7 @@ DECISIONS = {
     "amended": Code("AMENDED", SCHEME, "Amended"),
     "rejected": Code("REJECTED", SCHEME, "Rejected"),
 }
+CLINICIANS_RESULT = Code("SIGNED-RESULT", SCHEME, "The clinician's result")
 MODEL_RESULT = Code("AI-RESULT", SCHEME, "The model's own result")
 PERSON = Code("121006", "DCM", "Person")
 

@@ -78,7 +78,7 @@ class Verification(BaseModel):
         finding = outcome if isinstance(outcome, Finding) and self.decision != "rejected" else None
         drawing = self.drawing_of(position)
         if drawing is None:
-            return finding
+            return finding.with_changes(statement=f"Model: {finding.statement}") if finding else None
         region = finding.region if finding else None
         sites = finding.sites if finding else ()
         if drawing.outline is not None:

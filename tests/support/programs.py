@@ -16,7 +16,10 @@ import pytest
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 SHARED = ROOT.parent / "shared" / "data"
-needs_real_images = pytest.mark.skipif(not SHARED.is_dir(), reason=f"needs the public images in {SHARED}")
+# In CI such a test runs all the same, and so fails.
+needs_real_images = pytest.mark.skipif(
+    not SHARED.is_dir() and not os.environ.get("CI"), reason=f"needs the public images in {SHARED}"
+)
 
 # pynetdicom installs commands with the same names as DCMTK's.
 SEARCH_PATH = [folder for folder in os.get_exec_path() if Path(folder) != BIN]

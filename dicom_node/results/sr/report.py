@@ -94,7 +94,10 @@ def _sections(encoder: ResultEncoder, images: list[Dataset]) -> Iterator[sr.Cont
     if study.verification:
         # The model's own answer stays apart from the person's, under its own observer.
         of_model = content.container(codes.MODEL_RESULT, [*_device_observer(), *evaluations])
-        evaluations = [*clinicians_assessment(study, study.verification), of_model]
+        of_clinician = content.container(
+            codes.CLINICIANS_RESULT, clinicians_assessment(study, study.verification)
+        )
+        evaluations = [content.text(codes.SUMMARY, study.statement), of_clinician, of_model]
     yield content.container(codes.QUALITATIVE_EVALUATIONS, evaluations)
 
 

@@ -22,7 +22,6 @@ def clinicians_assessment(study: StudyAssessment, verification: Verification) ->
     """Yield the observer, the decision on the model's result, and all that the clinician entered."""
     person = sr.PersonObserverIdentifyingAttributes(observer_name(verification))
     yield from sr.ObserverContext(sr.CodedConcept.from_code(codes.PERSON), person)
-    yield content.text(codes.SUMMARY, study.statement)
     yield content.code(codes.ASSESSMENT_STATUS, codes.DECISIONS[verification.decision])
     for name, value in verification.entries.items():
         item = study.form.items.get(name)

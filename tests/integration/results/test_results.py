@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 from io import BytesIO
 from types import SimpleNamespace
 
@@ -16,6 +16,7 @@ from dicom_node.imaging.headers import IMAGE_CLASSES
 from dicom_node.results import encoder
 from dicom_node.results.seg import MAX_FRAMES, single_frame
 from dicom_node.results.sr import rejection
+from dicom_node.results.verification import Verification
 from dicom_node.results.writer import write_results
 from models.findings import Grade, Inflammation, NotAssessed
 from tests.support.assessments import CLEAR, OUTLINED, assessment, errors_in, results_of
@@ -108,7 +109,7 @@ def test_results_differ_only_by_the_time_of_writing(tmp_path, monkeypatch):
     assert written() == written()
 
 
-def test_the_coded_grades_follow_tid_1500(tmp_path):
+def test_a_signed_report_and_its_coded_grades_follow_tid_1500(tmp_path):
     segments = {
         "right colon": Grade("indeterminate"),
         "left colon": Grade("active", 2),
@@ -117,7 +118,11 @@ def test_the_coded_grades_follow_tid_1500(tmp_path):
     graded = OUTLINED.with_changes(traits={"mayo": "2", "location": "left colon"})
     assessed = assessment(study("uc", [True, False]), [graded, NotAssessed(reason="it is blank")], tmp_path)
     summary = assessed.summary.with_changes(inflammation=Inflammation(Grade("active", 2), segments, "E2"))
-    *_, file = write_results(replace(assessed, pipeline="uc", summary=summary))
+    entries = {"mayo": 1, "mayo_rectum": 1, "uceis_vascular": 1, "uceis_bleeding": 0, "uceis_ulcers": 1}
+    signed = Verification(
+        decision="amended", name="Test", signed_at=datetime.now(UTC), shown_version=1, entries=entries
+    )
+    *_, file = write_results(replace(assessed, pipeline="uc", summary=summary, verification=signed))
     (tmp_path / "report").write_bytes(file.content)
 
     limits = " ".join(f"-Djdk.xml.xpath{name}Limit=0" for name in ("ExprGrp", "ExprOp", "TotalOp"))
@@ -127,11 +132,11 @@ def test_the_coded_grades_follow_tid_1500(tmp_path):
     assert "Found Root Template TID_1500 (MeasurementReport)" in lines
     assert [line for line in lines if line.startswith("Error")] == []
     assert errors_in([file.content], tmp_path) == set()
-    evaluations = hd.sr.srread(tmp_path / "report").ContentSequence[-1].ContentSequence
+    evaluations = hd.sr.srread(tmp_path / "report").ContentSequence[-1].ContentSequence[-1].ContentSequence
     coded = [
         (item.name.value, item.value.value, *(site.value.meaning for site in item.get("ContentSequence", [])))
         for item in evaluations
-        if item.ValueType == "CODE"
+        if item.ValueType == "CODE" and item.RelationshipType == "CONTAINS"
     ]
     assert coded[:2] == [("ACTIVITY", "ACTIVE", "Colon"), ("MAYO", "MAYO-2", "Colon")]
     assert coded[-3:] == [

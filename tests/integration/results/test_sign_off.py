@@ -129,7 +129,7 @@ def test_a_colonoscopy_is_amended_signed_and_compared_with_the_last(tmp_path):
         )
         assert preliminary.SOPInstanceUID in str(report.PredecessorDocumentsSequence[0])
         assert "research use" in report.SeriesDescription
-        of_clinician = report.ContentSequence[-1]
+        _, of_clinician, of_model = report.ContentSequence[-1].ContentSequence
         assert {
             ("Clinician's assessment of the AI result", None, "Amended"),
             ("Mayo endoscopic subscore", "71854001", "Mayo 1"),
@@ -137,7 +137,7 @@ def test_a_colonoscopy_is_amended_signed_and_compared_with_the_last(tmp_path):
             ("Montreal extent", None, "E1, rectum"),
             ("UCEIS", None, 4),
         } <= set(coded(of_clinician))
-        assert ("Mayo endoscopic subscore", "71854001", "Mayo 2") in coded(of_clinician.ContentSequence[-1])
+        assert ("Mayo endoscopic subscore", "71854001", "Mayo 2") in coded(of_model)
         assert "No clinician has verified" not in report_text(report)
         assert_valid(clinic.chart.received[-3:], tmp_path)
 
