@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import asdict
+from datetime import date
 from pathlib import Path
 
 from sqlalchemy import insert, text
@@ -57,6 +58,8 @@ PAGES = [
     "/?q=family77",
     "/?q=nobody+at+all",
     "/?q=n%C3%B6body",
+    "/?q=family",
+    "/?examined=2021-03-01",
     "/?device=none",
     "/studies/500",
     "/studies/500/audit",
@@ -69,9 +72,9 @@ PAGES = [
 ]
 
 
-def identity_row(number, patient_id):
-    values = asdict(Identity(patient_id))
-    return values | {"id": number, "study_id": number, "status": "current", "patient_study": b""}
+def identity_row(number, patient_id, name):
+    values = asdict(Identity(patient_id, name=name, accession_number=f"A{number:08}"))
+    return values | {"id": number, "study_id": number, "status": "current", "patient_study": bytes(300)}
 
 
 def rows_of(number, rng):
@@ -81,6 +84,7 @@ def rows_of(number, rng):
     device = f"Scope {rng.randrange(DEVICES)}"
     pipeline = "uc" if number % 3 else "colposcopy"
     month = rng.randrange(MONTHS)
+    name = f"FAMILY{rng.randrange(5000)}^GIVEN{rng.randrange(500)}"
     study = {"study_id": number}
     file = {"sha256": "0" * 64, "path": "none"}
     yield (
@@ -89,8 +93,9 @@ def rows_of(number, rng):
             "id": number,
             "study_uid": uid,
             "patient_id": f"P{number:07}",
-            "patient_name": f"FAMILY{rng.randrange(5000)}^GIVEN{rng.randrange(500)}",
+            "patient_name": name,
             "accession_number": f"A{number:08}",
+            "examined_on": date(2020 + month // 12, month % 12 + 1, 1),
             "route": pipeline,
             "route_reason": "by body part",
             "state": State.DELIVERED if number % 1000 else State.FAILED,
@@ -98,7 +103,7 @@ def rows_of(number, rng):
             "device": device,
         },
     )
-    yield StudyIdentity, identity_row(number, f"P{number:07}")
+    yield StudyIdentity, identity_row(number, f"P{number:07}", name)
     patient = {"identity_id": number}
     yield (
         Report,

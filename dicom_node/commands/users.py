@@ -28,7 +28,8 @@ def users() -> None:
     \b
     viewer         sees studies, models and the node's health
     reviewer       also labels images and enters clinical data
-    administrator  also acts on studies, erases patients, and manages models and accounts
+    clinician      also signs reports
+    administrator  may do all but sign: acts on studies, erases patients, manages models and accounts
     sender         a program that only sends images and clinical data, and reads nothing
     """
 
@@ -36,12 +37,14 @@ def users() -> None:
 @users.command()
 @click.argument("name")
 @click.option("--role", required=True, type=ROLES)
+@click.option("--full-name", default="", help="The name under which a clinician signs reports.")
 @config_option
 @data_dir_option
-def add(name: str, role: Role, config: Path | None, data_dir: Path | None) -> None:
+def add(name: str, role: Role, full_name: str, config: Path | None, data_dir: Path | None) -> None:
     """Add a person, and print a link with which they log in once and choose a password."""
     with _transaction(config, data_dir) as (session, settings, actor):
-        invitation = _invitation(session, settings, accounts.add(session, name, role, actor), actor)
+        account = accounts.add(session, name, role, actor, full_name)
+        invitation = _invitation(session, settings, account, actor)
     click.echo(invitation)
 
 
@@ -65,9 +68,9 @@ def token(name: str, role: Role, days: int, config: Path | None, data_dir: Path 
 def list_accounts(config: Path | None, data_dir: Path | None) -> None:
     """Show each account, its role, and how it can log in."""
     with _transaction(config, data_dir) as (session, _, __):
-        rows = [(account.name, account.role, account.access) for account in accounts.everyone(session)]
+        rows = [(each.name, each.role, each.access, each.full_name) for each in accounts.everyone(session)]
     if rows:
-        print_table(["NAME", "ROLE", "LOGS IN BY"], rows)
+        print_table(["NAME", "ROLE", "LOGS IN BY", "FULL NAME"], rows)
     else:
         click.echo("No accounts yet. Add one with `scopenode users add`.")
 
@@ -84,17 +87,35 @@ def role(name: str, role: Role, config: Path | None, data_dir: Path | None) -> N
     click.echo(f"{name} now has the role {role}.")
 
 
+@users.command("full-name")
+@click.argument("name")
+@click.argument("full_name")
+@config_option
+@data_dir_option
+def set_full_name(name: str, full_name: str, config: Path | None, data_dir: Path | None) -> None:
+    """Set the name under which a clinician signs reports."""
+    with _transaction(config, data_dir) as (session, _, actor):
+        accounts.set_full_name(session, accounts.named(session, name), full_name, actor)
+    click.echo(f"The full name of {name} is saved.")
+
+
 @users.command()
 @click.argument("name")
 @config_option
 @data_dir_option
 def reset(name: str, config: Path | None, data_dir: Path | None) -> None:
-    """End a person's password and sessions, and print a new link."""
+    """End a person's password and sessions, and print a new link. A program gets a new token."""
     with _transaction(config, data_dir) as (session, settings, actor):
         account = accounts.named(session, name)
-        accounts.reset(session, account, actor)
-        invitation = _invitation(session, settings, account, actor)
-    click.echo(invitation)
+        if account.is_program:
+            token = accounts.reset_program(session, account, actor)
+            message = (
+                f"The new token of {name}, for {accounts.TOKEN_DAYS} days. It is shown only now:\n{token}"
+            )
+        else:
+            accounts.reset(session, account, actor)
+            message = _invitation(session, settings, account, actor)
+    click.echo(message)
 
 
 @users.command()

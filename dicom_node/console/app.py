@@ -28,11 +28,12 @@ from dicom_node.console.api import (
     sign_off,
     studies,
 )
-from dicom_node.console.auth.access import VIEW_SECONDS, RecentEvents
+from dicom_node.console.auth.access import SESSION_LIMIT, VIEW_SECONDS, RecentEvents
 from dicom_node.console.auth.guard import Guard
 from dicom_node.console.error_messages import status_and_detail
 from dicom_node.console.metrics import Metrics
 from dicom_node.console.rendering import render
+from dicom_node.console.reservations import Reservations
 from dicom_node.network.ingest import Ingest
 from models.errors import ScopeNodeError
 
@@ -58,6 +59,8 @@ def create_app(ingest: Ingest, problems: Callable[[], list[str]]) -> FastAPI:
     app.state.ingest = ingest
     app.state.problems = problems
     app.state.views = RecentEvents(VIEW_SECONDS)
+    app.state.views_by_login = RecentEvents(SESSION_LIMIT.total_seconds())
+    app.state.reservations = Reservations()
     app.state.failures = RecentEvents(login.THROTTLE_SECONDS)
     app.include_router(_monitoring(Metrics(ingest.ledger, ingest.settings, problems), problems))
     for part in studies, pictures, actions, review, clinical, models, quality, health, accounts, login:

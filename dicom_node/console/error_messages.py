@@ -7,6 +7,7 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from dicom_node.console.api.etags import StaleError
 from dicom_node.errors import cause, is_outage, log_bug
 from models.errors import ScopeNodeError
 from models.spec import LabelError
@@ -33,6 +34,8 @@ def status_and_detail(error: Exception) -> tuple[int, str]:
     if isinstance(error, RequestValidationError):
         lines = map(_describe_fault, error.errors()[:MAX_FAULTS_LISTED])
         return 422, "\n".join(lines).encode(errors="replace").decode()
+    if isinstance(error, StaleError):
+        return 409, str(error)
     if isinstance(error, LabelError):
         return 422, str(error)
     if isinstance(error, ScopeNodeError):

@@ -2,25 +2,28 @@
 
 import re
 from itertools import groupby
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 from urllib.parse import urlencode
 
 from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import RedirectResponse
 
-from dicom_node.console.api import Id, accounts, health, models, quality, review, sign_off, studies
+from dicom_node.console import trail
+from dicom_node.console.api import MAX_ID, Id, accounts, health, models, quality, review, sign_off, studies
 from dicom_node.console.api.clinical import CLINICAL_FIELDS, Sender
-from dicom_node.console.api.studies import GROUPS, Search
+from dicom_node.console.api.studies import Search
 from dicom_node.console.auth.access import Administrator, Anyone, Reviewer, Viewer
 from dicom_node.console.reference import operations
 from dicom_node.console.rendering import render
+from dicom_node.console.reservations import Reservations
 from dicom_node.ledger.tables import State
 from dicom_node.ledger.tables.accounts import Role
-from models.plugins import SPECS, PipelineName
+from models.plugins import PIPELINES, SPECS, PipelineName
 
 MONTHS_SHOWN = 12
 
 Skip = Annotated[int, Query(ge=0, le=100_000)]
+Position = Annotated[int, Query(ge=1, le=MAX_ID)]
 
 router = APIRouter(include_in_schema=False)
 
@@ -48,13 +51,7 @@ def worklist(search: Annotated[Search, Query()], visitor: Viewer) -> Response:
         return f"/?{urlencode(changed.model_dump(exclude_defaults=True))}"
 
     found = studies.list_studies(search, visitor)
-    groups: dict[str, int] = {
-        name: sum(found.counts.get(state, 0) for state in states) for name, states in GROUPS.items()
-    }
-    groups["unsigned"] = sign_off.count_unsigned(visitor)
-    return render(
-        "worklist", visitor, worklist=found, search=search, groups=groups, link=link, states=list(State)
-    )
+    return render("worklist", visitor, worklist=found, search=search, link=link, states=list(State))
 
 
 @router.get("/studies/{study_id}")
@@ -70,33 +67,46 @@ def study(study_id: Id, visitor: Viewer) -> Response:
 
 
 @router.get("/studies/{study_id}/audit")
-def audit_trail(study_id: Id, visitor: Viewer) -> Response:
-    """Neighbouring rows of one kind, such as a study's images arriving, are folded into one."""
-    found, events = studies.read_a_study(study_id, visitor), studies.read_its_audit_trail(study_id, visitor)
-    runs = [list(run) for _, run in groupby(events, lambda event: (event.action, event.actor))]
-    return render("audit", visitor, study=found, runs=runs)
+def audit_trail(
+    study_id: Id, visitor: Viewer, topic: trail.Topic | Literal[""] = "", q: str = ""
+) -> Response:
+    """Show a study's audit trail in words, narrowed to a topic and to the lines that mention a text."""
+    found = studies.read_a_study(study_id, visitor)
+    entries = trail.entries(studies.read_its_audit_trail(study_id, visitor))
+    shown = [entry for entry in entries if topic in ("", entry.topic) and entry.mentions(q)]
+    return render("audit", visitor, study=found, entries=shown, topics=list(trail.TITLES), topic=topic, q=q)
 
 
 @router.get("/review")
-def review_queue(visitor: Reviewer, pipeline: PipelineName = "uc") -> Response:
+def review_queue(visitor: Reviewer, pipeline: PipelineName = PIPELINES[0]) -> Response:
     return render("queue", visitor, pipeline=pipeline, offers=review.list_images_to_review(visitor, pipeline))
 
 
 @router.get("/review/next")
-def next_to_review(visitor: Reviewer, pipeline: PipelineName = "uc", skip: Skip = 0) -> Response:
-    for offer in review.list_images_to_review(visitor, pipeline, skip, limit=1):
-        return RedirectResponse(f"/studies/{offer.study_id}/review?skip={skip}#{offer.frame.position}", 303)
+def next_to_review(visitor: Reviewer, pipeline: PipelineName = PIPELINES[0], skip: Skip = 0) -> Response:
+    """Lead to the most uncertain image that no colleague has open, and reserve it."""
+    reservations: Reservations = visitor.request.app.state.reservations
+    with reservations.lock:
+        for offer in review.list_images_to_review(visitor, pipeline, skip, limit=1):
+            position = offer.frame.position
+            reservations.reserve(visitor.actor, offer.study_id, position)
+            address = f"/studies/{offer.study_id}/review?skip={skip}&position={position}#{position}"
+            return RedirectResponse(address, 303)
     return RedirectResponse(f"/review?pipeline={pipeline}", 303)
 
 
 @router.get("/studies/{study_id}/review")
-def review_a_study(study_id: Id, visitor: Reviewer, skip: Skip | None = None) -> Response:
+def review_a_study(
+    study_id: Id, visitor: Reviewer, skip: Skip | None = None, position: Position | None = None
+) -> Response:
     """Show the review page. With `skip`, it follows the queue through all studies."""
     found = studies.read_a_study(study_id, visitor)
     if found.route not in SPECS or found.needs_choice or all(frame.purged for frame in found.frames):
         raise HTTPException(
             400, f"Study {study_id} cannot be reviewed: it is held, or its images are purged."
         )
+    if position and not visitor.is_background:
+        visitor.request.app.state.reservations.reserve(visitor.actor, study_id, position)
     return render("review", visitor, study=found, skip=skip)
 
 
@@ -148,4 +158,5 @@ def api_schema(visitor: Anyone) -> dict[str, Any]:
 @router.get("/api/docs")
 def api_reference(visitor: Anyone) -> Response:
     schema = api_schema(visitor)
-    return render("api", visitor, info=schema["info"], **operations(schema))
+    base_url = (visitor.settings.console_url or str(visitor.request.base_url)).rstrip("/")
+    return render("api", visitor, info=schema["info"], **operations(schema, base_url))

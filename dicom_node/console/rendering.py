@@ -9,6 +9,7 @@ from fastapi.responses import HTMLResponse
 from markupsafe import Markup, escape
 
 from dicom_node import __version__
+from dicom_node.console.api.health import delivery_warnings
 from dicom_node.console.auth.access import Visitor
 from dicom_node.results import codes
 from dicom_node.results.heading import person_name
@@ -24,7 +25,14 @@ EXAMINATIONS = {name: spec.title for name, spec in SPECS.items()}
 def render(page: str, visitor: Visitor | None, status: int = 200, /, **values: Any) -> HTMLResponse:
     """Render the template of a page. `visitor` is None before a login."""
     template = _environment().get_template(f"{page}.html")
-    return HTMLResponse(template.render(visitor=visitor, page=page, **values), status)
+    warnings = _warnings(visitor) if visitor and visitor.account.may("view") else []
+    return HTMLResponse(template.render(visitor=visitor, page=page, warnings=warnings, **values), status)
+
+
+def _warnings(visitor: Visitor) -> list[str]:
+    """List what the banner at the top of every page says."""
+    with visitor.ledger.read() as session:
+        return [*visitor.request.app.state.problems(), *delivery_warnings(session, visitor.settings)]
 
 
 def sentence(text: str) -> str:
@@ -57,6 +65,7 @@ def _environment() -> "Environment":
         auto_reload=False,
     )
     environment.filters |= {
+        "clock": lambda seconds: f"{int(seconds) // 60}:{int(seconds) % 60:02}",
         "count_of": lambda count, noun, plural=None: (
             f"{count:,} {noun if count == 1 else plural or noun + 's'}"
         ),

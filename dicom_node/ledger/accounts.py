@@ -20,6 +20,8 @@ from dicom_node.ledger.tables.accounts import CredentialKind, Role
 
 LINK_LIFETIME = timedelta(hours=24)
 TOKEN_DAYS = 365
+MAX_FULL_NAME = 64
+"""DICOM allows no more characters in a person's name."""
 PASSWORD_LENGTHS = range(12, 201)
 
 # These parameters are among those that OWASP recommends for Argon2id.
@@ -34,15 +36,17 @@ def plain_name(typed: str) -> str:
     return name if re.fullmatch(r"\w[\w.@-]{0,63}", name) else ""
 
 
-def add(session: Session, name: str, role: Role, actor: str) -> Account:
+def add(session: Session, name: str, role: Role, actor: str, full_name: str = "") -> Account:
     """Add an account, which has no password or token yet."""
     if not plain_name(name):
         raise UserError("A name has 1 to 64 letters, digits and the signs . _ - @, and no spaces.")
     if session.get(Account, plain_name(name)):
         raise UserError(f"The account {name} exists. For a new login link, reset it.")
-    account = Account(name=plain_name(name), role=role)
+    account = Account(name=plain_name(name), role=role, full_name=_checked_full_name(full_name))
     session.add(account)
-    audit.record(session, "account.added", actor=actor, account=account.name, role=role)
+    audit.record(
+        session, "account.added", actor=actor, account=account.name, role=role, full_name=account.full_name
+    )
     return account
 
 
@@ -74,12 +78,32 @@ def new_token(session: Session, name: str, role: Role, lifetime: timedelta, acto
     if account.password_hash or any(each.kind != "token" for each in account.credentials):
         raise UserError(f"{name} is a person's account. Give the program a name of its own.")
     if account.role != role:
-        set_role(session, account, role, actor)
+        _change_role(session, account, role, actor)
     revoke(session, account, "token")
     return issue(session, account, "token", lifetime, actor)
 
 
 def set_role(session: Session, account: Account, role: Role, actor: str) -> None:
+    """Give an account another role. A person cannot be a sender, who may open no page."""
+    if role == "sender" and not account.is_program:
+        raise UserError(f"{account.name} is a person, and only a program can be a sender.")
+    _change_role(session, account, role, actor)
+
+
+def set_full_name(session: Session, account: Account, full_name: str, actor: str) -> None:
+    """Set the name under which a person signs reports."""
+    account.full_name = _checked_full_name(full_name)
+    audit.record(session, "account.changed", actor=actor, account=account.name, full_name=account.full_name)
+
+
+def _checked_full_name(typed: str) -> str:
+    full_name = " ".join(typed.split())
+    if len(full_name) > MAX_FULL_NAME or not full_name.isprintable() or "\\" in full_name:
+        raise UserError(f"A full name has up to {MAX_FULL_NAME} characters, and no backslash.")
+    return full_name
+
+
+def _change_role(session: Session, account: Account, role: Role, actor: str) -> None:
     account.role = role
     audit.record(session, "account.changed", actor=actor, account=account.name, role=role)
 
@@ -94,6 +118,12 @@ def reset(session: Session, account: Account, actor: str) -> None:
     account.password_hash = None
     revoke(session, account, "session", "link", "token")
     audit.record(session, "account.reset", actor=actor, account=account.name)
+
+
+def reset_program(session: Session, account: Account, actor: str) -> str:
+    """Revoke a program's token, and return a new one."""
+    reset(session, account, actor)
+    return issue(session, account, "token", timedelta(days=TOKEN_DAYS), actor)
 
 
 def hashed(password: str) -> str:

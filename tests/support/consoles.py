@@ -75,10 +75,10 @@ class Console(ExitStack):
             token = accounts.new_token(session, f"{role}-program", role, timedelta(days=1), "test")
         return self.client(Authorization=f"Bearer {token}")
 
-    def add_person(self, role):
-        """Named after their role. Returns their one-time link."""
+    def add_person(self, role, name=None):
+        """Add a person, named after their role by default, and return their one-time link."""
         with self.ledger.write() as session:
-            account = accounts.add(session, role, role, "test")
+            account = accounts.add(session, name or role, role, "test")
             accounts.set_password(session, account, accounts.hashed(PASSWORD), "test")
             return login_link(self.url, accounts.invite(session, account, "test"))
 
@@ -122,7 +122,15 @@ def page_at(browser, link, width=1440, height=900):
 
 
 def wait_for_picture(page, position=None):
-    """As a reviewer would: the page takes no verdict on a picture that it does not yet show."""
+    """Wait until the page shows a picture, as a reviewer would."""
     page.locator(f"#stage img[alt='Image {position}']" if position else "#stage img").first.evaluate(
         "image => image.decode()"
     )
+
+
+def slow_down(page, milliseconds=200):
+    """Delay each of the page's requests, as a slow network does."""
+    conditions = {"offline": False, "latency": milliseconds, "downloadThroughput": -1, "uploadThroughput": -1}
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Network.enable")
+    devtools.send("Network.emulateNetworkConditions", conditions)

@@ -71,11 +71,11 @@ class Site:
         while self.worker.work(pipeline):
             pass
 
-    def review(self, study_id, position, **labels):
+    def review(self, study_id, position, reviewer="reviewer", **labels):
         with self.ledger.write() as session:
             study = session.get_one(Study, study_id)
             frame = findings.frames(session, study)[position - 1]
-            reviews.enter(session, study, [frame], labels, "reviewer")
+            reviews.enter(session, study, [frame], labels, reviewer)
 
     def rows(self, *columns):
         with self.ledger.read() as session:

@@ -67,7 +67,9 @@ class NodeBundles:
 
     def roll_back(self, pipeline: PipelineName) -> str:
         with self.ledger.write() as session:
-            return _now_active(bundles.roll_back(session, pipeline, self.actor))
+            restored = bundles.roll_back(session, pipeline, self.actor)
+            bundle_store.ready(self.spool, restored.checksum)  # A damaged bundle undoes the transaction.
+            return _now_active(restored)
 
     def withdraw(self, name: str, reason: str) -> str:
         with self.ledger.write() as session:
@@ -153,11 +155,12 @@ def _now_active(bundle: InstalledBundle) -> str:
 
 
 def _compared(summary: ShadowSummary) -> Iterator[str]:
+    yield f"Against {summary.against}, which is {'' if summary.against_active else 'no longer '}active"
     yield f"Studies compared: {summary.studies}, with a different answer: {summary.studies_differing}"
     if both := summary.assessed_by_both:
         agreed = percent(summary.agreed / both)
         yield f"Images that both assessed: {both} of {summary.images}, with the same call: {agreed}"
-    yield f"Assessed only by the active bundle: {summary.only_active}, only by this: {summary.only_candidate}"
+    yield f"Assessed only by that bundle: {summary.only_active}, only by this: {summary.only_candidate}"
     if summary.waiting:
         yield f"Studies waiting: {summary.waiting}"
     for fault, count in summary.faults.items():

@@ -113,11 +113,15 @@ class Export:
                     continue
                 histology = record_of(session, study).histology
                 reviewed = findings.labels(session, study).values()
-                has_reviews = bool(reviewed or sign_offs.of_current_report(session, study))
+                has_labels = any(each.labels or each.unclear or each.disputed for each in reviewed)
+                has_reviews = bool(has_labels or sign_offs.of_current_report(session, study))
                 is_positive = any(each.labels.get(self.spec.main_label) is True for each in reviewed)
                 if reviewed_only and not (has_reviews or histology):
                     left_out["studies without labels"] += 1
                     continue
+                for each in reviewed:
+                    if self.spec.main_label not in each.disputed:
+                        left_out.update(f"disputed labels for {name}" for name in each.disputed)
                 studies.append(study)
                 kind = f"{bool(histology)} {histology} {has_reviews} {is_positive}"
                 kinds[patient_of(study)] = max(kind, kinds.get(patient_of(study), ""))
@@ -154,6 +158,11 @@ class Export:
                 faults.append(pixels)
                 continue
             headers.append(header)
+            review = labels.get((frame.image.id, frame.frame))
+            # Without its label, the image would be exported with the model's own guess, such as of its stain.
+            if review and self.spec.main_label in review.disputed:
+                faults.append("whose reviewers disagree")
+                continue
             image = folder / f"{study.id}-{frame.position:04}-{frame.image.id}.{frame.frame}.png"
             folder.mkdir(parents=True, exist_ok=True)
             image.write_bytes(cv2.imencode(".png", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes())
@@ -165,7 +174,7 @@ class Export:
                 device=self.devices[study.device],
                 generated=text(header, "SyntheticData") == "YES" or None,
             )
-            if review := labels.get((frame.image.id, frame.frame)):
+            if review:
                 sample = _with_labels(sample, review.labels)
             if "stain" in self.spec.questions:
                 sample = _with_stain(sample, frame, caption(header))

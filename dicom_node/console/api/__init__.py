@@ -3,13 +3,17 @@
 from datetime import UTC, datetime
 from typing import Annotated
 
-from fastapi import Path
+from fastapi import Path, Query
 from pydantic import BaseModel, ConfigDict, PlainSerializer, StringConstraints
 
 MAX_ID = 2**31 - 1
 PRINTABLE = r"^[^\x00-\x1f]*$"
 
 Id = Annotated[int, Path(ge=1, le=MAX_ID)]
+Etag = Annotated[
+    str | None,
+    Query(max_length=64, description="Give the `etag` that you read, to be refused if it has changed since."),
+]
 Line = Annotated[
     str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200, pattern=PRINTABLE)
 ]

@@ -4,14 +4,15 @@ from functools import partial
 from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
+from sqlalchemy.orm import Session
 
-from dicom_node.console.api import MAX_ID, Body, Done, Id, Line
+from dicom_node.console.api import MAX_ID, Body, Done, Etag, Id, Line, etags
 from dicom_node.console.api.studies import Group, find, states_of
 from dicom_node.console.auth.access import Administrator, Visitor
 from dicom_node.ledger.studies import actions, erasure, selection
 from dicom_node.ledger.studies.selection import Action, Selection
-from dicom_node.ledger.tables import State
+from dicom_node.ledger.tables import State, Study
 from dicom_node.typed_dates import typed_days
 from models.plugins import PipelineName
 
@@ -24,7 +25,7 @@ router = APIRouter(tags=["Studies"])
 class Routing(Body):
     pipeline: PipelineName
     keep: actions.Keep | None = None
-    """Where images contradict each other: those that came first, or the correction that came last."""
+    """Where images contradict each other, keep those that came first, or the correction."""
 
 
 class Retraction(Body):
@@ -39,8 +40,12 @@ class Retraction(Body):
 class BulkAction(Body):
     """A bulk action applies to the studies that meet all of the conditions which are given."""
 
+    model_config = ConfigDict(json_schema_extra={"examples": [{"action": "retry", "studies": [1, 2]}]})
+
     action: Literal["route", "retry", "resend", "retract", "discard"]
     studies: list[Annotated[int, Field(ge=1, le=MAX_ID)]] = Field([], max_length=MAX_NAMED)
+    etags: dict[int, str] = Field({}, max_length=MAX_NAMED)
+    """A study is refused if it no longer has the `etag` that is given here under its number."""
     state: State | Group | None = None
     date: Line | None = Field(None, examples=["2026-03-01..2026-03-31"])
     """The studies arrived on this day or these days, in the node's time zone."""
@@ -77,33 +82,33 @@ class PatientErasure(Body):
 
 
 @router.post("/studies/{study_id}/route")
-def route_a_study(study_id: Id, routing: Routing, visitor: Administrator) -> Done:
+def route_a_study(study_id: Id, routing: Routing, visitor: Administrator, etag: Etag = None) -> Done:
     """Release a held or retracted study to a pipeline."""
-    return _apply_to_one(visitor, study_id, BulkAction(action="route", **dict(routing)))
+    return _apply_to_one(visitor, study_id, etag, BulkAction(action="route", **dict(routing)))
 
 
 @router.post("/studies/{study_id}/retry")
-def retry_a_study(study_id: Id, visitor: Administrator) -> Done:
+def retry_a_study(study_id: Id, visitor: Administrator, etag: Etag = None) -> Done:
     """Analyse a study again after a failure or a new bundle, and send what is owed."""
-    return _apply_to_one(visitor, study_id, BulkAction(action="retry"))
+    return _apply_to_one(visitor, study_id, etag, BulkAction(action="retry"))
 
 
 @router.post("/studies/{study_id}/resend")
-def resend_a_report(study_id: Id, visitor: Administrator) -> Done:
+def resend_a_report(study_id: Id, visitor: Administrator, etag: Etag = None) -> Done:
     """Send the newest report again, with the same UIDs."""
-    return _apply_to_one(visitor, study_id, BulkAction(action="resend"))
+    return _apply_to_one(visitor, study_id, etag, BulkAction(action="resend"))
 
 
 @router.post("/studies/{study_id}/retract")
-def retract_reports(study_id: Id, why: Retraction, visitor: Administrator) -> Done:
+def retract_reports(study_id: Id, why: Retraction, visitor: Administrator, etag: Etag = None) -> Done:
     """Withdraw the study's reports from each destination that has them."""
-    return _apply_to_one(visitor, study_id, BulkAction(action="retract", **dict(why)))
+    return _apply_to_one(visitor, study_id, etag, BulkAction(action="retract", **dict(why)))
 
 
 @router.post("/studies/{study_id}/discard")
-def discard_a_study(study_id: Id, visitor: Administrator) -> Done:
+def discard_a_study(study_id: Id, visitor: Administrator, etag: Etag = None) -> Done:
     """Stop all work on a study, and delete its images and results from the node."""
-    return _apply_to_one(visitor, study_id, BulkAction(action="discard"))
+    return _apply_to_one(visitor, study_id, etag, BulkAction(action="discard"))
 
 
 @router.post("/actions")
@@ -114,14 +119,21 @@ def act_on_many_studies(request: BulkAction, visitor: Administrator) -> BulkOutc
     """
     selected = Selection(
         ids=request.studies,
-        states=states_of(request.state) if request.state else (),
+        states=states_of(request.state) if request.state and request.state != "attention" else (),
+        needs_attention=request.state == "attention",
         days=typed_days(request.date) if request.date else None,
         before=request.before,
         spare_training=request.action == "discard" and not request.studies,
     )
     with visitor.ledger.read() as session:
         ids = selected.find(session)
-    outcome = selection.apply(visitor.ledger, selected, ids, _action(visitor, request))
+    action = _action(visitor, request)
+
+    def act_unless_changed(session: Session, study: Study) -> str:
+        etags.check_study(session, study, request.etags.get(study.id))
+        return action(session, study)
+
+    outcome = selection.apply(visitor.ledger, selected, ids, act_unless_changed)
     refused = {study_id: str(refusal) for study_id, refusal in outcome.refused.items()}
     sentences = [f"Done for {len(outcome.done)} of {len(ids)} {'study' if len(ids) == 1 else 'studies'}."]
     sentences += list(refused.values())[:REFUSALS_SHOWN]
@@ -137,10 +149,10 @@ def erase_a_patient(request: PatientErasure, visitor: Administrator) -> Done:
     return Done(message=" ".join(erased.sentences()))
 
 
-def _apply_to_one(visitor: Visitor, study_id: int, request: BulkAction) -> Done:
+def _apply_to_one(visitor: Visitor, study_id: int, etag: str | None, request: BulkAction) -> Done:
     action = _action(visitor, request)
     with visitor.ledger.write() as session:
-        return Done(message=action(session, find(session, study_id)))
+        return Done(message=action(session, find(session, study_id, etag)))
 
 
 def _action(visitor: Visitor, request: BulkAction) -> Action:

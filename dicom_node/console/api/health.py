@@ -12,8 +12,10 @@ from dicom_node.console.auth.access import Administrator, Viewer
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit, node_status
 from dicom_node.ledger.heartbeats import SILENCE
+from dicom_node.ledger.studies import deliveries, selection
 from dicom_node.ledger.tables import Delivery, Heartbeat, Job, now
 from dicom_node.network.clients.connect import probe
+from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination, Sender
 from models.plugins import PIPELINES
 
@@ -33,7 +35,7 @@ class Queue(Answer):
     waiting: int
     running: int
     pulled: int
-    """Of those waiting: studies from the archive, which come after live ones."""
+    """This many of the waiting studies were pulled from the archive, and come after live ones."""
     waiting_since: Time | None
     """The oldest live study has waited since this time."""
     workers: list[WorkerRow]
@@ -54,6 +56,8 @@ class Peer(Answer):
 class Health(Answer):
     problems: list[str]
     """These keep the node from working. `/healthz` lists them too."""
+    warnings: list[str]
+    """These say which destinations are not getting what they are owed."""
     restore: Literal["waiting", "reconciling"] | None
     """After a restore, the node first sends nothing, and then compares each study with the PACS."""
     queues: list[Queue]
@@ -75,6 +79,7 @@ def read_the_health(visitor: Viewer) -> Health:
     with visitor.ledger.read() as session:
         return Health(
             problems=visitor.request.app.state.problems(),
+            warnings=delivery_warnings(session, settings),
             restore=node_status.read(session).restore,
             queues=[_queue(session, pipeline) for pipeline in PIPELINES],
             peers=[_peer(session, peer) for peer in peers],
@@ -95,6 +100,21 @@ def test_a_connection(echo: Echo, visitor: Administrator) -> Done:
     if fault:
         raise UserError(f"{destination}: {fault}")
     return Done(message=f"{destination} answers.")
+
+
+def delivery_warnings(session: Session, settings: Settings) -> list[str]:
+    """Say which destinations fail to take their results, and which have not heard of a retraction."""
+    warnings = []
+    for destination in settings.destinations:
+        stuck = Delivery.destination == destination.ae_title, deliveries.IS_OPEN, Delivery.reason.is_not(None)
+        if reason := session.scalar(select(Delivery.reason).where(*stuck).limit(1)):
+            warnings.append(f"Results are not reaching {destination.ae_title}: {reason}.")
+    uninformed = selection.UNDELIVERED_NOTICES.with_only_columns(
+        Delivery.destination, maintain_column_froms=True
+    )
+    for title in sorted(session.scalars(uninformed.distinct())):
+        warnings.append(f"{title} has not got a withdrawal, and may still show results that were retracted.")
+    return warnings
 
 
 def _queue(session: Session, pipeline: str) -> Queue:

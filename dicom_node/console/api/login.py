@@ -85,11 +85,16 @@ def log_in_once(link: Link, request: Request, response: Response) -> Done:
 
 
 @router.post("/logout")
-def log_out(visitor: Anyone, response: Response) -> Done:
-    with visitor.ledger.write() as session:
-        session.execute(delete(Credential).filter_by(sha256=visitor.credential.sha256, kind="session"))
-        audit.record(session, "login.ended", actor=visitor.actor, address=visitor.address)
-    response.delete_cookie(cookie_name(visitor.request), secure=visitor.request.url.scheme == "https")
+def log_out(request: Request, response: Response) -> Done:
+    """End the browser's session, also from a page of an earlier login, whose CSRF token no longer fits."""
+    _require_own_page(request)
+    with ledger_of(request).read() as session:
+        credential = accounts.valid(session, request.cookies.get(cookie_name(request), ""), "session")
+    if credential:
+        with ledger_of(request).write() as session:
+            session.execute(delete(Credential).filter_by(sha256=credential.sha256))
+            audit.record(session, "login.ended", actor=credential.account.actor, address=address_of(request))
+    response.delete_cookie(cookie_name(request), secure=request.url.scheme == "https")
     return Done(message="You are logged out.")
 
 
@@ -118,17 +123,23 @@ def me(visitor: Anyone) -> Me:
     return Me.model_validate(visitor.account)
 
 
+def _require_own_page(request: Request) -> None:
+    if CSRF_HEADER not in request.headers:  # No other site's page can send one.
+        raise HTTPException(403, "Log in and out on the console's own page.")
+
+
 @contextmanager
 def _attempt(request: Request, name: str, account: Account | None) -> Iterator[None]:
     """Throttle and audit an attempt to log in.
 
     It counts as failed until it has succeeded, so that simultaneous guesses are throttled too.
     """
-    if CSRF_HEADER not in request.headers:  # No other site's page can send one.
-        raise HTTPException(403, "Log in on the console's own page.")
+    _require_own_page(request)
     failures: RecentEvents = request.app.state.failures
     address = address_of(request)
-    keys = {"name from address": (name, address), "name": (name, None), "address": (None, address)}
+    # Guesses at an earlier password say nothing of a new one, so a reset ends the lock.
+    target = name, account and account.password_hash
+    keys = {"name from address": (target, address), "name": (target, None), "address": (None, address)}
 
     with _counting:
         throttled = any(failures.add(keys[kind], 0) >= most for kind, most in MAX_FAILURES.items())

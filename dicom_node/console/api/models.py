@@ -6,9 +6,9 @@ from fastapi import APIRouter, Path
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from dicom_node.console.api import Answer, Body, Done, Line, Time
-from dicom_node.console.auth.access import Administrator, Viewer
-from dicom_node.ledger.registry import bundles
+from dicom_node.console.api import Answer, Body, Done, Etag, Line, Time, etags
+from dicom_node.console.auth.access import Administrator, Viewer, Visitor
+from dicom_node.ledger.registry import bundle_store, bundles
 from dicom_node.ledger.tables import InstalledBundle, Study
 from models.card import Card
 from models.plugins import PipelineName
@@ -37,8 +37,11 @@ class Difference(Answer):
 
 
 class Comparison(Answer):
-    """With the active bundle, on the studies that it met in shadow."""
+    """A comparison covers the studies that a bundle met in shadow, against one other bundle."""
 
+    against: str
+    """The bundle of this title was active then. `only_active` and `active_said` refer to it."""
+    against_active: bool
     studies: int
     studies_differing: int
     assessed_by_both: int
@@ -52,6 +55,8 @@ class Comparison(Answer):
 
 class Model(Answer):
     checksum: str
+    etag: str = ""
+    """An action can name this, to be refused if the pipeline's bundles have changed since."""
     card: Card
     installed_at: Time
     installed_by: str
@@ -79,51 +84,71 @@ def list_models(visitor: Viewer) -> list[Model]:
 
 
 @router.post("/models/{checksum}/activate")
-def activate_a_model(checksum: Checksum, visitor: Administrator) -> Done:
+def activate_a_model(checksum: Checksum, visitor: Administrator, etag: Etag = None) -> Done:
     """Make a bundle active. Workers change over without a restart, and existing reports stay."""
+    _check_files(visitor, checksum)
     with visitor.ledger.write() as session:
         bundle = bundles.find(session, checksum)
+        _check_etag(session, bundle.pipeline, etag)
         bundles.activate(session, bundle, visitor.actor)
         return Done(message=f"{bundle.title} is active, {bundle.status}.")
 
 
 @router.post("/models/{checksum}/shadow")
-def run_a_model_in_shadow(checksum: Checksum, visitor: Administrator) -> Done:
+def run_a_model_in_shadow(checksum: Checksum, visitor: Administrator, etag: Etag = None) -> Done:
     """Compare a bundle with the active one on new studies. Its results are sent nowhere."""
+    _check_files(visitor, checksum)
     with visitor.ledger.write() as session:
         bundle = bundles.find(session, checksum)
+        _check_etag(session, bundle.pipeline, etag)
         bundles.start_shadow(session, bundle, visitor.actor)
     return Done(message=f"{bundle.title} runs in shadow.")
 
 
 @router.post("/models/{checksum}/withdraw")
-def withdraw_a_validation(checksum: Checksum, why: Reason, visitor: Administrator) -> Done:
+def withdraw_a_validation(checksum: Checksum, why: Reason, visitor: Administrator, etag: Etag = None) -> Done:
     """End a bundle's validation, so that its new results are for research use again."""
     with visitor.ledger.write() as session:
         bundle = bundles.find(session, checksum)
+        _check_etag(session, bundle.pipeline, etag)
         bundles.withdraw_validation(session, bundle, why.reason, visitor.actor)
     return Done(message=f"{bundle.title} is for research use again.")
 
 
 @router.post("/pipelines/{pipeline}/roll-back")
-def roll_back(pipeline: PipelineName, visitor: Administrator) -> Done:
+def roll_back(pipeline: PipelineName, visitor: Administrator, etag: Etag = None) -> Done:
     """Undo the pipeline's last activation."""
     with visitor.ledger.write() as session:
+        _check_etag(session, pipeline, etag)
         bundle = bundles.roll_back(session, pipeline, visitor.actor)
+        bundle_store.ready(visitor.spool.root, bundle.checksum)  # A damaged bundle undoes the transaction.
         return Done(message=f"{bundle.title} is active again, {bundle.status}.")
 
 
 @router.post("/pipelines/{pipeline}/stop-shadow")
-def stop_the_shadow(pipeline: PipelineName, visitor: Administrator) -> Done:
+def stop_the_shadow(pipeline: PipelineName, visitor: Administrator, etag: Etag = None) -> Done:
     """Stop the pipeline's shadow runs. What has been compared is kept."""
     with visitor.ledger.write() as session:
+        _check_etag(session, pipeline, etag)
         bundle = bundles.stop_shadow(session, pipeline, visitor.actor)
     return Done(message=f"{bundle.title} no longer runs in shadow.")
+
+
+def _check_etag(session: Session, pipeline: PipelineName, seen: str | None) -> None:
+    etags.check(seen, etags.of_pipeline(session, pipeline), "The choice of models")
+
+
+def _check_files(visitor: Visitor, name: str) -> None:
+    """Refuse a bundle whose files are damaged. Hashing them takes too long for a writing transaction."""
+    with visitor.ledger.read() as session:
+        checksum = bundles.find(session, name).checksum
+    bundle_store.ready(visitor.spool.root, checksum)
 
 
 def _model(session: Session, bundle: InstalledBundle) -> Model:
     model = Model.model_validate(bundle)
     history = bundles.activation_history(session, bundle.pipeline)
+    model.etag = etags.of_pipeline(session, bundle.pipeline)
     model.validated = bundle.validation is not None
     model.active = history[:1] == [bundle]
     if model.active and len(history) > 1:

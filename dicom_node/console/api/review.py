@@ -4,9 +4,9 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
 from pydantic import Field
-from sqlalchemy import select
+from sqlalchemy import select, tuple_
 
-from dicom_node.console.api import Answer, Body, Done, Id
+from dicom_node.console.api import Answer, Body, Done, Etag, Id
 from dicom_node.console.api.labels import GivenLabels
 from dicom_node.console.api.studies import FrameRow, find, frame_row
 from dicom_node.console.auth.access import Reviewer
@@ -14,7 +14,7 @@ from dicom_node.ledger.review import reviews
 from dicom_node.ledger.studies import findings
 from dicom_node.ledger.studies.findings import OUTCOME, ListedFrame
 from dicom_node.ledger.tables import Image, ReportedFrame, Study
-from models.plugins import PipelineName
+from models.plugins import PIPELINES, PipelineName
 
 router = APIRouter(tags=["Review"])
 
@@ -41,16 +41,18 @@ class TrainingMark(Body):
 @router.get("/review")
 def list_images_to_review(
     visitor: Reviewer,
-    pipeline: PipelineName = "uc",
+    pipeline: PipelineName = PIPELINES[0],
     skip: Annotated[int, Query(ge=0, le=100_000)] = 0,
     limit: Annotated[int, Query(ge=1, le=200)] = 24,
 ) -> list[Offer]:
-    """Those without an answer, the model's most uncertain first. For reviewers."""
+    """List the images without an answer, the most uncertain first, but none that a colleague has open."""
+    reserved = visitor.request.app.state.reservations.of_others(visitor.actor)
     waiting = (
         select(ReportedFrame, Image, Study.study_uid)
         .join(Image, Image.id == ReportedFrame.image_id)
         .join(Study, Study.id == ReportedFrame.study_id)
         .where(ReportedFrame.pipeline == pipeline, ReportedFrame.doubt.is_not(None))
+        .where(tuple_(ReportedFrame.study_id, ReportedFrame.position).not_in(reserved))
         .order_by(ReportedFrame.doubt.desc())
     )
     with visitor.ledger.read() as session:
@@ -59,7 +61,9 @@ def list_images_to_review(
             Offer(
                 study_id=row.study_id,
                 frame=frame_row(
-                    ListedFrame(row.position, image, row.frame, OUTCOME.validate_json(row.outcome)),
+                    ListedFrame(
+                        row.position, image, row.frame, OUTCOME.validate_json(row.outcome), row.seconds
+                    ),
                     None,
                     pipeline,
                 ),
@@ -72,7 +76,7 @@ def list_images_to_review(
 
 @router.post("/studies/{study_id}/reviews")
 def label_images(study_id: Id, review_request: ReviewRequest, visitor: Reviewer) -> list[FrameRow]:
-    """Give some of a study's frames the same labels. A corrected stain gives a new report. For reviewers."""
+    """Give some of a study's frames the same labels, as your own. A corrected stain gives a new report."""
     places = {(place.image_id, place.frame) for place in review_request.frames}
     labels = review_request.model_dump(exclude_unset=True)["labels"]
     with visitor.ledger.write() as session:
@@ -86,8 +90,8 @@ def label_images(study_id: Id, review_request: ReviewRequest, visitor: Reviewer)
 
 
 @router.post("/studies/{study_id}/training")
-def keep_for_training(study_id: Id, mark: TrainingMark, visitor: Reviewer) -> Done:
+def keep_for_training(study_id: Id, mark: TrainingMark, visitor: Reviewer, etag: Etag = None) -> Done:
     """Set whether a study is kept for training, and so does not expire. A review sets it too."""
     with visitor.ledger.write() as session:
-        reviews.keep_for_training(session, find(session, study_id), mark.for_training, visitor.actor)
+        reviews.keep_for_training(session, find(session, study_id, etag), mark.for_training, visitor.actor)
     return Done(message=f"Study {study_id} is {'' if mark.for_training else 'no longer '}kept for training.")

@@ -2,25 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from datetime import datetime
+from datetime import date, datetime
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, HTTPException, Query
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
-from sqlalchemy import ColumnElement, func, or_, select
+from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
 from dicom_node.clinical.records import Record
-from dicom_node.console.api import MAX_ID, PRINTABLE, Answer, Id, Time
-from dicom_node.console.api.labels import ReviewRow, review_row
+from dicom_node.console.api import MAX_ID, PRINTABLE, Answer, Id, Time, etags, labels
+from dicom_node.console.api.labels import ReviewRow
 from dicom_node.console.auth.access import Viewer
 from dicom_node.ledger import audit
 from dicom_node.ledger.audit import reasons
+from dicom_node.ledger.folding import folded_words
 from dicom_node.ledger.studies import clinical, findings, identity, lifecycle, origins, retention, selection
+from dicom_node.ledger.studies.consensus import Consensus
 from dicom_node.ledger.studies.findings import ListedFrame, Particulars
 from dicom_node.ledger.studies.sign_offs import WAITS_FOR_SIGNATURE
-from dicom_node.ledger.tables import Conclusion, Delivery, Image, Report, Result, Review, State, Study
+from dicom_node.ledger.tables import Conclusion, Delivery, Image, Report, Result, State, Study, StudyIdentity
 from dicom_node.typed_dates import typed_days
 from models.findings import BiopsySite, Measure, NotAssessed, RegionKind, Trait
 from models.plugins import SPECS, PipelineName
@@ -34,6 +36,7 @@ GROUPS: dict[Group, set[State]] = {
 }
 UNSETTLED = {State.RECEIVING, State.ANALYSING, State.HELD, State.FAILED}
 MAX_WORDS = 6
+PICTURES_PER_IDENTITY = 12
 
 router = APIRouter(prefix="/studies", tags=["Studies"])
 
@@ -47,6 +50,8 @@ class Search(BaseModel):
     """With `unsigned`, it lists the reports that wait for a clinician's signature."""
     pipeline: PipelineName | Literal[""] = ""
     device: str | None = Field(None, max_length=1000, pattern=PRINTABLE)
+    examined: str = Field("", max_length=50, pattern=PRINTABLE)
+    """Give the day of the examination, or two days joined by `..`."""
     date: str = Field("", max_length=50, pattern=PRINTABLE)
     """Give the day of arrival in the node's time zone, or two days joined by `..`."""
     before: int = Field(MAX_ID, ge=1, le=MAX_ID)
@@ -56,16 +61,24 @@ class Search(BaseModel):
 
 class StudyRow(Answer):
     id: int
+    etag: str = ""
+    """An action can name this, to be refused if the study has changed since."""
     study_uid: str
     patient_name: str
     patient_id: str
+    other_patient_ids: list[str] = Field([])
+    """The study had these IDs before a correction, or some of its images bear them."""
     accession_number: str
+    examined_on: date | None
     received_at: Time
     device: str
     route: str
     """The route is a pipeline, "hold" or "unknown"."""
     state: State
     reason: str | None = Field(validation_alias=AliasChoices("explanation", "reason"))
+    needs_attention: bool = False
+    withdrawal_undelivered: bool = False
+    """A destination still has results that were retracted, and could not be told."""
     for_training: bool
     images: int = 0
     summary: str | None = None
@@ -83,6 +96,8 @@ class Worklist(Answer):
     next: int | None
     counts: dict[State, int]
     """These count all studies, whatever the search."""
+    matches: dict[str, int]
+    """The search finds this many studies in `all` states, and in each group of them."""
 
 
 class FrameRow(Answer):
@@ -92,7 +107,14 @@ class FrameRow(Answer):
     sop_instance_uid: str
     frame: int
     purged: bool
-    review: ReviewRow | None
+    seconds: float | None = None
+    """A clip's frame lies this far into the clip."""
+    review: ReviewRow | None = None
+    """No reviewer disputes these labels. The row names the latest reviewer."""
+    reviews: list[ReviewRow] = Field([])
+    """Each reviewer's own labels are listed here."""
+    disputed: list[str] = Field([])
+    """Reviewers contradict each other on the labels of these names, which are therefore not used."""
     assessed: bool = False
     statement: str
     positive: bool | None = None
@@ -103,6 +125,14 @@ class FrameRow(Answer):
     sites: Sequence[BiopsySite] = ()
     suggested_labels: dict[str, LabelValue | None] = Field({})
     """The model's answer amounts to these labels, which a reviewer can confirm."""
+    caption: str = ""
+    """The caption gives the most specific of those labels in words, such as a grade."""
+
+    @property
+    def severity(self) -> tuple[bool, list[LabelValue], float]:
+        """Return a key that orders frames by the model's answer, then its grades, then its probability."""
+        grades = [label for label in self.suggested_labels.values() if type(label) is int]
+        return bool(self.positive), list(grades), next(reversed(self.measurements.values()), -1.0)
 
 
 class ReportRow(Answer):
@@ -141,6 +171,8 @@ class IdentityRow(Answer):
     sex: str
     accession_number: str
     images: int
+    image_ids: list[int]
+    """These are the first of its images that the node still has."""
 
 
 class StudyDetail(StudyRow):
@@ -164,14 +196,29 @@ class StudyDetail(StudyRow):
 
 @router.get("")
 def list_studies(search: Annotated[Search, Query()], visitor: Viewer) -> Worklist:
-    """The newest first."""
-    wanted = select(Study).where(*_conditions(search)).order_by(Study.id.desc()).limit(search.limit + 1)
+    """List the studies that a search finds, the newest first."""
+    conditions = _conditions(search)
+    wanted = select(Study).where(Study.id < search.before, *conditions, *_in_state(search.state))
     with visitor.ledger.read() as session:
-        found = session.scalars(wanted).all()
+        counts = _count_by_state(session)
+        matching = _count_by_state(session, *conditions) if conditions else counts
+        matches: dict[str, int] = {
+            name: sum(matching.get(state, 0) for state in states) for name, states in GROUPS.items()
+        }
+        matches["all"] = sum(matching.values())
+        found: Sequence[Study] = []
+        matches["unsigned"] = 0
+        if matching:  # A search that finds nothing need not read the table again.
+            matches["attention"] = sum(
+                _count_by_state(session, selection.NEEDS_ATTENTION, *conditions).values()
+            )
+            matches["unsigned"] = sum(_count_by_state(session, WAITS_FOR_SIGNATURE, *conditions).values())
+            found = session.scalars(wanted.order_by(Study.id.desc()).limit(search.limit + 1)).all()
         rows = _rows(session, found[: search.limit])
-        counts = dict(session.execute(select(Study.state, func.count()).group_by(Study.state)).all())
     visitor.saw("study.listed", [row.study_uid for row in rows])
-    return Worklist(studies=rows, next=rows[-1].id if len(found) > len(rows) else None, counts=counts)
+    return Worklist(
+        studies=rows, next=rows[-1].id if len(found) > len(rows) else None, counts=counts, matches=matches
+    )
 
 
 @router.get("/{study_id}")
@@ -207,7 +254,7 @@ def read_a_study(study_id: Id, visitor: Viewer) -> StudyDetail:
             clinical=clinical.record_of(session, study),
             deliveries=_deliveries(session, study),
         )
-    visitor.saw("study.viewed", [detail.study_uid])
+    visitor.saw("study.viewed", [detail.study_uid], every_time=True)
     return detail
 
 
@@ -231,11 +278,12 @@ def read_its_audit_trail(study_id: Id, visitor: Viewer) -> list[AuditRow]:
         ]
 
 
-def find(session: Session, study_id: int) -> Study:
-    """Return the study with this number, or answer 404."""
-    if study := session.get(Study, study_id):
-        return study
-    raise HTTPException(404, f"There is no study {study_id}.")
+def find(session: Session, study_id: int, etag: str | None = None) -> Study:
+    """Return the study with this number. With an etag, refuse if it has changed since."""
+    if not (study := session.get(Study, study_id)):
+        raise HTTPException(404, f"There is no study {study_id}.")
+    etags.check_study(session, study, etag)
+    return study
 
 
 def states_of(name: State | Group) -> set[State]:
@@ -243,7 +291,8 @@ def states_of(name: State | Group) -> set[State]:
     return {name} if isinstance(name, State) else GROUPS[name]
 
 
-def frame_row(frame: ListedFrame, review: Review | None, pipeline: str) -> FrameRow:
+def frame_row(frame: ListedFrame, consensus: Consensus | None, pipeline: str) -> FrameRow:
+    """Return what the report and the reviewers say of one frame."""
     values: dict[str, Any] = {"statement": "No current report covers this image"}
     if finding := frame.finding:
         values = dict(finding) | {"assessed": True, "outline": finding.region and finding.region.kind}
@@ -251,41 +300,56 @@ def frame_row(frame: ListedFrame, review: Review | None, pipeline: str) -> Frame
         values = {"statement": f"Not assessed: {frame.outcome.reason}"}
     if frame.outcome and pipeline in SPECS:
         values["suggested_labels"] = SPECS[pipeline].model_labels(frame.outcome)
+        values["caption"] = labels.caption(SPECS[pipeline], values["suggested_labels"])
+    if consensus:
+        values["review"] = labels.agreed_row(SPECS[pipeline], consensus)
+        values["reviews"] = labels.reviewers_rows(SPECS[pipeline], consensus)
+        values["disputed"] = consensus.disputed
     return FrameRow(
         position=frame.position,
         image_id=frame.image.id,
         sop_instance_uid=frame.image.sop_instance_uid,
         frame=frame.frame,
         purged=frame.image.purged,
-        review=review_row(review, pipeline) if review else None,
+        seconds=frame.seconds,
         **values,
     )
 
 
+def _in_state(name: State | Group | Literal["", "unsigned"]) -> list[ColumnElement[bool]]:
+    if not name:
+        return []
+    if name == "unsigned":
+        return [WAITS_FOR_SIGNATURE]
+    if name == "attention":
+        return [selection.NEEDS_ATTENTION]
+    states = states_of(name)
+    # Most studies are done. Asked for by name, SQLite would sort them all to find the newest.
+    is_common = bool(states & {State.DELIVERED, State.KEPT})
+    return [Study.state.not_in(set(State) - states) if is_common else Study.state.in_(states)]
+
+
 def _conditions(search: Search) -> list[ColumnElement[bool]]:
-    conditions = [Study.id < search.before]
-    if search.state == "unsigned":
-        conditions.append(WAITS_FOR_SIGNATURE)
-    elif search.state:
-        states = states_of(search.state)
-        # Most studies are done. Asked for by name, SQLite would sort them all to find the newest.
-        is_common = bool(states & {State.DELIVERED, State.KEPT})
-        conditions.append(Study.state.not_in(set(State) - states) if is_common else Study.state.in_(states))
+    """Translate a search, apart from its state and its page, into conditions on studies."""
+    conditions = []
     if search.date:
         conditions.append(selection.received_on(*typed_days(search.date)))
+    if search.examined:
+        conditions.append(Study.examined_on.between(*typed_days(search.examined)))
     if search.pipeline:
         conditions.append(Study.route == search.pipeline)
     if search.device is not None:
         conditions.append(Study.device == search.device)
-    searched = Study.patient_name + " " + Study.patient_id + " " + Study.accession_number
-    for word in search.q.replace("^", " ").replace(",", " ").split()[:MAX_WORDS]:
-        # SQLite knows no case beyond ASCII.
-        spellings = {
-            each.encode().lower().decode() for each in (word, word.lower(), word.upper(), word.title())
-        }
-        matches = (searched.icontains(spelling, autoescape=True) for spelling in spellings)
-        conditions.append(or_(Study.study_uid == word, *matches))
+    if words := folded_words(search.q)[:MAX_WORDS]:
+        has_words = (StudyIdentity.search_text.contains(word, autoescape=True) for word in words)
+        by_uid = select(Study.id).where(Study.study_uid == search.q.strip()).correlate(None)
+        conditions.append(Study.id.in_(select(StudyIdentity.study_id).where(*has_words).union_all(by_uid)))
     return conditions
+
+
+def _count_by_state(session: Session, *conditions: ColumnElement[bool]) -> dict[State, int]:
+    counts = select(Study.state, func.count()).where(*conditions).group_by(Study.state)
+    return dict(session.execute(counts).all())
 
 
 def _rows(session: Session, studies: Sequence[Study]) -> list[StudyRow]:
@@ -298,16 +362,28 @@ def _rows(session: Session, studies: Sequence[Study]) -> list[StudyRow]:
         rows[report.study_id].outdated = report.study.state in UNSETTLED or report.study.hold is not None
         rows[report.study_id].validated = report.validated
         rows[report.study_id].signed = bool(report.sign_off_id and not report.retraction_id)
+    for study_id, etag in etags.of_studies(session, studies).items():
+        rows[study_id].etag = etag
+    for study_id in session.scalars(select(Study.id).where(Study.id.in_(rows), selection.NEEDS_ATTENTION)):
+        rows[study_id].needs_attention = True
+    for study_id in session.scalars(selection.UNDELIVERED_NOTICES.where(Report.study_id.in_(rows))):
+        rows[study_id].withdrawal_undelivered = True
+    patient_ids = select(StudyIdentity.study_id, StudyIdentity.patient_id).distinct()
+    for study_id, patient_id in session.execute(patient_ids.where(StudyIdentity.study_id.in_(rows))):
+        if patient_id not in ("", rows[study_id].patient_id):
+            rows[study_id].other_patient_ids.append(patient_id)
     return list(rows.values())
 
 
 def _identities(session: Session, study: Study) -> list[IdentityRow]:
     counts = identity.image_counts(session, study)
+    in_spool = select(Image.id).where(~Image.purged).order_by(Image.id).limit(PICTURES_PER_IDENTITY)
     return [
         IdentityRow(
             **asdict(each.values) | {"issuer": each.values.stated_issuer},
             status=each.status,
             images=counts.get(each.id, 0),
+            image_ids=list(session.scalars(in_spool.where(Image.identity_id == each.id))),
         )
         for each in study.identities
     ]

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated, Any
 
-from fastapi import Depends, HTTPException, Request
+from fastapi import Depends, HTTPException, Request, Security
+from fastapi.dependencies.utils import get_flat_params
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from sqlalchemy import update
 
@@ -87,16 +88,34 @@ class Visitor:
         secret = self.request.cookies.get(cookie_name(self.request), "")
         return hashlib.sha256(f"csrf {secret}".encode()).hexdigest()
 
-    def saw(self, action: str, study_uids: Iterable[str]) -> None:
-        """Audit a view of patients before it is shown. Within ten minutes, a login's repeats count as one."""
-        seen: RecentEvents = self.request.app.state.views
+    @property
+    def is_background(self) -> bool:
+        """Tell whether an open page asked by itself, to refresh itself or to load one of its pictures."""
+        headers = self.request.headers
+        return BACKGROUND_HEADER in headers or headers.get("Sec-Fetch-Dest") == "image"
+
+    def saw(self, action: str, study_uids: Iterable[str], every_time: bool = False) -> None:
+        """Audit a view of patients before it is shown.
+
+        A login's repeats within ten minutes count as one, unless `every_time` is set. What a page fetches
+        by itself counts only if it shows a patient whom this login has not seen.
+        """
+        recent: RecentEvents = self.request.app.state.views
+        ever: RecentEvents = self.request.app.state.views_by_login
         keys = {uid: (self.credential.sha256, action, uid) for uid in study_uids}
-        if new := [uid for uid, key in keys.items() if not seen.add(key, 0)]:
-            with self.ledger.write() as session:
-                for uid in new:
-                    audit.record(session, action, uid, self.actor, address=self.address)
+        if self.is_background:
+            new = [uid for uid, key in keys.items() if not ever.add(key, 0)]
+        else:
+            new = [uid for uid, key in keys.items() if every_time or not recent.add(key, 0)]
+        if not new:
+            return
+        with self.ledger.write() as session:
             for uid in new:
-                seen.add(keys[uid])
+                audit.record(session, action, uid, self.actor, address=self.address)
+        for uid in new:
+            recent.add(keys[uid])
+            if self.credential.kind == "session":  # A program has no pages, and may read every study.
+                ever.add(keys[uid])
 
 
 def allowed(right: Right | None) -> Any:
@@ -124,9 +143,12 @@ def allowed(right: Right | None) -> Any:
             raise HTTPException(
                 403, f"The role {visitor.account.role} may not {right}. Ask an administrator."
             )
+        if request.url.path.startswith("/api/"):
+            _refuse_unknown_parameters(request)
         return visitor
 
-    return Depends(admit)
+    # As a scope, the right enters the OpenAPI document.
+    return Security(admit, scopes=[right] if right else [])
 
 
 Anyone = Annotated[Visitor, allowed(None)]
@@ -153,6 +175,19 @@ def cookie_name(request: Request) -> str:
     """Name the session's cookie after the port, since browsers share cookies between a host's ports."""
     prefix = "__Host-" if request.url.scheme == "https" else ""
     return f"{prefix}scopenode-{settings_of(request).http_port}"
+
+
+def _refuse_unknown_parameters(request: Request) -> None:
+    """Refuse a query that would be ignored, since its caller would take the answer for a filtered one."""
+    parameters = get_flat_params(request.scope["route"].dependant)
+    known = [each.alias for each in parameters if each.alias not in request.path_params]
+    for name in request.query_params:
+        if name not in known:
+            raise HTTPException(
+                422, f"This call has no parameter “{name}”. It has: {', '.join(known) or 'none'}."
+            )
+        if len(request.query_params.getlist(name)) > 1:
+            raise HTTPException(422, f"Give the parameter “{name}” only once.")
 
 
 def _check_session(visitor: Visitor) -> None:

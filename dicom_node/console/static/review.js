@@ -1,83 +1,137 @@
-// Labels images by keyboard. Every key has a button, which it presses.
+// This script labels images by keyboard. Every key has a button, which it presses.
+// A key takes effect at once, and its labels join a queue that is saved in order, so a slow network loses none.
 
 import { all, one, post, say } from "./console.js";
-import { current, frameOf, go, isShortcut, links, neighbour, showLabels } from "./lightbox.js";
+import { current, frameOf, go, isShortcut, links, neighbour, ownReview, showLabels } from "./lightbox.js";
 
 const { url, pipeline, skip } = one("#review").dataset;
 const followsQueue = skip !== "";
 const labelNames = all("[data-label]").map((group) => group.dataset.label);
-const completesReview = (name) => name === "unclear" || Boolean(one(`[data-label="${name}"][data-completes]`));
+const answerNames = [...all("[data-completes]").map((group) => group.dataset.label), "unclear"];
+// Only the last question leads on. After an earlier one, the next key may still be meant for this image.
+const leadingOn = answerNames.slice(-2);
 
-let anchor = null; // Where a run of images starts.
-let saving = false;
+let anchor = null; // A run of images starts at this link.
+let isLeaving = false;
+let saving = Promise.resolve(true); // This settles when all is sent, to whether the last change was saved.
+let savedAt = 0;
+const unsaved = [];
+const failedPositions = new Set();
 
 function selected() {
   const ends = [anchor ?? current(), current()].map((link) => links().indexOf(link));
   return links().slice(Math.min(...ends), Math.max(...ends) + 1);
 }
 
-// What confirming would save. Null where the model made no call.
+// Returns the reviewer's labels for an image, with those that are still on their way.
+function ownLabels(link) {
+  const waiting = unsaved.filter(({ run }) => run.includes(link)).map(({ labels }) => labels);
+  return Object.assign({}, ownReview(link), ...waiting);
+}
+
+function isAnswered(link) {
+  const { unclear, ...labels } = ownLabels(link);
+  return Boolean(unclear) || answerNames.some((name) => labels[name] != null);
+}
+
+// Returns the labels that confirming would save. One that the reviewer has given, such as the location, stays.
 function modelsLabels() {
-  const { suggested_labels: suggested, review } = frameOf(current());
-  if (!Object.keys(suggested).length) return null;
-  // A label that the reviewer has already given, such as the location, stays.
-  return Object.fromEntries(Object.entries(suggested).filter(([name]) => completesReview(name) || review?.[name] == null));
+  const own = ownLabels(current());
+  return Object.fromEntries(Object.entries(frameOf(current()).suggested_labels).filter(([name]) => own[name] == null));
 }
 
 function showChoices() {
-  const run = selected(), reviews = run.map((link) => frameOf(link).review);
+  const run = selected();
+  const reviews = run.map(ownLabels);
   for (const link of links()) link.classList.toggle("selected", run.length > 1 && run.includes(link));
   for (const button of all("[data-labels]")) {
     const [[name, value]] = Object.entries(JSON.parse(button.dataset.labels));
-    button.setAttribute("aria-pressed", reviews.every((review) => review?.[name] === value));
+    button.setAttribute("aria-pressed", reviews.every((review) => review[name] === value));
   }
   const [first, last] = [run[0], run.at(-1)].map((link) => frameOf(link).position);
   one("#selection").textContent = `Your labels for ${run.length > 1 ? `images ${first} to ${last}` : `image ${first}`}`;
+  one("#saving").hidden = !unsaved.length;
+  one("#unsaved").hidden = !failedPositions.size;
+  one("#unsaved").textContent = `Not saved: image ${[...failedPositions].join(", ")}. Label again.`;
   one("#run").setAttribute("aria-pressed", anchor !== null);
-  one("#confirm").disabled = run.length > 1 || one("#blind").checked || !modelsLabels();
+  const canConfirm = run.length === 1 && !one("#blind").checked && Object.keys(modelsLabels()).length > 0;
+  one("#confirm").disabled = !canConfirm && !isAnswered(current());
+  one("#confirm span").textContent = isAnswered(current()) ? "Keep mine, and go on" : "Confirm";
 }
 
-function advance(from, skipped = 0) {
+async function advance(from) {
   anchor = null;
-  if (followsQueue) {
-    saving = true; // Keys that are pressed while the next page loads belong to no image.
-    return location.assign(`/review/next?pipeline=${pipeline}&skip=${Number(skip) + skipped}`);
+  if (!followsQueue) {
+    go(from);
+    if (neighbour(1)) go(neighbour(1));
+    else say("That was the study’s last image.");
+    return;
   }
-  go(from);
-  if (neighbour(1)) go(neighbour(1));
-  else say("That was the study’s last image.");
+  isLeaving = true;
+  const skipped = isAnswered(from) ? 0 : 1; // An image that has an answer has left the queue.
+  const wasSaving = unsaved.length > 0;
+  if ((await saving) || !wasSaving) location.assign(`/review/next?pipeline=${pipeline}&skip=${Number(skip) + skipped}`);
+  else isLeaving = false;
 }
 
-async function save(labels, thenAdvance) {
-  // A label is for an image that the reviewer has seen.
-  if (saving || (thenAdvance && !one("#stage img")?.naturalWidth)) return;
-  const run = selected(), shown = current();
-  const frames = run.map(frameOf).map(({ image_id, frame }) => ({ image_id, frame }));
-  saving = true;
-  try {
-    for (const saved of await post(url, { frames, labels })) {
-      const link = run.find((each) => frameOf(each).image_id === saved.image_id && frameOf(each).frame === saved.frame);
-      link.dataset.frame = JSON.stringify(saved);
-    }
-  } catch (error) {
-    return say(`Not saved. ${error.message}`, true);
-  } finally {
-    saving = false;
+// Stores what the node says of some frames on their thumbnails.
+function update(frames) {
+  const byPlace = new Map(frames.map((frame) => [`${frame.image_id} ${frame.frame}`, frame]));
+  for (const link of links()) {
+    const shown = frameOf(link);
+    const { review, reviews, disputed } = byPlace.get(`${shown.image_id} ${shown.frame}`) ?? shown;
+    link.dataset.frame = JSON.stringify({ ...shown, review, reviews, disputed });
   }
-  anchor = null;
   showLabels();
-  if (thenAdvance && current() === shown) advance(run.at(-1));
+}
+
+async function send({ run, labels, picture }) {
+  const frames = run.map(frameOf);
+  let saved = [];
+  try {
+    await (picture?.decode() ?? Promise.reject()).catch(() => {
+      throw new Error("The image could not be shown.");
+    });
+    saved = await post(url, { frames: frames.map(({ image_id, frame }) => ({ image_id, frame })), labels });
+    for (const { position } of frames) failedPositions.delete(position);
+  } catch (error) {
+    for (const { position } of frames) failedPositions.add(position);
+    say(`Not saved. ${error.message}`, true);
+  }
+  unsaved.shift();
+  savedAt = performance.now();
+  update(saved);
+  return saved.length > 0;
+}
+
+function save(labels, thenAdvance) {
+  if (isLeaving) {
+    sessionStorage.message = "A key came before this image was shown, and was not used.";
+    return;
+  }
+  const change = { run: selected(), labels, picture: one("#stage img") };
+  unsaved.push(change);
+  saving = saving.then(() => send(change));
+  anchor = null;
+  showChoices();
+  if (thenAdvance) advance(change.run.at(-1));
 }
 
 for (const button of all("[data-labels]")) {
   const labels = JSON.parse(button.dataset.labels);
-  button.onclick = () => save(labels, Object.keys(labels).some(completesReview));
+  button.onclick = () => save(labels, leadingOn.some((name) => name in labels));
 }
-one("#confirm").onclick = () => save(modelsLabels(), true);
-one("#skip").onclick = () => saving || advance(current(), 1);
+one("#skip").onclick = () => isLeaving || advance(current());
+one("#confirm").onclick = () => (isAnswered(current()) ? one("#skip").click() : save(modelsLabels(), true));
 one("#clear").onclick = () => save(Object.fromEntries(labelNames.map((name) => [name, null])), false);
 
-let keepsRun = false; // For a touch screen, which has no Shift key.
+// Colleagues' labels come with the page's refreshes. One that began before the last save is out of date.
+document.addEventListener("polled", ({ detail: { page, askedAt } }) => {
+  if (askedAt > savedAt) update(all(".strip a", page).map(frameOf));
+});
+addEventListener("beforeunload", (event) => unsaved.length && event.preventDefault());
+
+let keepsRun = false; // A touch screen has no Shift key to hold.
 one("#run").onclick = () => {
   anchor = anchor ? null : current();
   keepsRun = anchor !== null;
@@ -92,7 +146,7 @@ function blind() {
 one("#blind").checked = localStorage.blind === "true";
 one("#blind").onchange = blind;
 
-// Before the lightbox moves.
+// This listens in the capture phase, to note where a run starts before the lightbox moves.
 function extend(event) {
   if (event.type === "keydown" ? !event.key.startsWith("Arrow") : !event.target.closest(".strip a, [data-step]")) return;
   keepsRun &&= anchor !== null;
@@ -114,6 +168,6 @@ document.addEventListener("keydown", (event) => {
 
 // A button that was clicked keeps no focus, or Enter would press it again on the next image.
 document.addEventListener("pointerup", () => setTimeout(() => document.activeElement.blur()));
-addEventListener("pageshow", () => (saving = false));
+addEventListener("pageshow", () => (isLeaving = false));
 document.addEventListener("shown", showChoices);
 blind();

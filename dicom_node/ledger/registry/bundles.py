@@ -22,8 +22,12 @@ DIFFERENCES_LISTED = 20
 
 @dataclass(frozen=True)
 class ShadowSummary:
-    """A summary counts how often a candidate bundle has agreed with the active one."""
+    """A summary counts how often a candidate bundle has agreed with the one that was then active."""
 
+    against: str
+    """The candidate was compared with the bundle of this title."""
+    against_active: bool
+    """That bundle is still the active one."""
     studies: int
     studies_differing: int
     images: int
@@ -190,7 +194,10 @@ def shadow_summary(session: Session, bundle: InstalledBundle) -> ShadowSummary |
     sums = (func.coalesce(func.sum(column), 0).label(name) for name, column in counts.items())
     faults = select(ShadowRun.fault, func.count()).where(own, ShadowRun.fault.is_not(None))
     differences = select(ShadowRun).where(compared, ShadowRun.differs).order_by(ShadowRun.study_id.desc())
+    opponent = session.get_one(InstalledBundle, against)
     return ShadowSummary(
+        against=opponent.title,
+        against_active=active(session, bundle.pipeline) is opponent,
         **session.execute(select(func.count().label("studies"), *sums).where(compared)).one()._asdict(),
         waiting=session.scalar(select(func.count()).where(own, ShadowRun.due_at.is_not(None))) or 0,
         faults={str(fault): count for fault, count in session.execute(faults.group_by(ShadowRun.fault))},

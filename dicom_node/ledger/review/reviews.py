@@ -1,4 +1,4 @@
-"""A review holds the labels that a clinician gives one image. They train and validate models.
+"""A review holds the labels that one person gives one image. They train and validate models.
 
 Only a corrected stain changes a report, since it decides which network reads the image.
 """
@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit
 from dicom_node.ledger.studies import findings, lifecycle
+from dicom_node.ledger.studies.consensus import Consensus, completing_labels, consensus_of
 from dicom_node.ledger.studies.findings import ListedFrame
 from dicom_node.ledger.tables import Conclusion, ReportedFrame, Review, Study, now
 from models.findings import BY_REVIEW
@@ -26,31 +27,36 @@ def enter(
 ) -> None:
     """Label some of a study's frames alike, and keep the study for training.
 
-    A label that is left out stays as it is, and None removes one.
+    A label that is left out stays as it is, and None removes one. Other reviewers' labels never change.
     """
     spec = _checked_spec(study, given)
     if any(frame.image.purged for frame in frames):
         raise UserError(f"The images of study {study.id} were purged. Send it again to review it.")
     given = spec.reconcile_labels({}, given)
-    changes_answer = UNCLEAR in given or any(name in given for name in _completing_labels(spec))
+    changes_answer = UNCLEAR in given or any(name in given for name in completing_labels(spec))
     is_stain_corrected = False
-    reviews = findings.labels(session, study)
+    reviewed = findings.labels(session, study)
     for frame in frames:
-        blank = Review(image_id=frame.image.id, frame=frame.frame, study_id=study.id, labels={})
-        review = reviews.setdefault((frame.image.id, frame.frame), blank)
+        place = frame.image.id, frame.frame
+        earlier = reviewed[place].reviews if place in reviewed else []
+        blank = Review(
+            image_id=frame.image.id, frame=frame.frame, reviewer=reviewer, study_id=study.id, labels={}
+        )
+        review = next((each for each in earlier if each.reviewer == reviewer), blank)
         if changes_answer:
             review.unclear = bool(given.get(UNCLEAR))
         _apply(spec, review, given)
-        review.reviewer = reviewer
         review.reviewed_at = now()
         session.add(review)
         if changes_answer:
-            _compare_with_model(session, spec, review, frame)
-            is_stain_corrected |= _corrects_stain(review, frame)
-    if conclusion := session.get(Conclusion, study.id):
-        compared = [review.agrees for review in reviews.values() if review.agrees is not None]
-        conclusion.compared = len(compared)
-        conclusion.agreed = sum(compared)
+            _compare_with_model(spec, review, frame, earlier)
+        reviewed[place] = consensus_of(spec, [*(each for each in earlier if each is not review), review])
+        if changes_answer:
+            _update_queue(session, spec, frame, reviewed[place])
+            is_stain_corrected |= _corrects_stain(reviewed[place], frame)
+    conclusion = session.get(Conclusion, study.id)
+    if conclusion and conclusion.pipeline == study.route:
+        findings.count_agreement(conclusion, reviewed)
     places = [[frame.image.sop_instance_uid, frame.frame] for frame in frames]
     audit.record(session, "review.entered", study.study_uid, reviewer, frames=places, **given)
     keep_for_training(session, study, True, reviewer)
@@ -75,32 +81,35 @@ def _checked_spec(study: Study, given: Labels) -> PipelineSpec:
         choices = [choice.value for choice in question.choices]
         if given.get(name) not in (None, *choices):
             raise LabelError(f"{name} must be one of: {', '.join(map(str, choices))}.")
-    if given.get(UNCLEAR) and any(given.get(name) is not None for name in _completing_labels(spec)):
+    if given.get(UNCLEAR) and any(given.get(name) is not None for name in completing_labels(spec)):
         raise LabelError("An image that is unclear cannot also have an answer.")
     return spec
 
 
-def _completing_labels(spec: PipelineSpec) -> list[str]:
-    return [name for name, question in spec.questions.items() if question.completes_review]
-
-
 def _apply(spec: PipelineSpec, review: Review, given: Labels) -> None:
     labels = {**review.labels, **spec.reconcile_labels(review.labels, given)}
-    removed = [UNCLEAR, *_completing_labels(spec)] if review.unclear else [UNCLEAR]
+    removed = [UNCLEAR, *completing_labels(spec)] if review.unclear else [UNCLEAR]
     review.labels = {
         name: value for name, value in labels.items() if value is not None and name not in removed
     }
 
 
-def _compare_with_model(session: Session, spec: PipelineSpec, review: Review, frame: ListedFrame) -> None:
-    """Note whether the reviewer agrees with the model, and whether the image still waits for review."""
-    # Where the report already follows a review, the model's own answer is no longer at hand.
-    if not _follows_review(frame):
-        models_answer = spec.model_labels(frame.outcome).get(spec.main_label) if frame.outcome else None
-        answer = review.labels.get(spec.main_label)
-        review.agrees = None if None in (answer, models_answer) else answer == models_answer
-    priority = findings.review_priority(spec, frame.outcome, review) if frame.outcome else None
-    reported = update(ReportedFrame).filter_by(study_id=review.study_id, position=frame.position)
+def _compare_with_model(
+    spec: PipelineSpec, review: Review, frame: ListedFrame, earlier: Sequence[Review]
+) -> None:
+    """Note whether the reviewer agrees with the model. Nobody agrees with a model that gave no answer."""
+    if _follows_review(frame):  # The report then repeats a reviewer, and not the model.
+        noted = (each.model_answer for each in earlier if each.model_answer is not None)
+        review.model_answer = next(noted, None)
+    else:
+        review.model_answer = spec.model_labels(frame.outcome).get(spec.main_label) if frame.outcome else None
+    answer = review.labels.get(spec.main_label)
+    review.agrees = None if None in (answer, review.model_answer) else answer == review.model_answer
+
+
+def _update_queue(session: Session, spec: PipelineSpec, frame: ListedFrame, consensus: Consensus) -> None:
+    priority = findings.review_priority(spec, frame.outcome, consensus) if frame.outcome else None
+    reported = update(ReportedFrame).filter_by(image_id=frame.image.id, frame=frame.frame)
     session.execute(reported.values(doubt=priority))
 
 
@@ -108,8 +117,8 @@ def _follows_review(frame: ListedFrame) -> bool:
     return bool(frame.outcome and frame.outcome.traits.get("stain_basis") == BY_REVIEW)
 
 
-def _corrects_stain(review: Review, frame: ListedFrame) -> bool:
-    stain = review.labels.get("stain")
+def _corrects_stain(consensus: Consensus, frame: ListedFrame) -> bool:
+    stain = consensus.labels.get("stain")
     if not (frame.outcome and (stain or _follows_review(frame))):
         return False
     return stain != frame.outcome.traits.get("stain")

@@ -1,21 +1,25 @@
 """The ledger keeps what a study's newest report says of each frame, so that the console can show it."""
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from pydantic import BaseModel, TypeAdapter
-from sqlalchemy import delete, select
+from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
+from dicom_node.ledger.studies.consensus import Consensus, consensus_of
 from dicom_node.ledger.tables import Conclusion, Image, ReportedFrame, Review, Study
 from models.findings import Finding, Inflammation, Measure, Outcome, Stain
 from models.plugins import SPECS
 from models.spec import PipelineSpec
 
 if TYPE_CHECKING:
-    from dicom_node.results.assessment import StudyAssessment
+    from dicom_node.results.assessment import Still, StudyAssessment
 
 OUTCOME: TypeAdapter[Outcome] = TypeAdapter(Outcome)
 NOT_ASSESSED_PRIORITY = 0.25
@@ -47,6 +51,8 @@ class ListedFrame(NamedTuple):
     frame: int
     outcome: Outcome | None
     """It is None until a report covers the frame."""
+    seconds: float | None = None
+    """A clip's frame lies this far into the clip."""
 
     @property
     def finding(self) -> Finding | None:
@@ -58,6 +64,9 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
     from dicom_node.imaging.headers import written_date  # Imports pydicom, which most commands do without.
 
     image_ids = {PurePath(image.path).name: image.id for image in _images(session, study)}
+    earlier = session.get(Conclusion, study.id)
+    if earlier and earlier.pipeline != assessment.pipeline:  # Reviews were compared with another model.
+        session.execute(update(Review).filter_by(study_id=study.id).values(agrees=None, model_answer=None))
     reviewed = labels(session, study)
     spec = SPECS[assessment.pipeline]
     session.execute(delete(ReportedFrame).where(ReportedFrame.study_id == study.id))
@@ -73,6 +82,7 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
                 pipeline=assessment.pipeline,
                 doubt=review_priority(spec, still.outcome, review) if still.decoded else None,
                 outcome=still.outcome.with_changes(notes={}).model_dump_json(),
+                seconds=_seconds_into_clip(still),
             )
         )
     summary = assessment.summary
@@ -86,7 +96,7 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
         not_assessed=summary.not_assessed,
         limits=list(assessment.limits),
     )
-    session.merge(
+    conclusion = session.merge(
         Conclusion(
             study_id=study.id,
             device=study.device,
@@ -97,6 +107,32 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
             particulars=particulars.model_dump_json(),
         )
     )
+    count_agreement(conclusion, reviewed)
+
+
+def count_agreement(conclusion: Conclusion, reviewed: Mapping[tuple[int, int], Consensus]) -> None:
+    """Count the frames on which the model and the reviewers both gave an answer, and the same one."""
+    comparisons = [each.agrees for each in reviewed.values() if each.agrees is not None]
+    conclusion.compared = len(comparisons)
+    conclusion.agreed = sum(comparisons)
+
+
+def _seconds_into_clip(still: "Still") -> float | None:
+    """Return a frame's time by its clip's header (PS3.3 C.7.6.5), or None if that states none."""
+    from dicom_node.imaging.headers import number, texts
+
+    with suppress(ValueError):  # A malformed time is no time.
+        if intervals := texts(still.header, "FrameTimeVector")[: still.frame]:
+            milliseconds = sum(map(float, intervals))
+        elif frame_time := texts(still.header, "FrameTime"):
+            milliseconds = (still.frame - 1) * float(frame_time[0])
+        elif rate := number(still.header, "CineRate"):
+            milliseconds = (still.frame - 1) * 1000 / rate
+        else:
+            return None
+        if still.frame_reference and 0 <= milliseconds < math.inf:
+            return milliseconds / 1000
+    return None
 
 
 def forget(session: Session, study: Study) -> None:
@@ -104,9 +140,9 @@ def forget(session: Session, study: Study) -> None:
     session.execute(delete(ReportedFrame).where(ReportedFrame.study_id == study.id))
 
 
-def review_priority(spec: PipelineSpec, outcome: Outcome, review: Review | None) -> float | None:
+def review_priority(spec: PipelineSpec, outcome: Outcome, review: Consensus | None) -> float | None:
     """Return a frame's priority in the review queue, from 0 to 1, or None if it has been reviewed."""
-    if review and (review.unclear or spec.main_label in review.labels):
+    if review and (review.unclear or spec.main_label in [*review.labels, *review.disputed]):
         return None
     return spec.uncertainty(outcome) if isinstance(outcome, Finding) else NOT_ASSESSED_PRIORITY
 
@@ -116,7 +152,9 @@ def frames(session: Session, study: Study) -> list[ListedFrame]:
     images = {image.id: image for image in _images(session, study)}
     reported = select(ReportedFrame).where(ReportedFrame.study_id == study.id).order_by("position")
     listed = [
-        ListedFrame(row.position, images[row.image_id], row.frame, OUTCOME.validate_json(row.outcome))
+        ListedFrame(
+            row.position, images[row.image_id], row.frame, OUTCOME.validate_json(row.outcome), row.seconds
+        )
         for row in session.scalars(reported)
         if row.image_id in images  # It may have turned out to be another patient's.
     ]
@@ -130,16 +168,20 @@ def _images(session: Session, study: Study) -> Sequence[Image]:
 
 
 def reviewed_stains(session: Session, study: Study) -> dict[tuple[str, int], Stain]:
-    """Return the stains that reviewers gave, by the image's checksum and the frame number."""
-    reviews = select(Image.sha256, Review.frame, Review.labels).join(Image, Image.id == Review.image_id)
+    """Return the stains that reviewers agree on, by the image's checksum and the frame number."""
     return {
-        (sha256, frame): cast(Stain, given["stain"])
-        for sha256, frame, given in session.execute(reviews.where(Review.study_id == study.id))
-        if "stain" in given
+        (session.get_one(Image, image_id).sha256, frame): cast(Stain, consensus.labels["stain"])
+        for (image_id, frame), consensus in labels(session, study).items()
+        if "stain" in consensus.labels
     }
 
 
-def labels(session: Session, study: Study) -> dict[tuple[int, int], Review]:
-    """Return a study's reviews, by `Image.id` and frame number."""
-    reviews = session.query(Review).where(Review.study_id == study.id)
-    return {(review.image_id, review.frame): review for review in reviews}
+def labels(session: Session, study: Study) -> dict[tuple[int, int], Consensus]:
+    """Return what reviewers say of the frames that count for a study, by `Image.id` and frame number."""
+    if study.route not in SPECS:
+        return {}
+    reviews = select(Review).join(Image).where(Review.study_id == study.id, Image.conflict.is_(None))
+    by_frame = defaultdict(list)
+    for review in session.scalars(reviews.order_by(Review.reviewed_at)):
+        by_frame[review.image_id, review.frame].append(review)
+    return {place: consensus_of(SPECS[study.route], each) for place, each in by_frame.items()}

@@ -119,6 +119,9 @@ def make_patient(study: Study, patient: StudyIdentity, images: Sequence[Image]) 
 
 def make_current(study: Study, patient: StudyIdentity) -> None:
     """Make an identity the one under which the study is listed and reported."""
+    from dicom_node.imaging.headers import written_date  # Imports pydicom, which most commands do without.
+    from dicom_node.results import patient_study
+
     for each in study.identities:
         if each.status == "current":
             each.status = "other" if each.values.conflict_with(patient.values) else "former"
@@ -126,6 +129,7 @@ def make_current(study: Study, patient: StudyIdentity) -> None:
     study.patient_id = patient.patient_id
     study.patient_name = patient.name
     study.accession_number = patient.accession_number
+    study.examined_on = written_date(patient_study.as_dataset(patient.patient_study), "StudyDate")
 
 
 def _correct(session: Session, study: Study, patient: StudyIdentity, actor: str, **detail: int) -> None:

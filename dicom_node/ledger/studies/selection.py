@@ -10,10 +10,26 @@ from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
 from dicom_node.ledger.database import Ledger
-from dicom_node.ledger.tables import State, Study
+from dicom_node.ledger.studies import deliveries, lifecycle
+from dicom_node.ledger.tables import Delivery, Report, Result, State, Study
 
 Action = Callable[[Session, Study], str]
 """An action changes one study, and returns a sentence that says so."""
+
+UNDELIVERED_NOTICES = (
+    select(Report.study_id)
+    .join(Result)
+    .join(Delivery)
+    # Unlike "is not null", this comparison lets SQLite use the index.
+    .where(Result.retraction_id > 0, Delivery.state.in_(deliveries.UNFINISHED), Delivery.reason.is_not(None))
+)
+"""These studies were retracted, and a destination that has their results could not be told."""
+NEEDS_ATTENTION = (
+    Study.state.in_(lifecycle.NEED_A_PERSON)
+    | ((Study.state == State.DELIVERING) & Study.reason.is_not(None))
+    | Study.id.in_(UNDELIVERED_NOTICES)
+)
+"""A study needs attention if its state needs a person, or if a delivery of it has met a fault."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +43,11 @@ class Selection:
     before: int | None = None
     """Their numbers are lower than this, so that none is included which came after a person looked."""
     spare_training: bool = False
+    needs_attention: bool = False
 
     def find(self, session: Session) -> list[int]:
         """Return the numbers of the selected studies, in order."""
-        if not (self.ids or self.states or self.days):
+        if not (self.ids or self.states or self.days or self.needs_attention):
             raise UserError("Name the studies, or choose them by state or date.")
         if self.ids:  # One that does not fit is then refused by name.
             return sorted(set(self.ids))
@@ -40,6 +57,8 @@ class Selection:
         conditions: list[ColumnElement[bool]] = []
         if self.states:
             conditions.append(Study.state.in_(self.states))
+        if self.needs_attention:
+            conditions.append(NEEDS_ATTENTION)
         if self.days:
             conditions.append(received_on(*self.days))
         if self.before:

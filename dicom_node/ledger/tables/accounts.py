@@ -54,6 +54,11 @@ class Account(Base):
                 ways.append(f"{each.kind} {validity} {each.expires_at:%F}")
         return ", ".join(ways) or "no password or token"
 
+    @property
+    def is_program(self) -> bool:
+        """Tell whether the account is a program's, which logs in by a token and never by a password."""
+        return any(each.kind == "token" for each in self.credentials)
+
     def may(self, right: Right) -> bool:
         """Tell whether the account's role has a right."""
         return right in RIGHTS[self.role]

@@ -47,15 +47,18 @@ class ReportedFrame(Base):
     doubt: Mapped[float | None]
     """The review queue is ordered by this number from 0 to 1. None keeps the frame out of the queue."""
     outcome: Mapped[str]
+    seconds: Mapped[float | None]
+    """A clip's frame lies this far into the clip, if the header states its timing."""
 
 
 class Review(Base):
-    """A review holds the current labels of one frame. The audit log keeps the earlier ones."""
+    """A review holds one reviewer's current labels of one frame. The audit log keeps the earlier ones."""
 
     __tablename__ = "review"
 
     image_id: Mapped[int] = mapped_column(ForeignKey("image.id"), primary_key=True)
     frame: Mapped[int] = mapped_column(primary_key=True)
+    reviewer: Mapped[str] = mapped_column(primary_key=True)
     study_id: Mapped[int] = mapped_column(ForeignKey("study.id"), index=True)
     labels: Mapped[dict[str, LabelValue]] = mapped_column(JSON, server_default="{}")
     """The names and values are those of the pipeline's spec."""
@@ -63,7 +66,8 @@ class Review(Base):
     """The reviewer could not tell. It is then no label, but leaves the queue."""
     agrees: Mapped[bool | None]
     """This compares with the model that the reviewer saw: a later one may have learnt this very label."""
-    reviewer: Mapped[str]
+    model_answer: Mapped[LabelValue | None] = mapped_column(JSON(none_as_null=True))
+    """That model gave this main label, which a report that follows the review no longer shows."""
     reviewed_at: Mapped[datetime]
 
 

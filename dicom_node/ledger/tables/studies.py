@@ -3,14 +3,16 @@
 import hashlib
 import secrets
 from dataclasses import astuple, fields
-from datetime import datetime
+from datetime import date, datetime
 from enum import StrEnum
 from typing import Literal
 
 from sqlalchemy import ForeignKey, Index, String, UniqueConstraint, false, true
+from sqlalchemy.engine.default import DefaultExecutionContext
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from dicom_node.imaging.identity import Conflict, Identity
+from dicom_node.ledger.folding import search_text
 from dicom_node.ledger.tables.audit import TypedReason
 from dicom_node.ledger.tables.base import Base, enum_column, now
 
@@ -56,10 +58,11 @@ class Study(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     study_uid: Mapped[str] = mapped_column(unique=True)
-    # These three repeat the current identity, for lists and searches.
+    # These four repeat the current identity, for lists and searches.
     patient_id: Mapped[str] = mapped_column(index=True)
     patient_name: Mapped[str]
     accession_number: Mapped[str] = mapped_column(index=True)
+    examined_on: Mapped[date | None] = mapped_column(index=True)
     route: Mapped[str]
     """The route is a pipeline's name, "hold" or "unknown"."""
     route_reason: Mapped[str]
@@ -103,6 +106,11 @@ class Study(Base):
         return self.reports[-1] if self.reports and not self.reports[-1].retraction else None
 
 
+def _search_text(context: DefaultExecutionContext) -> str:
+    row = context.get_current_parameters()  # type: ignore[no-untyped-call]
+    return search_text(row["name"], row["patient_id"], row["accession_number"])
+
+
 class StudyIdentity(Base):
     """A study identity is one that a study has or had, or that one of its images claims."""
 
@@ -119,6 +127,8 @@ class StudyIdentity(Base):
     birth_date: Mapped[str]
     sex: Mapped[str]
     accession_number: Mapped[str]
+    search_text: Mapped[str] = mapped_column(default=_search_text, server_default="")
+    """The worklist searches this folded copy of the name, the Patient ID and the accession number."""
     patient_study: Mapped[bytes]
     """The DICOM attributes of the patient and the study are encoded here as results carry them."""
     salt: Mapped[str] = mapped_column(default=lambda: secrets.token_hex(16))

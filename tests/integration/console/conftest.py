@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from tests.support import servers
-from tests.support.consoles import Console, clinic_studies
+from tests.support.consoles import Console, chromium, clinic_studies
 from tests.support.programs import free_port, wait_for
 from tests.support.studies import send
 from training.demo.command import BUNDLES
@@ -31,3 +31,9 @@ def console(clinic, tmp_path):
     shutil.copytree(clinic[0], tmp_path / "node")
     with Console(tmp_path / "node", clinic[1]) as console:
         yield console
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser

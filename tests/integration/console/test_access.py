@@ -217,3 +217,35 @@ def test_beyond_loopback_it_speaks_only_https_with_a_certificate_that_it_keeps(t
     assert stat.S_IMODE((tmp_path / "console.key").stat().st_mode) == 0o600
     with pytest.raises(UserError, match="PEM files that belong together"):
         Console(tmp_path, http_certificate=tmp_path / "console.crt")
+
+
+def test_a_reset_ends_the_lock_after_failed_logins(empty, scopenode):
+    empty.add_person("viewer")
+    assert [attempt(empty, "viewer", "wrong").status_code for _ in range(6)][-1] == 429
+    link = scopenode("users", "reset", "viewer", "--data-dir", empty.settings.data_dir).output.split()[-1]
+    client = empty.client(**{"X-CSRF-Token": "none"})
+    client.post("/api/login/link", json={"code": link.partition("#")[2]})
+    with_csrf_token(client).post("/api/password", json={"new": PASSWORD, "repeated": PASSWORD})
+    assert attempt(empty, "viewer", PASSWORD).status_code == 200
+
+
+def test_programs_stay_programs_and_people_stay_people(empty, scopenode):
+    def users(*arguments):
+        return scopenode("users", *arguments, "--data-dir", empty.settings.data_dir).output
+
+    client, old = empty.program("administrator"), empty.program("viewer")
+    token = client.post("/api/accounts/viewer-program/reset").json()["secret"]
+    new = empty.client(Authorization=f"Bearer {token}")
+    assert [each.get("/api/studies").status_code for each in (old, new)] == [401, 200]
+    assert "new token" in users("reset", "viewer-program")
+    taken = {"name": "viewer-program", "role": "viewer"}
+    assert client.post("/api/accounts/tokens?etag=none", json=taken).status_code == 409
+
+    users("add", "endo", "--role", "clinician", "--full-name", "TEST^Zoë")
+    assert "only a program" in users("role", "endo", "sender")
+    [seen] = [each for each in client.get("/api/accounts").json() if each["name"] == "endo"]
+    assert (seen["role"], seen["full_name"], seen["is_program"]) == ("clinician", "TEST^Zoë", False)
+    client.post("/api/accounts/endo/full-name", json={"full_name": "TEST^Other"}).raise_for_status()
+    assert "TEST^Other" in users("list")
+    assert "no backslash" in users("full-name", "endo", "A\\B")
+    assert client.post(f"/api/accounts/endo/remove?etag={seen['etag']}").status_code == 409

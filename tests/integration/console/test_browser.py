@@ -1,20 +1,13 @@
-import pytest
 from playwright.sync_api import expect
 from sqlalchemy import delete
 
 from dicom_node.ledger.studies import actions, findings
 from dicom_node.ledger.tables import Credential, Study
-from tests.support.consoles import PASSWORD, Console, chromium, page_at, wait_for_picture
+from tests.support.consoles import PASSWORD, Console, page_at, wait_for_picture
 
 PAGES = ["/", "/review", "/clinical", "/models", "/devices", "/health", "/accounts", "/password", "/api/docs"]
 
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 def test_every_page_fits_a_phone_and_a_desk_empty_and_full(console, browser, tmp_path):
@@ -39,20 +32,23 @@ def test_review_by_keyboard(console, browser):
         page.goto(f"/studies/{number}/review")
         for key in ["Shift+ArrowRight", "Shift+ArrowRight", "l"]:
             page.keyboard.press(key)
-        expect(page.locator(".labelled")).to_have_text(["left"] * 3 + [""] * 2)
+        expect(page.locator(".labelled")).to_have_text(["left colon"] * 3 + [""] * 2)
         for key in ["ArrowLeft", "ArrowLeft", "h"]:
             page.keyboard.press(key)
         expect(page.locator("#finding")).to_be_hidden()
         page.keyboard.press("h")
-        for position, key in enumerate(["Enter", "2", " ", "n", "x"], 1):
+        for position, keys in enumerate([["Enter"], ["2"], [" "], ["n", "Enter"], ["x"]], 1):
             wait_for_picture(page, position)
-            page.keyboard.press(key)
+            for key in keys:
+                page.keyboard.press(key)
         expect(page.get_by_role("status")).to_contain_text("last image")
+        expect(page.locator("#saving")).to_be_hidden()
 
         page.goto("/review")
         page.get_by_role("link", name="Start reviewing").click()
         wait_for_picture(page, 3)
         page.keyboard.press("u")
+        page.keyboard.press(" ")
         expect(page.get_by_text("Nothing to review")).to_be_visible()
 
     with console.ledger.read() as session:

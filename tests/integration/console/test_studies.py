@@ -1,10 +1,14 @@
+import html
+import time
 from datetime import datetime
 from io import BytesIO
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from dicom_node.console.auth import access
 from dicom_node.console.rendering import person
 from dicom_node.ledger.studies import findings, retention
 from dicom_node.ledger.tables import Study
@@ -21,17 +25,27 @@ def test_the_worklist_finds_studies_as_people_type_them(console):
         return {name for name, number in numbers.items() if number in listed}
 
     uid = client.get(f"/api/studies/{numbers['colposcopy']}").json()["study_uid"]
-    for typed in "müller", "Müller, test", "MÜLLER^TEST", " p-100 ":
+    for typed in "müller", "Muller", "mu\u0308ller", "M\u2019uller", "Müller, test", "MÜLLER^TEST", " p-100 ":
         assert found(q=typed) == {"colonoscopy"}
     assert found(q="a7 cervix") == found(q=uid) == found(pipeline="colposcopy") == {"colposcopy"}
     assert found(q="%") == found(state="attention") == found(state="held") == {"held"}
     assert found(state="done") == found(state="kept") == {"colonoscopy", "colposcopy"}
     assert found(q="_") == found(q="' OR 1=1 --") == set()
+    assert found(examined="2024-03-15") == found(examined="2024-03-01..2024-03-31") == {"colonoscopy"}
+    matches = client.get("/api/studies?q=muller&state=attention").json()["matches"]
+    assert matches == {"all": 1, "attention": 0, "in progress": 0, "done": 1, "unsigned": 1}
     assert found(device="Generated ROOM1") == {"colonoscopy"}
     first = client.get("/api/studies?limit=2").json()
     assert first["counts"] == {"held": 1, "kept": 2}
     assert found(before=first["next"]) == {"colonoscopy"}
-    for bad in "limit=0", "before=99999999999999999999", "state=lost", "q=%00":
+    for bad in (
+        "limit=0",
+        "before=99999999999999999999",
+        "state=lost",
+        "q=%00",
+        "accession_number=A7",
+        "q=a&q=b",
+    ):
         assert client.get(f"/api/studies?{bad}").status_code == 422
     assert client.get("/api/studies/99").json() == {"detail": "There is no study 99."}
 
@@ -64,7 +78,7 @@ def test_overlays_lie_where_the_model_put_them(console):
     assert client.get(f"/api/images/{frame.image.id}/frames/2").status_code == 422
 
 
-def test_each_view_of_a_patient_is_audited_once_and_without_names(console):
+def test_each_view_of_a_patient_is_audited_without_names(console):
     client, number = console.program("viewer"), console.studies["colonoscopy"]
     for _ in range(2):
         client.get("/?q=müller")
@@ -72,7 +86,7 @@ def test_each_view_of_a_patient_is_audited_once_and_without_names(console):
     console.program("reviewer").get(f"/api/images/{study['frames'][0]['image_id']}/frames/1")
     row = {"actor": "account viewer-program", "study_uid": study["study_uid"], "address": "127.0.0.1"}
     assert console.events("study.listed") == [row]
-    assert console.events("study.viewed") == [row, row | {"actor": "account reviewer-program"}]
+    assert console.events("study.viewed") == [row, row, row | {"actor": "account reviewer-program"}]
     trail = client.get(f"/api/studies/{number}/audit").text
     assert "image.stored" in trail
     assert "ller" not in trail.lower().replace("caller", "")
@@ -214,3 +228,42 @@ def test_a_refusal_names_a_command_only_on_the_command_line(console, scopenode):
     assert "`scopenode route`" in scopenode("retry", held, "--data-dir", console.settings.data_dir).output
     blank = client.post("/api/studies/1/retract", json={"reason": " "})
     assert blank.json()["detail"] == "Fill in “reason”."
+
+
+def test_an_idle_page_adds_no_view_and_each_real_one_has_its_line(console, monkeypatch):
+    console.add_person("viewer")
+    client, start = console.log_in("viewer"), time.monotonic()
+    client.get("/studies/1")
+    monkeypatch.setattr(access, "time", SimpleNamespace(monotonic=lambda: start + 660))
+    client.get("/studies/1", headers={"X-Background": "1"})
+    client.get("/api/images/1/frames/1", headers={"Sec-Fetch-Dest": "image"})
+    assert len(console.events("study.viewed")) == 1
+    client.get("/studies/1")
+    views = client.get("/studies/1/audit?topic=views").text
+    assert (views.count("Viewed the study"), views.count("Sent an image")) == (3, 0)
+    report = client.get("/studies/1/audit?q=wrote").text
+    assert "Output SHA-256" in report
+    assert "{&#39;" not in report
+    client.get("/studies/2", headers={"X-Background": "1"})
+    assert len(console.events("study.viewed")) == 5
+
+
+def test_every_action_refuses_a_stale_etag_and_needs_none(console):
+    client = console.program("administrator")
+    url = f"/api/studies/{console.studies['colonoscopy']}"
+    seen = client.get(url).json()["etag"]
+    client.post(f"{url}/retract?etag={seen}", json={"reason": "Wrong"}).raise_for_status()
+    bodies = {"route": {"pipeline": "uc"}, "retract": {"reason": "x"}, "training": {"for_training": True}}
+    for action in "route", "retry", "resend", "retract", "discard", "training":
+        assert client.post(f"{url}/{action}?etag={seen}", json=bodies.get(action)).status_code == 409
+    bulk = client.post("/api/actions", json={"action": "discard", "studies": [1], "etags": {1: seen}}).json()
+    assert "has changed since" in bulk["refused"]["1"]
+    client.post(f"{url}/route", json={"pipeline": "uc"}).raise_for_status()
+
+
+def test_the_api_page_gives_each_call_its_roles_and_an_example(console):
+    page = html.unescape(console.program("viewer").get("/api/docs").text)
+    retract = page.partition("/api/studies/{study_id}/retract")[2].partition("</details>")[0]
+    assert "<dd>administrator</dd>" in retract
+    assert f"curl -X POST {console.url}/api/studies/1/retract" in retract
+    assert """-d '{"reason": "TEXT"}'""" in retract

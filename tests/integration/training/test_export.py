@@ -107,6 +107,18 @@ def test_an_export_has_labels_and_order_but_no_identifiers(site, tmp_path):
     assert "is not empty" in site.refusal("dataset", "export", "uc", "--out", tmp_path / "cases")
 
 
+def test_a_disputed_label_is_left_out_and_counted(site, tmp_path):
+    site.report(study(positives=[True] * 3))
+    for position, (first, second) in enumerate([(2, 2), (1, 3), (0, 2)], 1):
+        site.review(1, position, "first", mayo=first)
+        site.review(1, position, "second", mayo=second)
+
+    said = site.run("dataset", "export", "uc", "--out", tmp_path / "cases")
+
+    assert [(each.uc, each.mayo) for each in read_manifest(tmp_path / "cases")] == [(True, 2), (True, None)]
+    assert "1 disputed labels for mayo, 1 images whose reviewers disagree" in said
+
+
 def test_patients_who_are_set_aside_never_reach_a_later_training_set(site, tmp_path):
     def export(name, *options):
         said = site.run("dataset", "export", "uc", "--out", tmp_path / name, *options)

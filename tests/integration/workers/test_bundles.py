@@ -12,6 +12,7 @@ from dicom_node.ledger.tables import Image, Report, Result
 from dicom_node.settings import Settings
 from models.card import CARD_FILE, WEIGHTS_FILE, Bundle, file_sha256
 from models.plugins import reference_folder
+from tests.support.consoles import Console
 from tests.support.sites import Site, variant
 from tests.support.studies import study
 from workers.worker import Worker
@@ -160,6 +161,14 @@ def test_a_candidate_in_shadow_is_compared_and_reports_nothing(site, tmp_path):
     site.run("models", "shadow", "uc", "--stop")
     site.report(study(positives=[False]))
     assert "Studies compared: 2," in site.run("models", "show", "uc-site")
+
+    site.run("models", "install", variant(tmp_path / "third", name="uc-third"))
+    site.run("models", "activate", "uc-third")
+    opponent = REFERENCE.card.title
+    assert f"Against {opponent}, which is no longer active" in site.run("models", "show", "uc-site")
+    with Console(site.data_dir) as console:
+        page = console.program("viewer").get("/models").text
+    assert f"against {opponent}, which is no longer active" in page
 
 
 def test_live_work_goes_before_the_shadow_whose_failure_harms_nothing(site, candidate, monkeypatch):
