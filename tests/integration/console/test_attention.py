@@ -8,6 +8,7 @@ from models.card import WEIGHTS_FILE, Bundle
 from tests.support.consoles import Console
 from tests.support.sites import variant
 from tests.support.stepped import OTHER_PATIENT, Pacs, SteppedNode, changed, small_study
+from tests.support.studies import uncompressed
 
 
 @pytest.fixture
@@ -80,3 +81,11 @@ def test_a_stale_roll_back_and_a_damaged_bundle_are_refused(node, client, scopen
     for action in "activate", "shadow":
         assert "do not match" in client.post(f"/api/models/{checksums[1]}/{action}").text
     assert active()["checksum"] == checksums[0]
+
+
+def test_a_frame_of_a_clip_shows_its_time(node, client):
+    [clip] = small_study(1)
+    uncompressed(clip, [clip.pixel_array] * 3).FrameTime = "40000.5"
+    node.run([clip])
+    assert [each["seconds"] for each in client.get("/api/studies/1").json()["frames"]] == [0, 40.0005, 80.001]
+    assert "<span>1:20</span>" in client.get("/studies/1").text
