@@ -18,6 +18,7 @@ TITLES: dict[Topic, dict[str, str]] = {
     },
     "decisions": {
         "review.entered": "Labelled images",
+        "report.signed": "Signed the report",
         "study.marked": "Changed whether it is kept for training",
         "clinical.changed": "Changed its clinical data",
         "study.routed": "Routed the study",

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from dicom_node.console.auth import access
-from dicom_node.console.rendering import person
 from dicom_node.ledger.studies import findings, retention
 from dicom_node.ledger.tables import Study
+from dicom_node.results.heading import person_name
 from tests.support import servers
 from tests.support.consoles import MARKUP, Console
 from tests.support.programs import free_port
@@ -105,7 +105,7 @@ def test_text_from_headers_stays_text(console):
     [("A^B^C^^", "A, B C"), ("Yamada^Tarou=山田^太郎", "Yamada, Tarou = 山田, 太郎"), ("^^", "No name")],
 )
 def test_names_read_as_people_write_them(name, shown):
-    assert person(name) == shown
+    assert person_name(name) == shown
 
 
 def test_an_administrator_routes_retries_and_resends(console):
