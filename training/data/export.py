@@ -148,7 +148,7 @@ class Export:
         with self.ledger.read() as session:
             frames, labels = findings.frames(session, study), findings.labels(session, study)
             record = record_of(session, study)
-            sign_off = sign_offs.of_current_report(session, study)
+            sign_off = sign_offs.of_current_report(session, session.get_one(Study, study.id))
         verification = sign_offs.verification_of(sign_off) if sign_off else None
         ordered = all(frame.outcome for frame in frames)
         folder, headers = self.out / "images" / name.pseudonym, []

@@ -5,6 +5,7 @@ import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from typing import get_args
 
 import httpx
 import pytest
@@ -15,6 +16,7 @@ from dicom_node.console.auth.access import RecentEvents
 from dicom_node.console.auth.certificate import self_signed
 from dicom_node.errors import UserError
 from dicom_node.ledger.tables import Credential, now
+from dicom_node.ledger.tables.accounts import Role
 from dicom_node.settings import Settings
 from tests.support.consoles import PASSWORD, Console, with_csrf_token
 
@@ -34,7 +36,7 @@ def attempt(console, name, password):
 
 def test_each_role_reaches_only_what_it_should(empty):
     """Every operation in the OpenAPI document, so that a new one cannot be left open by mistake."""
-    clients = {role: empty.program(role) for role in ["sender", "viewer", "reviewer", "administrator"]}
+    clients = {role: empty.program(role) for role in get_args(Role)}
     clients["nobody"] = empty.client()
     document = clients["sender"].get("/api/openapi.json").json()
     reached = {role: set() for role in clients}
@@ -49,11 +51,15 @@ def test_each_role_reaches_only_what_it_should(empty):
     assert reached["nobody"] == set()
     assert reached["sender"] == {("post", "clinical"), ("post", "clinical/file")}
     views = ["studies", "studies/audit", "images/frames", "models", "devices", "health"]
+    views += ["studies/sign-off", "studies/earlier", "studies/report.pdf", "acceptance"]
     assert reached["viewer"] == {("get", path) for path in views}
     assert reached["reviewer"] - reached["viewer"] - reached["sender"] == {
         ("get", "review"),
         *(("post", f"studies/{what}") for what in ["reviews", "training", "clinical"]),
     }
+    signing = {("post", "studies/sign-off"), ("post", "studies/sign-off/check")}
+    assert reached["clinician"] == reached["reviewer"] | signing
+    assert not reached["administrator"] & signing
     assert reached["administrator"] > reached["reviewer"]
     assert {"account viewer-program"} < {event["actor"] for event in empty.events("access.refused")}
 
