@@ -167,7 +167,10 @@ def milliseconds(console, path, body=None):
 
 def measure(count):
     changes = {
-        "/api/studies/500/reviews": lambda n: {"frames": [{"image_id": 5000 + n}], "labels": {"mayo": 2}},
+        "/api/studies/500/reviews": lambda n: {
+            "frames": [{"image_id": 500 * IMAGES + n % IMAGES}],
+            "labels": {"mayo": 2},
+        },
         "/api/clinical": lambda n: [{"accession_number": f"A{3 * n + 3}", "patient_id": "P3", "hpv": "pos"}],
     }
     pacs = {"ae_title": "PACS", "host": "127.0.0.1", "port": 104}
