@@ -19,7 +19,7 @@ from sqlalchemy import insert, text
 
 from dicom_node.imaging.identity import Identity
 from dicom_node.ledger.registry import bundle_store
-from dicom_node.ledger.studies.findings import Particulars
+from dicom_node.ledger.studies.findings import ReportDetails
 from dicom_node.ledger.tables import (
     Arrival,
     AuditEvent,
@@ -116,7 +116,7 @@ def rows_of(number, rng):
         "images": IMAGES,
         "not_assessed": number % 2,
     }
-    particulars = Particulars(model="none").model_dump_json()
+    particulars = ReportDetails(model="none").model_dump_json()
     yield Conclusion, study | tallies | {"device": device, "pipeline": pipeline, "particulars": particulars}
     for position in range(IMAGES):
         row = number * IMAGES + position

@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from dicom_node.errors import UserError
 from dicom_node.settings.laboratory import Laboratory
+from dicom_node.settings.oidc import Oidc
 from dicom_node.settings.peers import AeTitle, Destination, Host, Port, Sender, Syslog, Table, Tls
 from dicom_node.settings.toml_file import explaining_faults, read_toml
 from models.plugins import PIPELINES, PipelineName, one_of, reference_folder
@@ -53,6 +54,7 @@ class Settings(BaseSettings):
     viewer_url: str | None = Field(
         None, pattern=r"^\w+://([^{}\s]|\{(study_uid|accession_number|patient_id)\})+$"
     )
+    oidc: Oidc | None = None
     session_minutes: float = Field(30, gt=0, le=720)
     quiet_period: float = Field(30, gt=0, le=86400)
     video_sample_rate: float = Field(1, gt=0, le=60)

@@ -77,7 +77,7 @@ def test_a_hospital_goes_from_its_pacs_to_its_own_validated_model(hospital, scop
             wait_for_picture(page)
             page.keyboard.press("u" if has_colitis else "n")
             expect(page.locator(".labelled").first).to_have_text(
-                "UC" if has_colitis else "no UC", timeout=30_000
+                "active UC" if has_colitis else "no active UC", timeout=30_000
             )
         assert len(pacs.instances(stored[0])) == STILLS, "results for research use stay on the node"
 

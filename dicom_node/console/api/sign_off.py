@@ -7,7 +7,6 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Response
 from pydantic import Field, StrictInt, StrictStr, StringConstraints
 from pydicom import dcmread
-from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from dicom_node.console.api import Answer, Body, Done, Id
@@ -16,7 +15,6 @@ from dicom_node.console.auth.access import Viewer, Visitor, allowed
 from dicom_node.console.pictures.strokes import strokes_of
 from dicom_node.isolation import in_subprocess
 from dicom_node.ledger.studies import findings, history, sign_offs
-from dicom_node.ledger.studies.sign_offs import WAITS_FOR_SIGNATURE
 from dicom_node.ledger.tables import Result, State, Study
 from dicom_node.results.verification import Drawing, Point, Stroke, Verification
 from models.plugins import SPECS
@@ -226,12 +224,6 @@ def _most_affected_picture(session: Session, study: Study) -> str | None:
         return None
     _, frame = max(assessed, key=lambda pair: pair[0])
     return None if frame.image.purged else f"/api/images/{frame.image.id}/frames/{frame.frame}"
-
-
-def count_unsigned(visitor: Visitor) -> int:
-    """Count the reports that wait for a signature."""
-    with visitor.ledger.read() as session:
-        return session.scalar(select(func.count()).select_from(Study).where(WAITS_FOR_SIGNATURE)) or 0
 
 
 def actions_for(study_id: int, visitor: Visitor) -> dict[str, bool]:

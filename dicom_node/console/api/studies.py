@@ -20,7 +20,7 @@ from dicom_node.ledger.audit import reasons
 from dicom_node.ledger.folding import folded_words
 from dicom_node.ledger.studies import clinical, findings, identity, lifecycle, origins, retention, selection
 from dicom_node.ledger.studies.consensus import Consensus
-from dicom_node.ledger.studies.findings import ListedFrame, Particulars
+from dicom_node.ledger.studies.findings import ListedFrame, ReportDetails
 from dicom_node.ledger.studies.sign_offs import WAITS_FOR_SIGNATURE
 from dicom_node.ledger.tables import Conclusion, Delivery, Image, Report, Result, State, Study, StudyIdentity
 from dicom_node.typed_dates import typed_days
@@ -186,7 +186,7 @@ class StudyDetail(StudyRow):
     """The study's files are deleted after this many days, if that is in sight."""
     viewer_url: str | None
     reports: list[ReportRow]
-    particulars: Particulars | None
+    particulars: ReportDetails | None
     """The newest report says this beside its summary."""
     frames: list[FrameRow]
     clinical: Record
@@ -246,7 +246,7 @@ def read_a_study(study_id: Id, visitor: Viewer) -> StudyDetail:
             reports=[
                 ReportRow.model_validate(report) for report in study.reports if report.kind != "withdrawal"
             ],
-            particulars=Particulars.model_validate_json(conclusion.particulars) if conclusion else None,
+            particulars=ReportDetails.model_validate_json(conclusion.particulars) if conclusion else None,
             frames=[
                 frame_row(each, reviewed.get((each.image.id, each.frame)), study.route)
                 for each in findings.frames(session, study)

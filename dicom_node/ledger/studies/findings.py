@@ -26,7 +26,7 @@ NOT_ASSESSED_PRIORITY = 0.25
 """An image that the model declined comes after the close calls, and before those that it is sure of."""
 
 
-class Particulars(BaseModel):
+class ReportDetails(BaseModel):
     """These are the things that a report says beside its summary."""
 
     model: str
@@ -37,7 +37,7 @@ class Particulars(BaseModel):
     limits: list[str] = []
 
 
-class StoredParticulars(Particulars):
+class StoredReportDetails(ReportDetails):
     """The ledger also keeps the model's grades, to be signed and to be compared with a later study's."""
 
     inflammation: Inflammation | None = None
@@ -87,7 +87,7 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
         )
     summary = assessment.summary
     examined = written_date(assessment.stills[0].header, "StudyDate")
-    particulars = StoredParticulars(
+    particulars = StoredReportDetails(
         inflammation=summary.inflammation,
         model=" ".join(assessment.model),
         examined=examined,

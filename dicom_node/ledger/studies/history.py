@@ -41,7 +41,7 @@ def examination(session: Session, study: Study) -> Examination | None:
         return None
     if conclusion.pipeline != study.route or study.route not in SPECS:
         return None
-    said = findings.StoredParticulars.model_validate_json(conclusion.particulars)
+    said = findings.StoredReportDetails.model_validate_json(conclusion.particulars)
     examined = said.examined or study.received_at.date()
     if sign_off := sign_offs.of_current_report(session, study):
         return Examination(study, examined, sign_offs.verification_of(sign_off).entries, is_signed=True)

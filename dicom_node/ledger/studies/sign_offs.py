@@ -40,7 +40,7 @@ class ShownReport(BaseModel):
     """A shown report holds the model's answer as a clinician saw it, whichever bundle is active later."""
 
     statement: str
-    particulars: findings.StoredParticulars
+    particulars: findings.StoredReportDetails
     validated: bool
     frames: dict[str, list[FrameAssessment]]
     """Each image's frames stand under the image's checksum."""
@@ -189,7 +189,7 @@ def shown_report(session: Session, study: Study) -> ShownReport:
     stored = session.get_one(Conclusion, study.id).particulars
     return ShownReport(
         statement=study.reports[-1].summary,
-        particulars=findings.StoredParticulars.model_validate_json(stored),
+        particulars=findings.StoredReportDetails.model_validate_json(stored),
         validated=study.reports[-1].validated,
         frames=frames,
     )
