@@ -30,6 +30,25 @@ groups:
         labels: { severity: critical }
         annotations: { summary: "Results have waited 10 minutes for {{ $labels.destination }}. Run scopenode status." }
 
+      # A day without a study counts from Tuesday to Friday (UTC), and four days always. Fit this to the clinic's hours.
+      - alert: ScopeNodeNothingReceived
+        expr: >-
+          (min(scopenode_received_age_seconds{priority="live"}) > 86400 and on () (day_of_week() >= 2 <= 5))
+          or min(scopenode_received_age_seconds{priority="live"}) > 4 * 86400
+        labels: { severity: warning }
+        annotations: { summary: "No study has been sent for over a day. Check the PACS's forwarding rule." }
+
+      - alert: ScopeNodeStudiesMissed
+        expr: max by (action) (scopenode_recent_events{action=~"fetch.succeeded|fetch.failed"}) > 0
+        labels: { severity: warning }
+        annotations: { summary: "The PACS has images that it did not send ({{ $labels.action }}). Check its forwarding rule, and the node's log." }
+
+      - alert: ScopeNodeSlowTurnaround
+        expr: max(scopenode_turnaround_seconds{quantile="0.95"}) - max(scopenode_quiet_period_seconds) > 300
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "Results reach the PACS over 5 minutes after the quiet period. Check the backlog and the outbox." }
+
       - alert: ScopeNodeStudiesNeedAPerson
         expr: max by (state) (scopenode_studies{state=~"held|failed|incomplete"} - scopenode_studies offset 1h) > 0
         labels: { severity: warning }

@@ -3,7 +3,6 @@
 import os
 import shutil
 import socket
-import ssl
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -28,11 +27,12 @@ from dicom_node.ledger.registry import bundle_store, bundles
 from dicom_node.ledger.spool import reserve
 from dicom_node.ledger.studies import lifecycle, origins
 from dicom_node.ledger.tables import Study
-from dicom_node.network import tls
+from dicom_node.network import syslog, tls
 from dicom_node.network.clients.connect import probe
 from dicom_node.network.scp.server import addresses
+from dicom_node.periodic import PeerError
 from dicom_node.settings import Settings
-from dicom_node.settings.peers import Destination, Sender
+from dicom_node.settings.peers import Destination, Sender, Syslog
 from models.card import Bundle, check_installed
 from models.errors import ScopeNodeError
 from models.plugins import PIPELINES, PipelineName
@@ -88,7 +88,7 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Check]]:
     for sender in settings.senders:
         yield f"Sender {sender.ae_title}@{sender.host}", partial(_sender, settings, sender)
     if settings.syslog:
-        yield "Audit repository", partial(_syslog, settings, settings.syslog.host, settings.syslog.port)
+        yield "Audit repository", partial(_syslog, settings, settings.syslog)
 
 
 def _run(check: Check) -> CheckResult:
@@ -239,14 +239,12 @@ def _sender(settings: Settings, sender: Sender) -> CheckResult:
     return CheckResult("FAIL", f"{sender.host} cannot be looked up. Check the name, or give its address.")
 
 
-def _syslog(settings: Settings, host: str, port: int) -> CheckResult:
+def _syslog(settings: Settings, repository: Syslog) -> CheckResult:
     try:
-        with socket.create_connection((host, port), 5) as plain:
-            tls.context(settings.tls).wrap_socket(plain, server_hostname=host).close()
-    except OSError as error:
-        remedy = "tls.authority" if isinstance(error, ssl.SSLError) else "its host and port"
-        return CheckResult("FAIL", f"{host}:{port}: {cause(error)}. Check {remedy}.")
-    return CheckResult("ok", f"{host}:{port} answers")
+        syslog.send(settings, repository, b"")
+    except PeerError as error:
+        return CheckResult("FAIL", str(error))
+    return CheckResult("ok", f"{repository.host}:{repository.port} answers")
 
 
 def _has_ledger(settings: Settings) -> bool:

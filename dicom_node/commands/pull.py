@@ -1,11 +1,9 @@
 """`scopenode pull` fetches studies from a PACS, by accession number or by date."""
 
 from collections.abc import Iterator, Sequence
-from datetime import date, timedelta
 from pathlib import Path
 
 import click
-from pydicom import Dataset
 
 from dicom_node.commands.ledger_access import user
 from dicom_node.commands.options import config_option, data_dir_option, destination_option, destinations_from
@@ -14,16 +12,13 @@ from dicom_node.imaging.headers import text
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.studies import pulls
+from dicom_node.network import retrieval
 from dicom_node.network.clients.base import Client, RetrievalError, UnavailableError
 from dicom_node.network.clients.connect import client_for
 from dicom_node.network.ingest import Ingest
 from dicom_node.settings import Settings
-from dicom_node.settings.peers import Destination
+from dicom_node.settings.peers import MODALITIES, Destination
 from dicom_node.typed_dates import typed_days
-
-MODALITIES = ("ES", "XC")
-LOWEST_QUERY_LIMIT = 50
-"""A PACS may have cut short an answer that lists this many studies."""
 
 
 @click.command()
@@ -66,7 +61,8 @@ def pull(
     failures = []
     try:
         if days:
-            found = dict(_by_date(client, *days, [each.upper() for each in modalities]))
+            studies = retrieval.studies_by_date(client, *days, [each.upper() for each in modalities])
+            found = {study_uid: text(study, "AccessionNumber") for study_uid, study in studies.items()}
         else:
             found = dict(_by_accession(client, [each.strip() for each in accessions]))
             failures = [f"{each}: not found" for each in accessions if each.strip() not in found.values()]
@@ -107,26 +103,10 @@ def _source(settings: Settings, title: str | None) -> Destination:
 def _by_accession(client: Client, accessions: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Yield the Study Instance UID and the accession number of each study that matches exactly."""
     for accession_number in accessions:
-        for study in client.find(accession_number):
+        for study in client.find(AccessionNumber=accession_number):
             # A PACS may match loosely, and another patient's study must not come with it.
             if text(study, "AccessionNumber").casefold() == accession_number.casefold():
                 yield text(study, "StudyInstanceUID"), accession_number
-
-
-def _by_date(client: Client, first: date, last: date, modalities: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield the Study Instance UID and the accession number of each study in a range of days.
-
-    Many a PACS cuts a long answer short without a word, so a range that finds many studies is halved.
-    """
-    found: list[Dataset] = []
-    for modality in modalities:
-        found += client.find(dates=f"{first:%Y%m%d}-{last:%Y%m%d}", modality=modality)
-    if len(found) >= LOWEST_QUERY_LIMIT and first < last:
-        middle = first + (last - first) // 2
-        yield from _by_date(client, first, middle, modalities)
-        yield from _by_date(client, middle + timedelta(days=1), last, modalities)
-    else:
-        yield from ((text(study, "StudyInstanceUID"), text(study, "AccessionNumber")) for study in found)
 
 
 def _fetch(client: Client, ingest: Ingest, study_uid: str, for_training: bool) -> str:
@@ -134,8 +114,8 @@ def _fetch(client: Client, ingest: Ingest, study_uid: str, for_training: bool) -
     peer = client.peer
     with ingest.ledger.write() as session:
         is_here = pulls.begin(session, study_uid, peer.ae_title, for_training)
-    if not is_here:
-        client.retrieve(study_uid, ingest)
+    if not is_here and (parts := retrieval.parts_to_fetch(retrieval.list_series(client, study_uid))):
+        client.retrieve(study_uid, ingest, parts)
     with ingest.ledger.write() as session:
         study = pulls.finish(session, study_uid, for_training)
         if study is None:

@@ -1,5 +1,6 @@
-"""Prometheus metrics. They hold no patient data, and are read from the ledger, so a restart resets none."""
+"""This module reads Prometheus metrics from the ledger, so a restart resets none. They name no patient."""
 
+import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timedelta
@@ -7,13 +8,14 @@ from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
-from sqlalchemy import func, select
+from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
 from dicom_node import __version__
 from dicom_node.ledger import audit, heartbeats
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.registry import bundles
+from dicom_node.ledger.studies import outbox
 from dicom_node.ledger.tables import AuditEvent, Delivery, Job, State, Study, now
 from dicom_node.settings import Settings
 from models.plugins import PIPELINES
@@ -25,8 +27,13 @@ EVENTS = [
     "association.refused",
     "analysis.failed",
     "login.failed",
+    "fetch.succeeded",
+    "fetch.failed",
 ]
-RECENT, RECENT_ROWS = timedelta(minutes=15), 20_000
+RECENT = timedelta(minutes=15)
+RECENT_ROWS = 20_000
+RECENT_STUDIES = 200
+WAITS_FOR_A_PERSON = ["study.held", "study.kept", "study.incomplete", "study.failed"]
 Gauges = Iterator[GaugeMetricFamily]
 
 
@@ -44,6 +51,9 @@ class Metrics(Collector):
             yield from _workers(session)
             yield from _outbox(session, [destination.ae_title for destination in self.settings.destinations])
             yield from _events(session)
+            yield from _received(session)
+            yield from _turnaround(session)
+        yield _gauge("quiet_period_seconds", "The quiet period", "", {(): self.settings.quiet_period})
         disks = {
             "data": shutil.disk_usage(self.settings.data_dir),
             "spool": shutil.disk_usage(self.settings.spool),
@@ -86,28 +96,75 @@ def _workers(session: Session) -> Gauges:
 
 def _outbox(session: Session, destinations: list[str]) -> Gauges:
     """One query for each destination and state, so that the index spares reading what was delivered."""
-    sizes, waits = {}, {}
+    sizes = {}
+    waits = {}
+    columns = func.count(), func.min(Delivery.due_at), func.max(Delivery.postponements)
     for destination in destinations:
         for state in "pending", "stored", "refused":
-            owed = select(func.count(), func.min(Delivery.due_at)).filter_by(
-                destination=destination, state=state
-            )
-            sizes[destination, state], due_at = session.execute(owed).one()
+            owed = select(*columns).filter_by(destination=destination, state=state)
+            sizes[destination, state], due_at, postponements = session.execute(owed).one()
             if state == "pending":
-                waits[destination] = _seconds_since(due_at)
+                # A result that is put off is never long overdue, but has waited out its earlier pauses.
+                paused = sum(outbox.pause(each).total_seconds() for each in range(1, postponements or 0))
+                waits[destination] = max(_seconds_since(due_at), paused)
     yield _gauge("outbox", "Results that are not yet delivered", "destination state", sizes)
     yield _gauge("outbox_age_seconds", "The longest wait of a pending result", "destination", waits)
 
 
 def _events(session: Session) -> Gauges:
     last_id, _ = audit.head(session)
-    recent = select(AuditEvent.action, func.count()).where(
-        AuditEvent.id > last_id - RECENT_ROWS, AuditEvent.at >= (now() - RECENT).isoformat()
-    )
+    recent = select(AuditEvent.action, func.count()).where(_is_recent(session))
     counts = dict(session.execute(recent.group_by(AuditEvent.action)).all())
     meaning = f"Audit rows of the last 15 minutes, among the newest {RECENT_ROWS}"
     yield _gauge("recent_events", meaning, "action", {action: counts.get(action, 0) for action in EVENTS})
     yield _gauge("audit_rows", "The length of the audit log", "", {(): last_id})
+
+
+def _received(session: Session) -> Gauges:
+    """Yield the time since the last study began to arrive or, before any has, since the node first ran."""
+    first_row = session.scalar(select(AuditEvent.at).order_by(AuditEvent.id).limit(1))
+    began = datetime.fromisoformat(first_row).replace(tzinfo=None) if first_row else None
+    ages = {}
+    for priority in "live", "bulk":
+        newest = select(Study.received_at).filter_by(bulk=priority == "bulk").order_by(Study.id.desc())
+        ages[priority] = _seconds_since(session.scalar(newest.limit(1)) or began)
+    yield _gauge("received_age_seconds", "The time since a new study last arrived", "priority", ages)
+
+
+def _turnaround(session: Session) -> Gauges:
+    """Yield the time from last image to delivery, of recent live studies that waited for no person."""
+    delivered = (
+        select(AuditEvent.study_uid, AuditEvent.id)
+        .join(Study, Study.study_uid == AuditEvent.study_uid)
+        .where(_is_recent(session), AuditEvent.action == "study.delivered", ~Study.bulk)
+        .order_by(AuditEvent.id.desc())
+    )
+    recent = session.execute(delivered.limit(RECENT_STUDIES)).all()
+    recent_ids = {row.id for row in recent}
+    steps = select(AuditEvent.id, AuditEvent.study_uid, AuditEvent.action, AuditEvent.at).where(
+        AuditEvent.study_uid.in_([row.study_uid for row in recent]),
+        AuditEvent.action.in_(["image.stored", "study.delivered", *WAITS_FOR_A_PERSON]),
+    )
+    last_image: dict[str | None, datetime] = {}
+    seconds = []
+    for row_id, study_uid, action, at in session.execute(steps.order_by(AuditEvent.id)):
+        start = last_image.pop(study_uid, None)
+        if action == "image.stored":
+            last_image[study_uid] = datetime.fromisoformat(at)
+        elif start and row_id in recent_ids:
+            seconds.append((datetime.fromisoformat(at) - start).total_seconds())
+    seconds.sort()
+    quantiles = {
+        f"{each:g}": seconds[math.ceil(each * len(seconds)) - 1] for each in (0.5, 0.95, 1) if seconds
+    }
+    yield _gauge(
+        "turnaround_seconds", "The time from a live study's last image to its delivery", "quantile", quantiles
+    )
+
+
+def _is_recent(session: Session) -> ColumnElement[bool]:
+    last_id, _ = audit.head(session)
+    return (AuditEvent.id > last_id - RECENT_ROWS) & (AuditEvent.at >= (now() - RECENT).isoformat())
 
 
 def _seconds_since(moment: datetime | None) -> float:

@@ -10,7 +10,7 @@ from dicom_node.console.auth.access import Visitor, allowed
 from dicom_node.imaging.headers import dataset
 from dicom_node.ledger.studies.intake import Origin
 from dicom_node.network.ingest import OUT_OF_RESOURCES, PROCESSING_FAILURE, Ingest, Receipt
-from dicom_node.network.multipart import BodyError, MediaTypeError, MultipartReader
+from dicom_node.network.multipart import BodyError, Inflater, MediaTypeError, MultipartReader
 
 router = APIRouter(prefix="/dicomweb", tags=["DICOMweb"])
 Sender = Annotated[Visitor, allowed("send images")]
@@ -32,13 +32,19 @@ async def _store(request: Request, visitor: Visitor, study_uid: str | None) -> R
     ingest: Ingest = request.app.state.ingest
     origin = Origin(visitor.actor, visitor.actor, detail={"address": visitor.address})
     try:
+        inflater = Inflater(request.headers.get("Content-Encoding", ""))
         with MultipartReader(ingest, origin, request.headers.get("Content-Type", ""), study_uid) as parts:
             async for chunk in request.stream():
-                await run_in_threadpool(parts.write, chunk)
+                await run_in_threadpool(_write, parts, inflater, chunk)
     except (BodyError, ClientDisconnect) as error:
         status = 415 if isinstance(error, MediaTypeError) else 400
         raise HTTPException(status, f"The request is unusable: {error}. Send it again.") from error
     return _answer(parts.receipts)
+
+
+def _write(parts: MultipartReader, inflater: Inflater, chunk: bytes) -> None:
+    for inflated in inflater.inflate(chunk):
+        parts.write(inflated)
 
 
 def _answer(receipts: list[Receipt]) -> Response:
@@ -48,7 +54,8 @@ def _answer(receipts: list[Receipt]) -> Response:
             ReferencedSOPClassUID=receipt.sop_class_uid, ReferencedSOPInstanceUID=receipt.sop_instance_uid
         )
         if receipt.status:
-            item.FailureReason, item.ErrorComment = receipt.status, receipt.reason[:64]
+            item.FailureReason = receipt.status
+            item.ErrorComment = receipt.reason[:64]
         (answer.FailedSOPSequence if receipt.status else answer.ReferencedSOPSequence).append(item)
     status = 409 if not answer.ReferencedSOPSequence else 202 if answer.FailedSOPSequence else 200
     if any(receipt.status in (OUT_OF_RESOURCES, PROCESSING_FAILURE) for receipt in receipts):

@@ -15,6 +15,8 @@ from dicom_node.imaging.identity import Identity
 
 MANUFACTURER = "ScopeNode"
 MAX_FRAMES = 1_000_000
+MAX_UID_LENGTH = 128
+"""The standard allows 64 characters, but devices write more, and a PACS files their studies all the same."""
 
 IMAGE_CLASSES = {
     uid.VLEndoscopicImageStorage,
@@ -93,7 +95,7 @@ def reason_to_ignore(dataset: Dataset) -> str | None:
 def required_uid(dataset: Dataset, keyword: str) -> str:
     """Return a UID, or raise HeaderError if it is missing or malformed."""
     value = text(dataset, keyword)
-    if not re.fullmatch(r"[!-~]{1,64}", value):
+    if len(value) > MAX_UID_LENGTH or not re.fullmatch(r"[!-~]+", value):
         raise HeaderError(f"{keyword} is missing or malformed")
     return value
 

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote, urlencode
 
 from sqlalchemy import make_url, select, union_all
 from sqlalchemy.orm import Session
@@ -120,7 +121,9 @@ def run_postgresql_client(database_url: str, program: str, *arguments: str) -> N
         raise UserError(f"{program} is not installed. Install PostgreSQL's client, of the server's version.")
     url = make_url(database_url).set(drivername="postgresql")
     password = {"PGPASSWORD": url.password} if url.password else {}
-    address = url._replace(password=None).render_as_string()
+    address = url.set(query={})._replace(password=None).render_as_string()
+    if url.query:  # SQLAlchemy would write a space as "+", which libpq does not read as one.
+        address += f"?{urlencode(url.query, doseq=True, quote_via=quote)}"
     command = [program, "--no-password", f"--dbname={address}", *arguments]
     ran = subprocess.run(command, env=os.environ | password, capture_output=True, text=True, errors="replace")
     if ran.returncode:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, func, inspect, make_url, select, text
+from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.orm import Session
 
@@ -28,17 +28,19 @@ COMMAND_IDLE_SECONDS = 600
 """A command may work through a large import between two statements."""
 
 _SQLITE_LOCK = text("BEGIN IMMEDIATE")
+# A machine that vanishes must not keep its locks for long. PgBouncer takes no options at connection, and
+# lends a connection for one transaction, so each transaction that takes a lock sets its own.
+_KEEP_ALIVE = (
+    "set_config('tcp_keepalives_idle', '10', true), set_config('tcp_keepalives_interval', '5', true), "
+    "set_config('tcp_keepalives_count', '3', true)"
+)
 _POSTGRESQL_LOCK = text(
-    "SELECT set_config('lock_timeout', :lock, true), "
+    f"SELECT {_KEEP_ALIVE}, set_config('lock_timeout', :lock, true), "
     "set_config('idle_in_transaction_session_timeout', :idle, true), pg_advisory_xact_lock(11112)"
 )
-# A machine that vanishes must neither hang this process, nor keep its locks for long.
-POSTGRESQL_OPTIONS = {
-    "connect_timeout": 5,
-    "tcp_user_timeout": 30_000,
-    "keepalives_idle": 10,
-    "options": "-c tcp_keepalives_idle=10 -c tcp_keepalives_interval=5 -c tcp_keepalives_count=3",
-}
+_POSTGRESQL_TRY_LOCK = text(f"SELECT pg_try_advisory_xact_lock(11112, CAST(:key AS integer)), {_KEEP_ALIVE}")
+POSTGRESQL_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "30000", "keepalives_idle": "10"}
+"""With these, a server that vanishes does not hang this process. The URL may set others."""
 
 
 class Ledger:
@@ -93,7 +95,7 @@ class Ledger:
         key = zlib.crc32(task.encode())
         if self.engine.dialect.name == "postgresql":
             with self.engine.connect() as connection:
-                yield bool(connection.scalar(select(func.pg_try_advisory_xact_lock(11112, key >> 1))))
+                yield bool(connection.scalar(_POSTGRESQL_TRY_LOCK, {"key": key >> 1}))
         else:
             with _locked(self.settings.data_dir / f".{key}.lock") as alone:
                 yield alone
@@ -169,7 +171,11 @@ def connect(settings: Settings) -> Engine:
         url = make_url(settings.database_url).set(drivername="postgresql+psycopg")
     except ValueError as error:
         raise UserError("Bad database_url. Write postgresql://USER:PASSWORD@HOST:PORT/NAME.") from error
-    return create_engine(url, hide_parameters=True, pool_pre_ping=True, connect_args=POSTGRESQL_OPTIONS)
+    options: dict[str, Any] = {
+        name: value for name, value in POSTGRESQL_DEFAULTS.items() if name not in url.query
+    }
+    options["prepare_threshold"] = None  # Behind PgBouncer, the next transaction may lack the statement.
+    return create_engine(url, hide_parameters=True, pool_pre_ping=True, connect_args=options)
 
 
 def lock(connection: Connection, idle_seconds: int) -> None:

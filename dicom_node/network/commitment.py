@@ -1,10 +1,12 @@
 """This module implements storage commitment (PS3.4 annex J): a destination confirms that it keeps results."""
 
 import threading
+import uuid
+import zlib
 from collections.abc import Sequence
 
 from pydicom import Dataset
-from pydicom.uid import UID, generate_uid
+from pydicom.uid import UID
 from pynetdicom import build_context, evt
 from pynetdicom.dimse_messages import N_EVENT_REPORT_RSP
 from pynetdicom.events import Event
@@ -21,6 +23,7 @@ from dicom_node.settings.peers import Destination
 PUSH_MODEL = UID("1.2.840.10008.1.20.1")
 WELL_KNOWN_INSTANCE = UID("1.2.840.10008.1.20.1.1")
 REQUEST_COMMITMENT = 1
+CHECKSUM_BITS = 32
 LINGER_SECONDS = 0.5
 """The answer may come on the same association while that is open, or later on a new one."""
 
@@ -49,9 +52,33 @@ def request(settings: Settings, ledger: Ledger, peer: Destination, result_ids: S
                 for each in outbox.await_commitment(session, peer, result_ids)
             ]
         if cited:
-            action = dataset(TransactionUID=generate_uid(None), ReferencedSOPSequence=cited)
-            association.send_n_action(action, REQUEST_COMMITMENT, PUSH_MODEL, WELL_KNOWN_INSTANCE)
-            answered.wait(LINGER_SECONDS)
+            action = dataset(TransactionUID=_transaction_uid(peer), ReferencedSOPSequence=cited)
+            answer, _ = association.send_n_action(action, REQUEST_COMMITMENT, PUSH_MODEL, WELL_KNOWN_INSTANCE)
+            if status := answer.get("Status"):
+                reason = f"it refuses the request for storage commitment (status 0x{status:04X})"
+                with ledger.write() as session:
+                    outbox.note_refused_request(session, peer, result_ids, reason)
+            else:
+                answered.wait(LINGER_SECONDS)
+
+
+def reporting_for(destinations: Sequence[Destination], calling: str, report: Dataset) -> Destination | None:
+    """Return the destination that a report speaks for. Any machine of its cluster may have sent it."""
+    digits = text(report, "TransactionUID").removeprefix("2.25.")
+    if len(digits) < 64 and digits.isdecimal():
+        for destination in destinations:
+            if int(digits) % (1 << CHECKSUM_BITS) == _checksum(destination):
+                return destination
+    return next((each for each in destinations if each.ae_title == calling), None)
+
+
+def _transaction_uid(peer: Destination) -> str:
+    """Return a random UID whose last bits tell which destination was asked."""
+    return f"2.25.{uuid.uuid4().int >> CHECKSUM_BITS << CHECKSUM_BITS | _checksum(peer)}"
+
+
+def _checksum(peer: Destination) -> int:
+    return zlib.crc32(peer.ae_title.encode())
 
 
 def take_report(ledger: Ledger, peer: Destination, report: Dataset) -> None:

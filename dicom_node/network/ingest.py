@@ -13,7 +13,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import cause, is_outage, log_bug
-from dicom_node.imaging.headers import Header, HeaderError, reason_to_ignore, text
+from dicom_node.imaging.headers import MAX_UID_LENGTH, Header, HeaderError, reason_to_ignore, text
 from dicom_node.imaging.image_file import MAX_BYTES, ImageFile, open_image
 from dicom_node.imaging.routing import ignoring_rule, route
 from dicom_node.ledger import audit
@@ -137,9 +137,9 @@ class IncomingObject:
         file.flush()
         self.syncing = _SYNCS.submit(file.finish)  # The disk works while the header is read.
         with self._parsed(file) as (image, pixel_sha256):
-            receipt.study_uid = text(image.header, "StudyInstanceUID")[:64]
-            receipt.sop_class_uid = text(image.header, "SOPClassUID")[:64]
-            receipt.sop_instance_uid = text(image.header, "SOPInstanceUID")[:64]
+            receipt.study_uid = text(image.header, "StudyInstanceUID")[:MAX_UID_LENGTH]
+            receipt.sop_class_uid = text(image.header, "SOPClassUID")[:MAX_UID_LENGTH]
+            receipt.sop_instance_uid = text(image.header, "SOPInstanceUID")[:MAX_UID_LENGTH]
             if announced not in (None, receipt.study_uid):
                 raise HeaderError("StudyInstanceUID is not the one announced")
             if reason := reason_to_ignore(image.header) or ignoring_rule(image.header, settings.rules):

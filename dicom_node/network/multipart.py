@@ -1,5 +1,7 @@
 """This module streams the DICOM objects of a multipart/related body into the spool."""
 
+import zlib
+from collections.abc import Iterator
 from email.message import Message
 from types import TracebackType
 from typing import Self
@@ -12,6 +14,8 @@ from dicom_node.network.ingest import IncomingObject, Ingest, Receipt
 
 MAX_PARTS = 10_000
 MAX_PREAMBLE_BYTES = 1 << 16
+INFLATED_CHUNK_BYTES = 1 << 20
+GZIP_OR_ZLIB = zlib.MAX_WBITS + 32
 
 
 class BodyError(ValueError):
@@ -20,6 +24,33 @@ class BodyError(ValueError):
 
 class MediaTypeError(BodyError):
     """The body's media type is not that of DICOM objects in a multipart message."""
+
+
+class Inflater:
+    """An inflater undoes a body's Content-Encoding in small chunks, however far the body inflates."""
+
+    def __init__(self, encoding: str) -> None:
+        encoding = encoding.strip().lower()
+        if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
+            raise MediaTypeError("its Content-Encoding is neither gzip nor deflate")
+        self.stream = None if encoding in ("", "identity") else zlib.decompressobj(GZIP_OR_ZLIB)
+
+    def inflate(self, chunk: bytes) -> Iterator[bytes]:
+        """Yield what the next chunk of the body holds."""
+        if self.stream is None:
+            yield chunk
+            return
+        while True:
+            if self.stream.eof:  # A gzip stream may have several members.
+                self.stream = zlib.decompressobj(GZIP_OR_ZLIB)
+            try:
+                inflated = self.stream.decompress(chunk, INFLATED_CHUNK_BYTES)
+            except zlib.error as error:
+                raise BodyError("it is not compressed as its Content-Encoding says") from error
+            chunk = self.stream.unused_data if self.stream.eof else self.stream.unconsumed_tail
+            yield inflated
+            if not chunk and len(inflated) < INFLATED_CHUNK_BYTES:
+                return
 
 
 class MultipartReader:

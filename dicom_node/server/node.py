@@ -17,8 +17,8 @@ from dicom_node.ledger.audit.checkpoints import Checkpoints
 from dicom_node.ledger.database import Ledger, sole_node
 from dicom_node.ledger.node_status import BugRecorder
 from dicom_node.ledger.registry import bundle_store
-from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import origins, retention
+from dicom_node.network.catch_up import CatchUpTask
 from dicom_node.network.clients.connect import client_for
 from dicom_node.network.delivery import DeliveryTask
 from dicom_node.network.ingest import Ingest
@@ -34,6 +34,8 @@ from models.card import BundleError, Card, check_installed, copy_backbones
 
 PEER_STUCK_SECONDS = 180
 """A task that talks to a peer may take this long, which is more than the timeout of any request."""
+RETRIEVAL_STUCK_SECONDS = 900
+"""A PACS may be silent for ten minutes while it brings a study back from slow storage."""
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
         receiver = Receiver(ingest)
         receiver.start()
 
-        tasks = [*health.checks, *_tasks(settings, ledger, spool, checkpoints, stopping)]
+        tasks = [*health.checks, *_tasks(ingest, checkpoints, stopping)]
         if not settings.broker_url:
             worker = EmbeddedWorker(settings, ledger)
             tasks.append(PeriodicTask("Analysis", worker.keep_running, every=0.2))
@@ -78,10 +80,11 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
     log.info("Stopped")
 
 
-def _tasks(
-    settings: Settings, ledger: Ledger, spool: Spool, checkpoints: Checkpoints, stopping: threading.Event
-) -> list[PeriodicTask]:
+def _tasks(ingest: Ingest, checkpoints: Checkpoints, stopping: threading.Event) -> list[PeriodicTask]:
     """Return the node's periodic tasks, apart from its health checks and its own worker."""
+    settings = ingest.settings
+    ledger = ingest.ledger
+    spool = ingest.spool
     check_ledger = threading.Event()
     closing_task = PeriodicTask(
         "Closing studies", partial(scheduler.advance_studies, ledger, settings, check_ledger.set)
@@ -114,6 +117,16 @@ def _tasks(
         PeriodicTask("Signing the audit log", partial(checkpoints.write, ledger), every=10),
         PeriodicTask("The purge", partial(retention.purge, ledger, spool, settings), every=2),
         PeriodicTask("Tidying the spool", retention.OrphanCleaner(ledger, spool), every=60),
+    ]
+    tasks += [
+        PeriodicTask(
+            f"Catching up with {destination.ae_title}",
+            CatchUpTask(client, ingest, stopping),
+            every=60 * destination.catch_up_minutes,
+            stuck_after=RETRIEVAL_STUCK_SECONDS,
+        )
+        for destination, client in clients.items()
+        if destination.catch_up_days
     ]
     if settings.syslog:
         tasks.append(PeriodicTask("Forwarding the audit log", Forwarder(settings, settings.syslog, ledger)))

@@ -14,6 +14,12 @@ from pydantic import (
     model_validator,
 )
 
+MODALITIES = ("ES", "XC")
+"""A search by date asks for studies of these modalities, unless it is told others."""
+DIMSE_SETTINGS = ["host", "port", "tls", "commitment"]
+OAUTH_SETTINGS = ["token_url", "client_id", "client_secret"]
+DICOMWEB_SETTINGS = ["user", "password", "token", *OAUTH_SETTINGS, "scope", "proxy"]
+
 
 def _ae_title(title: str) -> str:
     if not re.fullmatch(r"[ -\[\]-~]{1,16}", title.strip()):
@@ -34,6 +40,7 @@ def _kind(word: object) -> object:
 AeTitle = Annotated[str, AfterValidator(_ae_title)]
 Host = Annotated[str, Field(pattern=r"^[\w.:-]+$")]
 Port = Annotated[int, Field(ge=1, le=65535)]
+Modality = Annotated[str, StringConstraints(to_upper=True, pattern=r"^[A-Za-z0-9_]{1,16}$")]
 ResultKind = Annotated[Literal["SR", "SEG", "overlay", "PDF"], BeforeValidator(_kind)]
 
 
@@ -67,6 +74,14 @@ class Destination(Peer):
     user: str = ""
     password: str = Field("", repr=False)
     token: str = Field("", pattern=r"^[!-~]*$", repr=False)
+    token_url: str | None = Field(None, pattern=r"^https?://[\w.:\[\]-]+(/\S*)?$")
+    """The node gets and renews its tokens here, by OAuth 2.0 client credentials."""
+    client_id: str = ""
+    client_secret: str = Field("", repr=False)
+    scope: str = ""
+    proxy: str | None = Field(
+        None, pattern=r"^https?://([^\s/@]+@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?/?$", repr=False
+    )
     allow_research: bool = False
     signed_only: bool = False
     """It gets a study's results only once a clinician has signed them."""
@@ -78,14 +93,27 @@ class Destination(Peer):
     commitment: bool = False
     iocm: bool = False
     retrieve: Literal["get", "move"] = "get"
+    catch_up_days: int = Field(0, ge=0, le=366)
+    """The node compares itself with the studies of today and of so many days before, unless this is 0."""
+    catch_up_minutes: float = Field(60, gt=0, le=7 * 1440)
+    catch_up_modalities: tuple[Modality, ...] = Field(MODALITIES, min_length=1)
 
     @model_validator(mode="after")
     def _one_protocol(self) -> Self:
         if not self.url and not (self.host and self.port):
             raise ValueError("give its host and port, or a DICOMweb url")
-        foreign = ["host", "port", "tls", "commitment"] if self.url else ["user", "password", "token"]
+        foreign = DIMSE_SETTINGS if self.url else DICOMWEB_SETTINGS
         if misplaced := [name for name in foreign if getattr(self, name)]:
             raise ValueError(f"{misplaced[0]} {'does not go with' if self.url else 'needs'} a DICOMweb url")
+        return self
+
+    @model_validator(mode="after")
+    def _whole_client_credentials(self) -> Self:
+        missing = [name for name in OAUTH_SETTINGS if not getattr(self, name)]
+        if missing and (self.scope or missing != OAUTH_SETTINGS):
+            raise ValueError(f"OAuth also needs {' and '.join(missing)}")
+        if self.token_url and (self.token or self.user):
+            raise ValueError("token_url does not go with token or user")
         return self
 
     def __str__(self) -> str:

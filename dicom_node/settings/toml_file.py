@@ -14,6 +14,10 @@ from dicom_node.errors import UserError
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except PermissionError as error:
+        raise UserError(
+            f"Cannot read {path}: {error.strerror}. Run this as its owner, or let this user read it."
+        ) from error
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+import threading
 from contextlib import contextmanager
 from io import BytesIO
 from itertools import cycle
@@ -21,11 +22,13 @@ from dicom_node.imaging.image_file import JPEG_XL, JPEG_XL_LOSSLESS, JPEG_XL_REC
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import AuditEvent, Image
 from dicom_node.network import commitment
-from dicom_node.network.clients.association import application_entity
+from dicom_node.network.clients.association import application_entity, associated
 from dicom_node.network.clients.dimse import FIND, VERIFICATION
 from dicom_node.network.ingest import Ingest
 from dicom_node.network.scp import server
+from dicom_node.network.scp.negotiation import negotiate
 from dicom_node.settings import Settings
+from dicom_node.settings.peers import Destination
 from tests.support.encodings import RGB, compressed, error, jpeg, nested
 from tests.support.programs import free_port, wait_for
 from tests.support.studies import associate, send, study
@@ -189,11 +192,106 @@ def test_a_breach_of_the_protocol_is_named_and_leaves_no_file(node, request_pdu,
 
 
 @pytest.mark.parametrize(("sent", "cause"), [(pdu(DATA), "does not ask"), (pdu(1, b"short"), "malformed")])
-def test_a_connection_that_starts_wrongly_is_closed(node, caplog, sent, cause):
+def test_a_connection_that_starts_wrongly_is_aborted(node, caplog, sent, cause):
     with connected(node, sent) as stream:
-        stream.flush()
+        assert next_pdu(stream)[0] == ABORT
         assert stream.read() == b""
     assert cause in caplog.text
+
+
+def association_item(kind, *values):
+    value = b"".join(each if isinstance(each, bytes) else each.encode() for each in values)
+    return struct.pack(">BxH", kind, len(value)) + value
+
+
+def association_pdu(kind, context, calling=b"PACS", extra=b""):
+    """An A-ASSOCIATE-RQ or -AC as a careless peer writes it: padded with NUL, and with unknown items."""
+    unknown = association_item(0x7F, "what")
+    titles = b"SCOPENODE".ljust(16, b"\0") + calling.ljust(16, b"\0")
+    maximum = association_item(0x51, (32).to_bytes(4))
+    names = association_item(0x52, "1.2.3\0") + association_item(0x55, "A VERY LONG VERSION NAME\0\0")
+    return pdu(
+        kind,
+        b"\0\1\0\0" + titles + bytes(32),
+        association_item(0x10, "1.2.840.10008.3.1.1.1\0"),
+        unknown,
+        association_item(0x20 if kind == 1 else 0x21, context, unknown),
+        association_item(0x50, maximum, unknown, names),
+        extra,
+    )
+
+
+def proposal(sop_class, *syntaxes, context_id=1):
+    names = [association_item(0x30, sop_class + "\0"), *(association_item(0x40, each) for each in syntaxes)]
+    return b"".join([bytes([context_id, 0, 0, 0]), *names])
+
+
+ECHO = proposal(VERIFICATION, uid.ImplicitVRLittleEndian)
+
+
+def test_a_caller_may_pad_with_nul_and_send_unknown_items(node):
+    echo = pdu(DATA, item(COMMAND | LAST, command(0x30, False)))
+    with connected(node, association_pdu(1, ECHO) + echo) as stream:
+        assert next_pdu(stream)[0] == ACCEPT
+        assert response(stream).Status == 0
+
+
+def test_a_pacs_may_pad_with_nul_and_send_unknown_items():
+    accepted = bytes([1, 0, 0, 0]) + association_item(0x40, uid.ImplicitVRLittleEndian + "\0")
+
+    def accept_and_release(listener):
+        with listener.accept()[0] as connection, connection.makefile("rwb") as stream:
+            for answer in association_pdu(ACCEPT, accepted), pdu(6, bytes(4)):
+                next_pdu(stream)
+                stream.write(answer)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept_and_release, args=[listener], daemon=True).start()
+        peer = Destination(ae_title="PACS", host="127.0.0.1", port=listener.getsockname()[1])
+        with associated(Settings(), peer, [build_context(VERIFICATION)]) as association:
+            assert [each.abstract_syntax for each in association.accepted_contexts] == [VERIFICATION]
+
+
+@pytest.mark.parametrize(
+    ("sent", "field"),
+    [
+        (association_pdu(1, ECHO, calling=b""), "Calling AE Title"),
+        (association_pdu(1, ECHO, calling=b"P\xc4CS"), "Calling AE Title"),
+        (association_pdu(1, proposal(VERIFICATION)), "has no Transfer Syntax"),
+        (association_pdu(1, proposal("1" * 65, "1.2")), "Abstract Syntax"),
+        (association_pdu(1, proposal(VERIFICATION, "1.2", context_id=2)), "Presentation Context ID"),
+        (association_pdu(1, ECHO, extra=b"\x50\0\1\0"), "0x50 does not fit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unusable_request_is_aborted_and_its_field_is_named(node, caplog, sent, field):
+    with connected(node, sent) as stream:
+        assert next_pdu(stream)[0] == ABORT
+    assert field in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("offered", "chosen"),
+    [(["1.3.46.670589.33.1.4.1", uid.ExplicitVRLittleEndian], 1), (["1.3.46.670589.33.1.4.1", "1.2.3"], 0)],
+)
+def test_a_syntax_that_can_be_decoded_is_preferred(offered, chosen):
+    request = association_pdu(1, proposal(uid.VLEndoscopicImageStorage, *offered))
+    assert negotiate(request).syntaxes == {1: offered[chosen]}
+
+
+def test_a_caller_may_be_silent_between_images_for_as_long_as_the_setting_says(
+    node, request_pdu, monkeypatch
+):
+    assert Settings().idle_timeout > 20 * 60
+    monkeypatch.setattr("dicom_node.network.scp.association.IDLE_SECONDS", 0.3)
+    with connected(node, request_pdu) as between, connected(node, request_pdu + HALF_AN_IMAGE) as within:
+        assert [next_pdu(each)[0] for each in (between, within, within)] == [ACCEPT, ACCEPT, ABORT]
+        between.write(pdu(DATA, item(COMMAND | LAST, command(0x30, False))))
+        assert response(between).Status == 0
+
+    monkeypatch.setattr(node, "settings", node.settings.model_copy(update={"idle_timeout": 0.01}))
+    with connected(node, request_pdu) as stream:
+        assert [next_pdu(stream)[0] for _ in range(2)] == [ACCEPT, ABORT]
 
 
 @pytest.mark.parametrize(("field", "status"), [(0x30, 0), (0x20, 0x0211), (0x100, 0x0211), (1, 0xC000)])

@@ -13,7 +13,7 @@ from pathlib import Path
 from subprocess import Popen
 
 from pydicom import dcmread
-from sqlalchemy import select
+from sqlalchemy import make_url, select
 
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
@@ -114,6 +114,50 @@ def postgresql():
             yield url
         finally:
             server.send_signal(signal.SIGINT)  # SIGTERM would wait for every client.
+
+
+@contextmanager
+def pgbouncer(database_url):
+    """Yields the URL of a pooler that lends its connections for one transaction at a time."""
+    port = free_port()
+    server_port = make_url(database_url).port
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={server_port} user=scopenode\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\nserver_round_robin = 1\n"
+        )
+        owner = {}
+        if os.geteuid() == 0:  # PgBouncer refuses to run as root.
+            for path in folder, folder / "pgbouncer.ini":
+                shutil.chown(path, "postgres")
+            owner["user"] = "postgres"
+        with background(program("pgbouncer"), folder / "pgbouncer.ini", log=folder / "log", **owner):
+            wait_for_port(port)
+            yield database_url.replace(f":{server_port}/", f":{port}/")
+
+
+@contextmanager
+def rsyslog(folder, tls):
+    """Yields the port of a repository that checks its callers' certificates, and the file of its messages."""
+    port = free_port()
+    messages = folder / "messages"
+    messages.touch()
+    (folder / "rsyslog.conf").write_text(
+        f'global(maxMessageSize="64k" defaultNetstreamDriverCAFile="{tls["authority"]}" '
+        f'defaultNetstreamDriverCertFile="{tls["certificate"]}" '
+        f'defaultNetstreamDriverKeyFile="{tls["key"]}")\n'
+        'module(load="imtcp" streamDriver.name="gtls" streamDriver.mode="1" '
+        'streamDriver.authMode="x509/certvalid")\n'
+        'template(name="text" type="string" string="%msg%\\n")\n'
+        f'ruleset(name="audit") {{ action(type="omfile" file="{messages}" template="text") }}\n'
+        f'input(type="imtcp" address="127.0.0.1" port="{port}" ruleset="audit")\n'
+    )
+    options = ["-n", "-iNONE", "-f", folder / "rsyslog.conf"]
+    with background(program("rsyslogd"), *options, log=folder / "rsyslog.log"):
+        wait_for_port(port)
+        yield port, messages
 
 
 @dataclass

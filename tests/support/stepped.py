@@ -3,6 +3,7 @@
 Its ledger, spool, worker and writers are the real ones. Its model outlines any picture that is mostly red.
 """
 
+import json
 import threading
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -18,8 +19,9 @@ from dicom_node.ledger import audit, node_status
 from dicom_node.ledger.audit.checkpoints import Checkpoints
 from dicom_node.ledger.studies import dispatch, origins, quiet_period, retention
 from dicom_node.ledger.studies.intake import Origin
-from dicom_node.ledger.tables import Delivery, Image, Job, State, Study, now
+from dicom_node.ledger.tables import AuditEvent, Delivery, Image, Job, State, Study, now
 from dicom_node.network.clients.base import Client, UnavailableError
+from dicom_node.network.clients.connect import client_for
 from dicom_node.network.delivery import DeliveryTask
 from dicom_node.network.ingest import IncomingObject, Ingest
 from dicom_node.network.reconciliation import reconcile_waiting
@@ -112,6 +114,8 @@ class Pacs:
     patients: dict = field(default_factory=dict)
     """The Patient ID that it has for each Study Instance UID."""
     on_store: object = None
+    is_on_network: bool = False
+    """The node reaches it with a real client, at the address in `options`."""
 
     @property
     def settings(self):
@@ -160,11 +164,17 @@ class MemoryClient(Client):
             {each[key].value: each for each in own if series_uid in ("", each.SeriesInstanceUID)}.values()
         )
 
-    def find(self, *_):
+    def find(self, **_):
         raise NotImplementedError
 
     def retrieve(self, *_):
         raise NotImplementedError
+
+
+def on_network(**options):
+    """The destination PACS, at a real server's port or URL."""
+    unused = {"host": None, "port": None} if "url" in options else {}
+    return Pacs("PACS", unused | options, is_on_network=True)
 
 
 class SteppedNode:
@@ -186,10 +196,7 @@ class SteppedNode:
         self.ingest = Ingest(self.settings, self.ledger, self.spool)
         self.checkpoints = Checkpoints(self.settings)
         self.checkpoints.create_key()
-        self.clients = {
-            each: MemoryClient(self.settings, each, self.pacs[each.ae_title])
-            for each in self.settings.destinations
-        }
+        self.clients = {each: self._client(each) for each in self.settings.destinations}
         with self.ledger.write() as session:
             audit.record(session, "node.started")
             for destination in self.settings.destinations:
@@ -197,6 +204,12 @@ class SteppedNode:
                     origins.take_over(session, destination)
             dispatch.follow_settings(session, self.settings.destinations)
         self.checkpoints.write(self.ledger)
+
+    def _client(self, destination):
+        pacs = self.pacs[destination.ae_title]
+        if pacs.is_on_network:
+            return client_for(self.settings, destination)
+        return MemoryClient(self.settings, destination, pacs)
 
     def receive(self, images, origin="PACS"):
         for image in images:
@@ -256,6 +269,10 @@ class SteppedNode:
     def rows(self, *columns):
         with self.ledger.read() as session:
             return session.execute(select(*columns).order_by(*columns[0].table.primary_key)).all()
+
+    def details(self, action):
+        rows = self.rows(AuditEvent.action, AuditEvent.detail)
+        return [json.loads(row.detail) for row in rows if row.action == action]
 
     def actions(self, study_id=1):
         with self.ledger.read() as session:

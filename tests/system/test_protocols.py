@@ -1,6 +1,7 @@
 """One node among Orthanc, DCMTK and an audit repository, by every protocol that it speaks."""
 
 import base64
+import gzip
 import json
 import socket
 import socketserver
@@ -189,6 +190,17 @@ def test_orthanc_sends_a_study_by_stow_rs_with_a_token(site, command):
         post(known, end=b""),
     )
     assert [answer.status_code for answer in answers] == [200, 409, 401, 415, 400]
+    body = b"--b\r\nContent-Type: application/dicom\r\n\r\n%b\r\n--b--" % known
+    for encoding, content, status in (
+        ("gzip", gzip.compress(body[:999]) + gzip.compress(body[999:]), 200),
+        ("gzip", gzip.compress(body)[:-999], 400),
+        ("gzip", body, 400),
+        ("br", body, 415),
+    ):
+        headers = answers[0].request.headers.copy()
+        del headers["Content-Length"]
+        headers["Content-Encoding"] = encoding
+        assert httpx.post(f"{root}studies", content=content, headers=headers).status_code == status
     assert not list((site.node.data_dir / "spool/incoming").glob("images*"))
 
 

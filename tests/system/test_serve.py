@@ -360,7 +360,9 @@ def test_a_pacs_that_is_full_and_then_breaks_off_on_one_result_gets_the_others(t
     try:
         with servers.node(tmp_path, "--destination", f"PACS@127.0.0.1:{port}", "--allow-research") as node:
             send(node.port, first := study())
-            wait_for(lambda: "did not answer a C-STORE" in node.log.read_text())
+            wait_for(
+                lambda: "did not answer a C-STORE" in (node.study(first[0].StudyInstanceUID).reason or "")
+            )
             send(node.port, second := study(positives=[False]))
             node.wait_for_state(second[0].StudyInstanceUID, "delivered")
             assert node.study(first[0].StudyInstanceUID).state == "delivering"

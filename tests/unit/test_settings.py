@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from dicom_node.errors import UserError
 from dicom_node.settings import Settings
 from tests.support.programs import BIN, ROOT, free_port, run
 
@@ -15,6 +16,39 @@ def test_flags_override_variables_which_override_the_file(tmp_path, monkeypatch)
     settings = Settings.load(config, port=3, host=None)
     assert (settings.port, settings.http_port, settings.quiet_period, settings.host) == (3, 2, 1, "127.0.0.1")
     assert (settings.data_dir, settings.spool) == (tmp_path / "data", Path.cwd() / "spool")
+
+
+def test_a_file_that_this_user_cannot_read_is_named(tmp_path, monkeypatch):
+    def refuse(*_, **__):  # Root reads any file, whatever its mode.
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(Path, "read_text", refuse)
+    with pytest.raises(
+        UserError, match=r"Cannot read .*node\.toml: Permission denied\. Run this as its owner"
+    ):
+        Settings.load(tmp_path / "node.toml")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"client_id": "node"}, "OAuth also needs token_url and client_secret"),
+        (
+            {
+                "token_url": "https://login.example",
+                "client_id": "a",
+                "client_secret": "hunter2",
+                "token": "b",
+            },
+            "not go with",
+        ),
+        ({"proxy": "me:hunter2@proxy.example"}, "proxy"),
+    ],
+)
+def test_bad_dicomweb_settings_are_named_without_their_secrets(options, message):
+    with pytest.raises(UserError, match=message) as raised:
+        Settings.load(destinations=[{"ae_title": "WEB", "url": "https://pacs.example", **options}])
+    assert "hunter2" not in str(raised.value)
 
 
 def test_the_example_file_is_valid():

@@ -50,6 +50,5 @@ def cancel(session: Session, *conditions: Condition) -> None:
 
 def start_again(session: Session, *conditions: Condition) -> None:
     """Make deliveries pending and due now, and forget their earlier attempts."""
-    session.execute(
-        update(Delivery).where(*conditions).values(state="pending", attempts=0, reason=None, due_at=now())
-    )
+    fresh = {"state": "pending", "attempts": 0, "postponements": 0, "reason": None, "due_at": now()}
+    session.execute(update(Delivery).where(*conditions).values(fresh))

@@ -1,6 +1,6 @@
 """This module follows each result to a destination: the last check, the answer, and the commitment."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ from dicom_node.ledger.tables import Delivery, Report, Result, State, Study, Stu
 from dicom_node.settings.peers import Destination
 
 MAX_REFUSALS = 5
+MAX_POSTPONEMENTS = 180
+"""The pauses between so many tries add up to about a day."""
+LONGEST_PAUSE = timedelta(minutes=10)
 COMMITMENT_WAIT = timedelta(seconds=60)
 BATCH = 100
 
@@ -68,6 +71,18 @@ class Refusal(NamedTuple):
     reason: str
     final: bool = False
     """Trying again cannot help."""
+    transient: bool = False
+    """The fault is the destination's own, and is likely to pass."""
+
+
+class StorageWarning(NamedTuple):
+    """A storage warning comes with a result that needs no further sending, and is kept in the audit log."""
+
+    reason: str
+
+
+Answer = Refusal | StorageWarning | None
+"""An answer is None if the destination has stored a result, and has nothing to add."""
 
 
 def any_due(session: Session, destination: Destination) -> bool:
@@ -76,9 +91,21 @@ def any_due(session: Session, destination: Destination) -> bool:
     return any(session.connection().scalar(_ANY_DUE, asked | {"state": state}) for state in OPEN)
 
 
-def due(session: Session, destination: Destination, state: str = "pending") -> list[Delivery]:
+def due(
+    session: Session, destination: Destination, state: str = "pending", except_studies: Collection[int] = ()
+) -> list[Delivery]:
     """List a batch of the destination's deliveries that are due and in this state, oldest first."""
-    return list(session.scalars(_DUE, {"destination": destination.ae_title, "state": state, "now": now()}))
+    query = _DUE
+    if except_studies:
+        excepted = select(Result.id).join(Report).where(Report.study_id.in_(except_studies))
+        query = query.where(Delivery.result_id.not_in(excepted))
+    return list(session.scalars(query, {"destination": destination.ae_title, "state": state, "now": now()}))
+
+
+def pause(postponements: int) -> timedelta:
+    """Return the wait after so many passing faults: soon about a tenth of the time that they have lasted."""
+    steps = min(postponements, MAX_POSTPONEMENTS)
+    return min(timedelta(seconds=min(2 ** (steps - 1), 10 * 1.1**steps)), LONGEST_PAUSE)
 
 
 def unwanted(
@@ -117,12 +144,13 @@ def note_not_taken(session: Session, destination: Destination, result_id: int) -
             session.delete(delivery)
 
 
-def settle(session: Session, destination: Destination, answers: Mapping[int, Refusal | None]) -> None:
+def settle(session: Session, destination: Destination, answers: Mapping[int, Answer]) -> None:
     """Record the destination's answers to results that were sent, by their IDs."""
     answered = _of(session, destination, answers)
     for delivery in answered:
-        if refusal := answers[delivery.result_id]:
-            _refuse(session, delivery, destination, refusal)
+        answer = answers[delivery.result_id]
+        if isinstance(answer, Refusal):
+            _refuse(session, delivery, destination, answer)
             continue
         result = delivery.result
         # A PACS does not keep a rejection note, nor what that rejects.
@@ -130,8 +158,11 @@ def settle(session: Session, destination: Destination, answers: Mapping[int, Ref
             delivery.state = "delivered"
         elif delivery.state == "pending":
             delivery.state = "stored"
+        delivery.confirmed = True
+        delivery.postponements = 0
         delivery.reason = None
-        _record(session, "delivery.stored", delivery, destination, sha256=result.sha256)
+        warning = {"warning": answer.reason} if answer else {}
+        _record(session, "delivery.stored", delivery, destination, sha256=result.sha256, **warning)
     _update_states(session, answered)
 
 
@@ -140,26 +171,49 @@ def await_commitment(session: Session, destination: Destination, results: Iterab
     stored = [each for each in _of(session, destination, results) if each.state == "stored"]
     for delivery in stored:
         if delivery.attempts >= MAX_REFUSALS:
-            _refuse(session, delivery, destination, Refusal("it did not confirm that it keeps the result"))
+            reason = delivery.reason or "it did not confirm that it keeps the result"
+            _refuse(session, delivery, destination, Refusal(reason))
         else:
             delivery.due_at = now() + COMMITMENT_WAIT * 2**delivery.attempts
             delivery.attempts += 1
+            delivery.reason = None
     _update_states(session, stored)
     return [delivery.result for delivery in stored if delivery.state == "stored"]
 
 
-def commit(session: Session, destination: Destination, answers: Mapping[str, Refusal | None]) -> None:
-    """Record a storage commitment report, by SOP Instance UID. What is not kept is sent again."""
-    results = session.scalars(select(Result.id).where(Result.sop_instance_uid.in_(answers)))
+def note_refused_request(
+    session: Session, destination: Destination, results: Iterable[int], reason: str
+) -> None:
+    """Record why a destination has turned down a request for commitment, which is repeated when due."""
     stored = [each for each in _of(session, destination, results) if each.state == "stored"]
     for delivery in stored:
-        if refusal := answers[delivery.result.sop_instance_uid]:
+        delivery.reason = reason
+        _record(session, "delivery.refused", delivery, destination, reason=reason)
+    _update_states(session, stored)
+
+
+def commit(session: Session, destination: Destination, answers: Mapping[str, Refusal | None]) -> None:
+    """Record a storage commitment report, by SOP Instance UID. What is not kept is sent again.
+
+    A report also counts once the node has given up waiting for it.
+    """
+    results = session.scalars(select(Result.id).where(Result.sop_instance_uid.in_(answers)))
+    awaited = [
+        each
+        for each in _of(session, destination, results)
+        if each.state == "stored" or (each.state == "refused" and each.sent)
+    ]
+    for delivery in awaited:
+        refusal = answers[delivery.result.sop_instance_uid]
+        delivery.confirmed = refusal is None
+        if refusal:
+            delivery.reason = refusal.reason
             _refuse(session, delivery, destination, refusal)
         else:
             delivery.state = "delivered"
             delivery.reason = None
             _record(session, "delivery.committed", delivery, destination)
-    _update_states(session, stored)
+    _update_states(session, awaited)
 
 
 def drop(session: Session, destination: Destination, results: Iterable[int]) -> None:
@@ -175,6 +229,16 @@ def send_last(session: Session, destination: Destination, result: int) -> None:
     """Move a result to the end of the queue, so that one on which a PACS breaks off blocks no other."""
     for delivery in _of(session, destination, [result]):
         delivery.due_at = now()
+
+
+def note_no_answer(session: Session, destination: Destination, result: int, reason: str) -> None:
+    """Put off a result on which the destination stalled or broke off. It is never given up for that."""
+    unanswered = [each for each in _of(session, destination, [result]) if each.state == "pending"]
+    for delivery in unanswered:
+        if delivery.reason != reason:
+            _record(session, "delivery.postponed", delivery, destination, reason=reason)
+        _put_off(delivery, reason)
+    _update_states(session, unanswered)
 
 
 def postpone(session: Session, destination: Destination, reason: str) -> None:
@@ -197,7 +261,8 @@ def shorten_impossible_waits(session: Session, destination: Destination) -> None
     longest = {"pending": timedelta(seconds=2**MAX_REFUSALS), "stored": COMMITMENT_WAIT * 2**MAX_REFUSALS}
     for state, wait in longest.items():
         distant = update(Delivery).filter_by(destination=destination.ae_title, state=state)
-        session.execute(distant.where(Delivery.due_at > now() + wait).values(due_at=now()))
+        is_not_put_off = (Delivery.postponements == 0) | (Delivery.due_at > now() + LONGEST_PAUSE)
+        session.execute(distant.where(Delivery.due_at > now() + wait, is_not_put_off).values(due_at=now()))
 
 
 def _has_withdrawn(session: Session, destination: Destination, study: Study) -> bool:
@@ -210,13 +275,24 @@ def _has_withdrawn(session: Session, destination: Destination, study: Study) -> 
 
 def _refuse(session: Session, delivery: Delivery, destination: Destination, refusal: Refusal) -> None:
     """Record a refusal, and either schedule the next attempt or give the delivery up."""
-    _record(session, "delivery.refused", delivery, destination, reason=refusal.reason)
-    if delivery.state not in OPEN:  # It was cancelled while on its way.
+    if not (refusal.transient and refusal.reason == delivery.reason):
+        _record(session, "delivery.refused", delivery, destination, reason=refusal.reason)
+    if delivery.state not in OPEN:  # It was cancelled while on its way, or was given up before.
+        return
+    if refusal.transient:
+        _put_off(delivery, refusal.reason)
+        delivery.state = "refused" if delivery.postponements >= MAX_POSTPONEMENTS else "pending"
         return
     delivery.attempts += 1
     delivery.reason = refusal.reason
     delivery.due_at = now() + timedelta(seconds=2 ** (delivery.attempts - 1))
     delivery.state = "refused" if refusal.final or delivery.attempts >= MAX_REFUSALS else "pending"
+
+
+def _put_off(delivery: Delivery, reason: str) -> None:
+    delivery.postponements += 1
+    delivery.reason = reason
+    delivery.due_at = now() + pause(delivery.postponements)
 
 
 def _of(session: Session, destination: Destination, results: Iterable[int]) -> Sequence[Delivery]:

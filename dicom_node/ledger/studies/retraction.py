@@ -115,17 +115,16 @@ def _notify(
     """
     own = [report for report in study.reports if report.retraction is typed]
     withdrawal = next((report for report in own if report.kind == "withdrawal"), None)
-    sent_results = _sent_results(session, study, own, withdrawal)
-    sent_results = {
-        title: results
-        for title, results in sent_results.items()
+    sent = {
+        title: theirs
+        for title, theirs in _sent(session, study, own, withdrawal).items()
         if only_titles is None or title in only_titles
     }
-    if not sent_results:
+    if not sent:
         return []
     owning_report = withdrawal or study.reports[-1]
     queued = []
-    for file, titles in _notices(session, study, typed, own[-1], sent_results):
+    for file, titles in _notices(session, study, typed, own[-1], sent):
         if only_kind in (None, file.kind):
             notice = reports.store(spool, study.id, file)
             spool.keep_on_commit(session, notice.path)
@@ -138,10 +137,10 @@ def _notify(
     return queued
 
 
-def _sent_results(
+def _sent(
     session: Session, study: Study, retracted: Sequence[Report], withdrawal: Report | None
-) -> dict[str, list[Result]]:
-    """Return the results that each destination may have. A withdrawal also covers the superseded reports."""
+) -> dict[str, list[Delivery]]:
+    """Return the deliveries that may have reached each destination. A withdrawal covers superseded ones."""
     covered = Report.id.in_([report.id for report in retracted])
     if withdrawal:
         earlier = (
@@ -151,14 +150,14 @@ def _sent_results(
         )
         covered = Report.version.between(max(earlier, default=0), withdrawal.version)
     which = deliveries.of_study(study, covered, Result.retraction_id.is_(None))
-    sent_results: dict[str, list[Result]] = {}
+    sent: dict[str, list[Delivery]] = {}
     for delivery in deliveries.listed(session, which, Delivery.sent.is_(True)):
-        sent_results.setdefault(delivery.destination, []).append(delivery.result)
-    return sent_results
+        sent.setdefault(delivery.destination, []).append(delivery)
+    return sent
 
 
 def _notices(
-    session: Session, study: Study, typed: TypedReason, last: Report, sent_results: dict[str, list[Result]]
+    session: Session, study: Study, typed: TypedReason, last: Report, sent: dict[str, list[Delivery]]
 ) -> Iterator[tuple[ResultFile, list[str]]]:
     """Write the notices, each with its destinations. `last` is the retraction's last report."""
     conclusion = session.get(Conclusion, study.id)
@@ -176,11 +175,21 @@ def _notices(
         is_withdrawal=True,
     )
     title = rejection.WRONG if last.kind == "withdrawal" else rejection.SUPERSEDED
-    for destination, results in sent_results.items():
-        # A PACS refuses a note that cites what it does not have, or has rejected before.
-        if rejected := [result for result in results if result.report.retraction is typed]:
+    for destination, theirs in sent.items():
+        # A PACS refuses a note that cites what it has rejected before.
+        for rejected in _by_note([each for each in theirs if each.result.report.retraction is typed]):
             note = replace(assessment, summary=Summary(typed.text, []), input_sha256=secrets.token_hex(32))
             yield rejection.rejection_note(ResultEncoder(note), title, reports.cited(rejected)), [destination]
     if last.kind == "withdrawal":
         for file in write_results(assessment):
-            yield file, list(sent_results)
+            yield file, list(sent)
+
+
+def _by_note(sent: Sequence[Delivery]) -> list[list[Result]]:
+    """Group results by the rejection note that is to cite them.
+
+    A PACS refuses a whole note if it lacks one result in it, so each that is in doubt gets its own.
+    """
+    certain = [each.result for each in sent if each.confirmed or each.state == "delivered"]
+    in_doubt = [[each.result] for each in sent if each.result not in certain]
+    return [certain, *in_doubt] if certain else in_doubt

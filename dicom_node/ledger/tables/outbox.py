@@ -44,8 +44,13 @@ class Delivery(Base):
     settings."""
     sent: Mapped[bool] = mapped_column(server_default=false())
     """The destination may have it. This is committed before the first byte leaves."""
+    confirmed: Mapped[bool] = mapped_column(server_default=false())
+    """The destination has answered that it has it, and has not said otherwise since."""
     due_at: Mapped[datetime] = mapped_column(default=now)
     attempts: Mapped[int] = mapped_column(default=0)
+    """This counts the destination's refusals, and the requests for its commitment."""
+    postponements: Mapped[int] = mapped_column(server_default="0")
+    """This counts the tries in a row that met a fault which may pass."""
     reason: Mapped[str | None]
 
     result: Mapped[Result] = relationship(lazy="joined")

@@ -14,7 +14,7 @@ from pynetdicom.presentation import PresentationContext
 
 from dicom_node import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
 from dicom_node.errors import cause
-from dicom_node.network import tls
+from dicom_node.network import pdus, tls
 from dicom_node.network.clients.base import UnavailableError
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination
@@ -97,16 +97,22 @@ def _tls_fault(peer: Destination, context: ssl.SSLContext) -> str | None:
 
 
 def _tune(event: Event) -> None:
-    """Replace the two methods of a new association that are slow or that lose responses."""
+    """Replace the methods of a new association that are slow, too strict, or that lose responses."""
     if (connection := event.assoc.dul.socket) and connection.socket:
         # Nagle's algorithm adds 40 ms to each small message.
         connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.recv = partial(_receive, event.assoc, connection.socket)  # type: ignore[method-assign]
     if event.assoc.is_requestor:
+        decode = event.assoc.dul._decode_pdu
+        event.assoc.dul._decode_pdu = lambda bytestream: decode(_tolerated(bytestream))  # type: ignore[method-assign]
         # On a busy machine pynetdicom's own loop sometimes takes a response, and drops it. The request then
         # times out. That loop alone asks without blocking, and a requestor has no use for it.
         wait = event.assoc.dimse.get_msg
         event.assoc.dimse.get_msg = lambda block=False: wait(True) if block else (None, None)  # type: ignore[method-assign]
+
+
+def _tolerated(pdu: bytearray) -> bytearray:
+    return bytearray(pdus.cleaned(bytes(pdu))) if pdu[0] == pdus.ASSOCIATE_AC else pdu
 
 
 def _receive(association: Association, connection: socket.socket, length: int) -> bytearray:

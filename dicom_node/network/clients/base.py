@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydicom import Dataset
 
-from dicom_node.ledger.studies.outbox import Refusal
+from dicom_node.ledger.studies.outbox import Answer
 from dicom_node.ledger.tables import Result
 from dicom_node.network.ingest import Ingest
 from dicom_node.settings import Settings
@@ -18,9 +18,19 @@ Level = Literal["STUDY", "SERIES", "IMAGE"]
 RETURN_KEYS: dict[Level, list[str]] = {
     "STUDY": ["PatientID"],
     "SERIES": ["SeriesInstanceUID", "SeriesDescription", "Modality"],
-    "IMAGE": ["SOPInstanceUID"],
+    "IMAGE": ["SOPInstanceUID", "SOPClassUID"],
 }
-Store = Callable[[Result], Refusal | None]
+Store = Callable[[Result], Answer]
+
+
+class Part(NamedTuple):
+    """A part of a study is one instance, one series or, with neither UID, all of it."""
+
+    series_uid: str = ""
+    sop_instance_uid: str = ""
+
+
+WHOLE_STUDY = (Part(),)
 
 
 class UnavailableError(Exception):
@@ -28,7 +38,15 @@ class UnavailableError(Exception):
 
 
 class NotTakenError(UnavailableError):
-    """The peer is of no use for now, and has certainly not stored the result that it was sent."""
+    """The peer is of no use for now, and has certainly not acted on the request or stored its result."""
+
+
+class CappedSearchError(UnavailableError):
+    """The peer has ended a search early, perhaps since too much matches."""
+
+    def __init__(self, message: str, matches: Sequence[Dataset]) -> None:
+        super().__init__(message)
+        self.matches = matches
 
 
 class RetrievalError(Exception):
@@ -51,13 +69,13 @@ class Client(ABC):
         """Connect to the peer, and provide a function that sends any of these results."""
 
     @abstractmethod
-    def find(self, accession_number: str = "", dates: str = "", modality: str = "") -> Iterator[Dataset]:
-        """List the studies that match, with their UID and accession number."""
+    def find(self, **keys: str) -> Iterator[Dataset]:
+        """List the studies that match these attributes, with their UID, accession number and size."""
 
     @abstractmethod
     def search(self, study_uid: str, level: Level = "STUDY", series_uid: str = "") -> Iterator[Dataset]:
         """List a study, its series, or the instances of one series, with that level's `RETURN_KEYS`."""
 
     @abstractmethod
-    def retrieve(self, study_uid: str, ingest: Ingest) -> None:
-        """Fetch a study's images into the node, or raise RetrievalError."""
+    def retrieve(self, study_uid: str, ingest: Ingest, parts: Sequence[Part] = WHOLE_STUDY) -> None:
+        """Fetch parts of a study into the node, or raise RetrievalError."""

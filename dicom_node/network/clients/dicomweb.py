@@ -3,31 +3,43 @@
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 from urllib.parse import quote
 
-import httpx
+import httpx2
 from pydicom import Dataset
 
 from dicom_node.imaging.headers import items, number, text
 from dicom_node.ledger.studies.intake import Origin
-from dicom_node.ledger.studies.outbox import Refusal
+from dicom_node.ledger.studies.outbox import Answer, Refusal, StorageWarning
 from dicom_node.ledger.tables import Result
 from dicom_node.network import tls
 from dicom_node.network.clients.base import (
     RETURN_KEYS,
+    WHOLE_STUDY,
+    CappedSearchError,
     Client,
     Level,
     NotTakenError,
+    Part,
     RetrievalError,
     Store,
     UnavailableError,
 )
-from dicom_node.network.ingest import OUT_OF_RESOURCES, Ingest
+from dicom_node.network.clients.oauth import ClientCredentials
+from dicom_node.network.clients.statuses import read_failure
+from dicom_node.network.ingest import Ingest
 from dicom_node.network.multipart import BodyError, MultipartReader
+from dicom_node.periodic import report_progress
 
 MULTIPART = 'multipart/related; type="application/dicom"'
-PAGE_SIZE = 500
+PAGE_SIZE = 200
+"""Azure's DICOM service refuses a larger one."""
+SMALLEST_PAGE_SIZE = 10
+# These are failure reasons of Azure's DICOM service.
+ALREADY_STORED = 45070
+BEING_STORED = 45071
 
 
 class DicomWebClient(Client):
@@ -43,11 +55,8 @@ class DicomWebClient(Client):
         with self._client() as client:
             yield partial(self._store, client)
 
-    def find(self, accession_number: str = "", dates: str = "", modality: str = "") -> Iterator[Dataset]:
-        keys = {"AccessionNumber": accession_number, "StudyDate": dates, "ModalitiesInStudy": modality}
-        return self._search(
-            "studies", {name: value for name, value in keys.items() if value}, "StudyInstanceUID"
-        )
+    def find(self, **keys: str) -> Iterator[Dataset]:
+        return self._search("studies", keys, "StudyInstanceUID")
 
     def search(self, study_uid: str, level: Level = "STUDY", series_uid: str = "") -> Iterator[Dataset]:
         fields = {"includefield": ",".join(RETURN_KEYS[level])}
@@ -59,25 +68,41 @@ class DicomWebClient(Client):
 
     def _search(self, path: str, query: dict[str, str], unique_key: str) -> Iterator[Dataset]:
         found: dict[str, Dataset] = {}
+        page = {"limit": PAGE_SIZE, "offset": 0}
         with self._client() as client:
             while True:  # A server may give fewer than were asked for, so only an empty page is the end.
-                answer = _check_available(
-                    client.get(path, params=query | {"limit": PAGE_SIZE, "offset": len(found)})
-                )
+                answer = _check_available(client.get(path, params={**query, **page}))
+                if answer.status_code in (400, 413) and page["limit"] > SMALLEST_PAGE_SIZE:
+                    page["limit"] //= 2
+                    continue
+                if answer.status_code == 413:
+                    raise CappedSearchError("its search answers 413; raise its limit", list(found.values()))
                 if not answer.is_success:
                     raise UnavailableError(f"its search answers {answer.status_code}; check its url")
+                matches = _data_sets(answer)
                 known = len(found)
-                found |= {text(each, unique_key): each for each in _data_sets(answer)}
+                found |= {text(each, unique_key): each for each in matches}
                 if len(found) == known:
                     return iter(found.values())
+                page["offset"] += len(matches)
 
-    def retrieve(self, study_uid: str, ingest: Ingest) -> None:
+    def retrieve(self, study_uid: str, ingest: Ingest, parts: Sequence[Part] = WHOLE_STUDY) -> None:
+        faults = []
+        with self._client() as client:
+            for part in parts:
+                try:
+                    self._retrieve_part(client, study_uid, part, ingest)
+                except RetrievalError as error:
+                    faults.append(error)
+        if faults:
+            raise faults[0]
+
+    def _retrieve_part(self, client: httpx2.Client, study_uid: str, part: Part, ingest: Ingest) -> None:
+        levels = {"studies": study_uid, "series": part.series_uid, "instances": part.sop_instance_uid}
+        path = "/".join(f"{level}/{quote(uid, '')}" for level, uid in levels.items() if uid)
         accept = {"Accept": f"{MULTIPART}; transfer-syntax=*"}
         origin = Origin(self.peer.ae_title, str(self.peer), bulk=True)
-        with (
-            self._client() as client,
-            client.stream("GET", f"studies/{quote(study_uid, '')}", headers=accept) as answer,
-        ):
+        with client.stream("GET", path, headers=accept) as answer:
             if not _check_available(answer).is_success:
                 raise RetrievalError(f"its WADO-RS answers {answer.status_code}")
             try:
@@ -86,16 +111,18 @@ class DicomWebClient(Client):
                 ) as parts:
                     for chunk in answer.iter_bytes():
                         parts.write(chunk)
+                        report_progress()
             except BodyError as error:
                 raise RetrievalError(f"its answer is unusable: {error}") from error
         if reasons := [receipt.reason for receipt in parts.receipts if receipt.status]:
             raise RetrievalError(f"{len(reasons)} objects were refused: {reasons[0]}")
-        if answer.status_code == httpx.codes.PARTIAL_CONTENT:
+        if answer.status_code == httpx2.codes.PARTIAL_CONTENT:
             raise RetrievalError("its WADO-RS gave only a part")
 
-    def _store(self, client: httpx.Client, result: Result) -> Refusal | None:
+    def _store(self, client: httpx2.Client, result: Result) -> Answer:
         boundary = uuid.uuid4().hex.encode()
-        content = (self.settings.spool / result.path).read_bytes()
+        path = self.settings.spool / result.path
+        content = path.read_bytes()
         body = b"--%b\r\nContent-Type: application/dicom\r\n\r\n%b\r\n--%b--\r\n" % (
             boundary,
             content,
@@ -104,49 +131,66 @@ class DicomWebClient(Client):
         headers = {"Content-Type": f"{MULTIPART}; boundary={boundary.decode()}"}
         try:
             answer = _check_available(client.post("studies", content=body, headers=headers))
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             raise NotTakenError(_no_answer(error)) from error
-        except httpx.HTTPError as error:
+        except httpx2.HTTPError as error:
             raise UnavailableError(_no_answer(error)) from error
         if answer.status_code in (404, 405):
             raise NotTakenError(f"it answers {answer.status_code}; check its url")
         responses = _data_sets(answer) if "dicom+json" in answer.headers.get("Content-Type", "") else []
-        for failure in items(responses[0], "FailedSOPSequence") if responses else ():
-            if number(failure, "FailureReason") & 0xFF00 == OUT_OF_RESOURCES:
-                raise NotTakenError("it is out of resources; check its free space")
-            return Refusal(f"reason 0x{number(failure, 'FailureReason'):04X}")
+        response = responses[0] if responses else Dataset()
+        for failure in items(response, "FailedSOPSequence"):
+            reason = number(failure, "FailureReason")
+            if reason == ALREADY_STORED:  # The UIDs derive from the content, so it is the same result.
+                return StorageWarning("it had the result already")
+            if reason == BEING_STORED:
+                return Refusal("it is still storing an earlier copy", transient=True)
+            return read_failure(reason, result, path)
         if not answer.is_success:
-            return Refusal(f"it answers {answer.status_code}")
+            return Refusal(f"it answers {answer.status_code}", transient=answer.status_code in (408, 500))
         if "html" in answer.headers.get("Content-Type", ""):  # It may be a proxy's login page.
             raise NotTakenError("it answers with a web page; check its url")
+        for stored in items(response, "ReferencedSOPSequence"):
+            if warning := number(stored, "WarningReason"):
+                return StorageWarning(f"status 0x{warning:04X}")
         return None
 
+    @cached_property
+    def _client_credentials(self) -> ClientCredentials:
+        return ClientCredentials(self.peer, self._connection_options())
+
+    def _connection_options(self) -> dict[str, Any]:
+        peer = self.peer
+        uses_tls = any(str(url).startswith("https") for url in (peer.url, peer.token_url))
+        return {
+            "verify": tls.context(self.settings.tls) if uses_tls else False,
+            "timeout": httpx2.Timeout(120, connect=5),
+            "proxy": peer.proxy,
+            "trust_env": False,  # A proxy from the environment is no configured peer.
+        }
+
     @contextmanager
-    def _client(self) -> Iterator[httpx.Client]:
+    def _client(self) -> Iterator[httpx2.Client]:
         peer = self.peer
         headers = {"Accept": "application/dicom+json"}
         if peer.token:
             headers["Authorization"] = f"Bearer {peer.token}"
+        password = (peer.user, peer.password) if peer.user else None
+        auth = self._client_credentials if peer.token_url else password
+        options = self._connection_options()
         try:
-            with httpx.Client(
-                base_url=str(peer.url),
-                auth=(peer.user, peer.password) if peer.user else None,
-                headers=headers,
-                verify=tls.context(self.settings.tls) if str(peer.url).startswith("https") else False,
-                timeout=httpx.Timeout(120, connect=5),
-                trust_env=False,  # A proxy from the environment is no configured peer.
-            ) as client:
+            with httpx2.Client(base_url=str(peer.url), auth=auth, headers=headers, **options) as client:
                 yield client
-        except httpx.HTTPError as error:
+        except httpx2.HTTPError as error:
             raise UnavailableError(_no_answer(error)) from error
 
 
-def _no_answer(error: httpx.HTTPError) -> str:
+def _no_answer(error: httpx2.HTTPError) -> str:
     advice = "check tls.authority" if "CERTIFICATE" in str(error) else "check its url, and that it is running"
     return f"it does not answer ({type(error).__name__}); {advice}"
 
 
-def _data_sets(answer: httpx.Response) -> list[Dataset]:
+def _data_sets(answer: httpx2.Response) -> list[Dataset]:
     try:
         content = answer.json() if answer.content else []
         return [Dataset.from_json(each) for each in (content if isinstance(content, list) else [content])]
@@ -154,10 +198,12 @@ def _data_sets(answer: httpx.Response) -> list[Dataset]:
         raise UnavailableError("its answer is not DICOM JSON; check its url") from error
 
 
-def _check_available(answer: httpx.Response) -> httpx.Response:
+def _check_available(answer: httpx2.Response) -> httpx2.Response:
     """Return the answer, unless its status shows that the peer is of no use for now."""
     if answer.status_code in (401, 403):
         raise NotTakenError(f"it answers {answer.status_code}; check its token, or user and password")
+    if answer.status_code == 407:
+        raise NotTakenError("its proxy answers 407; check the user and password in proxy")
     if answer.is_redirect or answer.status_code == 429 or answer.status_code > 501:
         is_in_doubt = answer.status_code in (502, 504)  # A gateway may have passed the request on.
         error = UnavailableError if is_in_doubt else NotTakenError

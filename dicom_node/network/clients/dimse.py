@@ -1,6 +1,6 @@
 """This module is the node's service class user (SCU)."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -14,20 +14,25 @@ from pynetdicom.status import code_to_category
 from dicom_node.imaging.headers import IMAGE_CLASSES, dataset
 from dicom_node.imaging.image_file import TRANSFER_SYNTAXES
 from dicom_node.ledger.studies.intake import Origin
-from dicom_node.ledger.studies.outbox import Refusal
+from dicom_node.ledger.studies.outbox import Answer, Refusal, StorageWarning
 from dicom_node.ledger.tables import Result
 from dicom_node.network.clients.association import associated
 from dicom_node.network.clients.base import (
     RETURN_KEYS,
+    WHOLE_STUDY,
+    CappedSearchError,
     Client,
     Level,
     NotTakenError,
+    Part,
     RetrievalError,
     Store,
     UnavailableError,
 )
+from dicom_node.network.clients.statuses import read_failure
 from dicom_node.network.clients.storage import GetStorageHandler
-from dicom_node.network.ingest import OUT_OF_RESOURCES, Ingest
+from dicom_node.network.ingest import Ingest
+from dicom_node.periodic import report_progress
 from dicom_node.results import transcoding
 from dicom_node.results.encoder import FORMATS
 
@@ -38,6 +43,15 @@ MOVE = uid.UID("1.2.840.10008.5.1.4.1.2.2.2")
 GET = uid.UID("1.2.840.10008.5.1.4.1.2.2.3")
 UNCOMPRESSED: list[str] = [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian]
 COMPRESSED = {sop_class: syntax for _, sop_class, syntax in FORMATS.values() if syntax.is_compressed}
+OTHER_CLASSES = [
+    uid.EncapsulatedPDFStorage,
+    uid.ComprehensiveSRStorage,
+    uid.BasicTextSRStorage,
+    uid.EnhancedSRStorage,
+    uid.KeyObjectSelectionDocumentStorage,
+    uid.SegmentationStorage,
+]
+"""A C-GET also takes these, and drops them, in case the PACS does not say which objects are images."""
 
 LOW_PRIORITY = 2
 UNKNOWN_MOVE_DESTINATION = 0xA801
@@ -61,15 +75,9 @@ class DimseClient(Client):
         with associated(self.settings, self.peer, contexts) as association:
             yield partial(self._store, association)
 
-    def find(self, accession_number: str = "", dates: str = "", modality: str = "") -> Iterator[Dataset]:
-        query = dataset(
-            SpecificCharacterSet="ISO_IR 100",
-            QueryRetrieveLevel="STUDY",
-            StudyInstanceUID="",
-            AccessionNumber=accession_number,
-            StudyDate=dates,
-            ModalitiesInStudy=modality,
-        )
+    def find(self, **keys: str) -> Iterator[Dataset]:
+        wanted = {"StudyInstanceUID": "", "AccessionNumber": "", "NumberOfStudyRelatedInstances": ""}
+        query = dataset(SpecificCharacterSet="ISO_IR 100", QueryRetrieveLevel="STUDY", **(wanted | keys))
         return self._find(query)
 
     def search(self, study_uid: str, level: Level = "STUDY", series_uid: str = "") -> Iterator[Dataset]:
@@ -81,45 +89,56 @@ class DimseClient(Client):
     def _find(self, query: Dataset) -> Iterator[Dataset]:
         with associated(self.settings, self.peer, [build_context(FIND, UNCOMPRESSED)]) as association:
             if not association.is_established:
-                raise UnavailableError(f"it refuses C-FIND; allow {self.settings.ae_title} to query it")
+                raise NotTakenError(f"it refuses C-FIND; allow {self.settings.ae_title} to query it")
             answers = list(association.send_c_find(query, FIND, priority=LOW_PRIORITY))
-        if (status := answers[-1][0].get("Status")) != 0:
-            raise UnavailableError(
-                f"its C-FIND {_outcome(status)}; allow {self.settings.ae_title} to query it"
-            )
-        return (study for _, study in answers if study)
+        matches = [match for _, match in answers if match]
+        status = answers[-1][0].get("Status")
+        if status == 0:
+            return iter(matches)
+        fault = f"its C-FIND {_outcome(status)}; allow {self.settings.ae_title} to query it"
+        if status is None:
+            raise UnavailableError(fault)
+        # No status is set apart for a cap: PACS use "unable to process", "out of resources" and others.
+        raise CappedSearchError(fault, matches)
 
-    def retrieve(self, study_uid: str, ingest: Ingest) -> None:
-        query = dataset(QueryRetrieveLevel="STUDY", StudyInstanceUID=study_uid)
+    def retrieve(self, study_uid: str, ingest: Ingest, parts: Sequence[Part] = WHOLE_STUDY) -> None:
         if self.peer.retrieve == "get":
             storage = GetStorageHandler(ingest, Origin(self.peer.ae_title, str(self.peer), bulk=True))
-            roles = [build_role(each, scp_role=True) for each in IMAGE_CLASSES]
+            roles = [build_role(each, scp_role=True) for each in (*IMAGE_CLASSES, *OTHER_CLASSES)]
             connection = associated(self.settings, self.peer, _contexts_for_get(), storage.handlers, roles)
         else:
             connection = associated(self.settings, self.peer, [build_context(MOVE, UNCOMPRESSED)])
         with connection as association:
             if not {GET, MOVE} & {context.abstract_syntax for context in association.accepted_contexts}:
                 other = "move" if self.peer.retrieve == "get" else "get"
-                raise UnavailableError(f'it refuses C-{self.peer.retrieve.upper()}; try retrieve = "{other}"')
+                raise NotTakenError(f'it refuses C-{self.peer.retrieve.upper()}; try retrieve = "{other}"')
             association.dimse_timeout = RETRIEVAL_SECONDS
             association.network_timeout = RETRIEVAL_SECONDS
-            if self.peer.retrieve == "get":
-                answers = association.send_c_get(query, GET, priority=LOW_PRIORITY)
-            else:
-                answers = association.send_c_move(query, self.settings.ae_title, MOVE, priority=LOW_PRIORITY)
-            self._check_retrieval(answers)
+            faults = [self._retrieve_part(association, _identifier(study_uid, part)) for part in parts]
+        if fault := next(filter(None, faults), None):
+            raise RetrievalError(f"its C-{self.peer.retrieve.upper()} {fault}")
 
-    def _check_retrieval(self, answers: Iterable[tuple[Dataset, Dataset | None]]) -> None:
-        *_, (last, _) = answers
+    def _retrieve_part(self, association: Association, query: Dataset) -> str | None:
+        """Ask for one part of a study, and say what went wrong, if anything did."""
+        if not association.is_established:
+            return _outcome(None)
+        if self.peer.retrieve == "get":
+            answers = association.send_c_get(query, GET, priority=LOW_PRIORITY)
+        else:
+            answers = association.send_c_move(query, self.settings.ae_title, MOVE, priority=LOW_PRIORITY)
+        last = Dataset()
+        for answer, _ in answers:
+            last = answer
+            report_progress()
         status = last.get("Status")
         failed = last.get("NumberOfFailedSuboperations")
         if status == UNKNOWN_MOVE_DESTINATION:
-            raise UnavailableError(f"it does not know where {self.settings.ae_title} is; add the node to it")
-        if status != 0:
-            outcome = f"failed for {failed} objects" if failed else _outcome(status)
-            raise RetrievalError(f"its C-{self.peer.retrieve.upper()} {outcome}")
+            raise NotTakenError(f"it does not know where {self.settings.ae_title} is; add the node to it")
+        if status == 0:
+            return None
+        return f"failed for {failed} objects" if failed else _outcome(status)
 
-    def _store(self, association: Association, result: Result) -> Refusal | None:
+    def _store(self, association: Association, result: Result) -> Answer:
         accepted = {
             context.transfer_syntax[0]
             for context in association.accepted_contexts
@@ -138,11 +157,20 @@ class DimseClient(Client):
             raise NotTakenError("it broke off the association; check its log") from error
         if status is None:
             raise UnavailableError("it did not answer a C-STORE; check its log")
-        if status & 0xFF00 == OUT_OF_RESOURCES:
-            raise NotTakenError("it is out of resources; check its free space")
-        if code_to_category(status) in ("Success", "Warning"):
-            return None
-        return Refusal(f"status 0x{status:04X}")
+        if code_to_category(status) == "Warning":
+            return StorageWarning(f"status 0x{status:04X}")
+        return read_failure(status, result, path) if status else None
+
+
+def _identifier(study_uid: str, part: Part) -> Dataset:
+    query = dataset(QueryRetrieveLevel="STUDY", StudyInstanceUID=study_uid)
+    if part.series_uid:
+        query.QueryRetrieveLevel = "SERIES"
+        query.SeriesInstanceUID = part.series_uid
+    if part.sop_instance_uid:
+        query.QueryRetrieveLevel = "IMAGE"
+        query.SOPInstanceUID = part.sop_instance_uid
+    return query
 
 
 def _contexts_for_get() -> list[PresentationContext]:
@@ -155,7 +183,7 @@ def _contexts_for_get() -> list[PresentationContext]:
             if is_likely and syntax not in uid.UncompressedTransferSyntaxes:
                 contexts.append(build_context(sop_class, syntax))
         contexts.append(build_context(sop_class, UNCOMPRESSED))
-    return contexts
+    return contexts + [build_context(each, [*UNCOMPRESSED, uid.RLELossless]) for each in OTHER_CLASSES]
 
 
 def _outcome(status: int | None) -> str:

@@ -6,23 +6,25 @@ milliseconds of the interpreter for each message.
 
 import socket
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from io import BufferedReader
 
 from dicom_node.network.clients.association import IDLE_SECONDS, MAX_PDU_BYTES, TOLERATED_PDU_BYTES
 from dicom_node.network.messages import IS_COMMAND, IS_LAST, Assembler, Message, ProtocolError
+from dicom_node.network.pdus import ASSOCIATE_RQ, PDU_HEADER
 from dicom_node.network.scp.negotiation import Negotiation, negotiate
 
 # These are the types of PDU (PS3.8 9.3).
-ASSOCIATE = 1
 REJECT = 3
 DATA = 4
 RELEASE = 5
 RELEASED = 6
 ABORT = 7
 
-PDU_HEADER = struct.Struct(">BxI")
 ITEM_HEADER = struct.Struct(">IB")
+KEEPALIVE_SECONDS = 120
 
 Rejection = tuple[int, int, int]
 """A rejection holds the result, source and reason of an A-ASSOCIATE-RJ."""
@@ -33,28 +35,40 @@ class IncomingAssociation:
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
-        self.stream = connection.makefile("rb", 1 << 18)
+        self.stream = BufferedReader(connection.makefile("rb", 0), 1 << 18)
         # Nagle's algorithm adds 40 ms to each small message.
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # This keeps a firewall from forgetting a silent association, and finds a scope that was switched off.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if sys.platform == "linux":
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
 
     def request(self) -> Negotiation:
         """Read the A-ASSOCIATE-RQ, and work out what the node would accept of it."""
         kind, body = self._receive(MAX_PDU_BYTES)
-        if kind != ASSOCIATE:
+        if kind != ASSOCIATE_RQ:
             raise ProtocolError("it does not ask for an association")
         try:
             return negotiate(PDU_HEADER.pack(kind, len(body)) + body)
+        except ProtocolError:
+            raise
         except Exception as error:  # pynetdicom has no one error for that.
             raise ProtocolError("its request for an association is malformed") from error
 
     def reject(self, rejection: Rejection) -> None:
         self._send(REJECT, bytes([0, *rejection]))
 
-    def accept(self, negotiation: Negotiation, assembler: Assembler) -> Iterator[Message]:
+    def accept(
+        self, negotiation: Negotiation, assembler: Assembler, idle_timeout: float
+    ) -> Iterator[Message]:
         """Accept the association, and yield the caller's messages until it releases it."""
         self.connection.settimeout(IDLE_SECONDS)
         self.connection.sendall(negotiation.acceptance)
         while True:
+            if not assembler.unfinished:  # Only between messages may a caller be silent for long.
+                self.connection.settimeout(idle_timeout)
+                self.stream.peek(1)
+                self.connection.settimeout(IDLE_SECONDS)
             kind, body = self._receive(TOLERATED_PDU_BYTES)
             if kind != DATA:
                 break

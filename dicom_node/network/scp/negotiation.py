@@ -11,6 +11,8 @@ from pynetdicom.pdu import A_ASSOCIATE_AC, A_ASSOCIATE_RQ
 from pynetdicom.presentation import PresentationContext, negotiate_as_acceptor
 
 from dicom_node import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
+from dicom_node.imaging.image_file import TRANSFER_SYNTAXES
+from dicom_node.network import pdus
 from dicom_node.network.clients.association import MAX_PDU_BYTES
 from dicom_node.network.clients.dimse import UNCOMPRESSED, VERIFICATION
 from dicom_node.network.commitment import PUSH_MODEL
@@ -38,7 +40,7 @@ def negotiate(encoded_request: bytes) -> Negotiation:
     The outcome is cached, since a peer asks for the same every time, and some call anew for each image.
     """
     pdu = A_ASSOCIATE_RQ()
-    pdu.decode(encoded_request)
+    pdu.decode(pdus.cleaned(encoded_request))
     request = pdu.to_primitive()
     roles: Any = {
         each.sop_class_uid: (each.scu_role, each.scp_role)
@@ -82,5 +84,6 @@ def _supported(proposed: PresentationContext) -> list[PresentationContext]:
         return [context]
     # A forwarded study may hold objects of any class, and refusing one can fail the whole transfer.
     if "Storage" in sop_class.name or not sop_class.keyword:
-        return [build_context(sop_class, proposed.transfer_syntax[0])]
+        decodable = [each for each in proposed.transfer_syntax if each in TRANSFER_SYNTAXES]
+        return [build_context(sop_class, (decodable or proposed.transfer_syntax)[0])]
     return []

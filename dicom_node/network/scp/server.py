@@ -105,6 +105,7 @@ class Receiver(ThreadingTCPServer):
                 log.warning("Refused %s: its TLS handshake fails (%s).", client_address[0], error.reason)
             except ProtocolError as error:
                 log.warning("Refused %s: %s.", client_address[0], error)
+                association.abort()
             else:
                 self.silent.pop(client_address, None)
                 stack.callback(self._forget, association)
@@ -134,7 +135,7 @@ class Receiver(ThreadingTCPServer):
             association.reject(TEMPORARY_CONGESTION)
         else:
             origin = Origin(negotiation.calling, name, negotiation.called, peer.bulk, {"association": row})
-            self._serve(association, negotiation, peer, origin)
+            self._serve(association, negotiation, origin)
 
     def _authorise(
         self, association: IncomingAssociation, negotiation: Negotiation, address: str, encrypted: bool
@@ -177,16 +178,13 @@ class Receiver(ThreadingTCPServer):
         self,
         association: IncomingAssociation,
         negotiation: Negotiation,
-        peer: Sender | Destination,
         origin: Origin,
     ) -> None:
         try:
             with closing(Assembler(self.ingest)) as assembler:
-                for message in association.accept(negotiation, assembler):
+                for message in association.accept(negotiation, assembler, self.settings.idle_timeout):
                     if message.operation != messages.C_CANCEL:
-                        association.answer(
-                            negotiation, message.context_id, self._response(message, peer, origin)
-                        )
+                        association.answer(negotiation, message.context_id, self._response(message, origin))
         except Exception as error:
             association.abort()
             if isinstance(error, ProtocolError):
@@ -196,7 +194,7 @@ class Receiver(ThreadingTCPServer):
             with suppress(SQLAlchemyError):
                 self.ingest.record("association.aborted", actor=origin.actor, **origin.detail)
 
-    def _response(self, message: Message, peer: Sender | Destination, origin: Origin) -> bytes:
+    def _response(self, message: Message, origin: Origin) -> bytes:
         match message.operation:
             case messages.C_STORE:
                 originator = message.command.get(messages.MOVE_ORIGINATOR, b"").strip(b" \0")
@@ -205,9 +203,13 @@ class Receiver(ThreadingTCPServer):
                 return message.response(receipt.status, receipt.reason)
             case messages.C_ECHO:
                 return message.response(SUCCESS)
-            case messages.N_EVENT_REPORT if isinstance(peer, Destination):
+            case messages.N_EVENT_REPORT:
+                report = message.data_set()
+                destination = commitment.reporting_for(self.settings.destinations, origin.name, report)
+                if not destination:
+                    return message.response(UNRECOGNISED_OPERATION)
                 try:
-                    commitment.take_report(self.ingest.ledger, peer, message.data_set())
+                    commitment.take_report(self.ingest.ledger, destination, report)
                 except SQLAlchemyError as error:
                     return message.response(PROCESSING_FAILURE, cause(error))
                 return message.response(SUCCESS)

@@ -15,6 +15,11 @@ tests:
       - { series: 'scopenode_recent_events{action="image.stored"}', values: 40x90 }
       - { series: 'scopenode_disk_size_bytes{folder="spool"}', values: 1000x90 }
       - { series: 'scopenode_disk_free_bytes{folder="spool"}', values: 350x60 350-3x30 }
+      - { series: 'scopenode_received_age_seconds{priority="live"}', values: 80000x60 90000x30 }
+      - { series: 'scopenode_received_age_seconds{priority="bulk"}', values: 900000x90 }
+      - { series: 'scopenode_recent_events{action="fetch.succeeded"}', values: 0x60 1x30 }
+      - { series: 'scopenode_turnaround_seconds{quantile="0.95"}', values: 620x60 1000x30 }
+      - { series: scopenode_quiet_period_seconds, values: 600x90 }
       - { series: scopenode_problems, values: 0x60 1x30 }
       - { series: scopenode_audit_rows, values: 0+10x60 500x30 }
     promql_expr_test:
@@ -28,6 +33,9 @@ tests:
           - { labels: '{alertname="ScopeNodeBacklog",pipeline="uc"}', value: 1 }
           - { labels: '{alertname="ScopeNodeDeliveryStalled"}', value: 1 }
           - { labels: '{alertname="ScopeNodeStudiesNeedAPerson",state="held"}', value: 1 }
+          - { labels: '{alertname="ScopeNodeNothingReceived"}', value: 1 }
+          - { labels: '{alertname="ScopeNodeStudiesMissed"}', value: 1 }
+          - { labels: '{alertname="ScopeNodeSlowTurnaround"}', value: 1 }
           - { labels: '{alertname="ScopeNodeImagesRefused"}', value: 1 }
           - { labels: '{alertname="ScopeNodeDiskFilling"}', value: 1 }
           - { labels: '{alertname="ScopeNodeAuditLogShrank"}', value: 1 }
