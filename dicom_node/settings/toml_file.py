@@ -13,7 +13,8 @@ from dicom_node.errors import UserError
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        content = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(content)
     except PermissionError as error:
         raise UserError(
             f"Cannot read {path}: {error.strerror}. Run this as its owner, or let this user read it."
@@ -21,7 +22,10 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f'{path} is not valid TOML: {error}. Write values as name = "text".') from error
+        remedy = 'Write values as name = "text"'
+        if "\N{NO-BREAK SPACE}" in content:  # It comes with pasted text, and looks like any other space.
+            remedy += ", and replace the file's no-break spaces with plain ones"
+        raise UserError(f"{path} is not valid TOML: {error}. {remedy}.") from error
 
 
 @contextmanager

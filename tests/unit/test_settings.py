@@ -51,6 +51,12 @@ def test_bad_dicomweb_settings_are_named_without_their_secrets(options, message)
     assert "hunter2" not in str(raised.value)
 
 
+def test_a_no_break_space_is_named(tmp_path):
+    (tmp_path / "node.toml").write_text("port =\N{NO-BREAK SPACE}104")
+    with pytest.raises(UserError, match=r"line 1, column 7.*no-break spaces"):
+        Settings.load(tmp_path / "node.toml")
+
+
 def test_the_example_file_is_valid():
     assert Settings.load(ROOT / "deploy/scopenode.toml").destinations[0].ae_title == "ORTHANC"
 

@@ -1,4 +1,4 @@
--- This script forwards each endoscopic or photographic image to the node, and keeps trying while that is down.
+-- This script forwards each endoscopic or photographic image to the node, and tries again if that is down.
 -- An image carries a mark in its metadata until the node has it, so that a restart of Orthanc loses none.
 
 local MODALITY = '/modalities/scopenode'
@@ -7,14 +7,14 @@ local MARK = '/metadata/' .. MARK_NUMBER
 local BATCH = 100
 local MAX_REFUSALS = 3
 local CHANGES_READ_AT_START = 100000
-local PAUSE = 'sleep 2'
+local PAUSE_SECONDS = 2
 
 local waiting = {} -- These instances are sent next.
 local refusals = {} -- The node has refused each of these instances so often while it was up.
 local parked = {} -- These were refused too often. They are tried again whenever a study becomes stable.
 local job = nil -- One job at a time sends the instances in `sending`.
 local sending = {}
-local is_paused = false
+local failed_at = 0 -- The node was last found to be down at this time.
 
 local function is_marked(instance)
   local names = RestApiGet('/instances/' .. instance .. '/metadata')
@@ -22,7 +22,7 @@ local function is_marked(instance)
 end
 
 local function send_next()
-  if job or is_paused then return end
+  if job then return end
   sending = {}
   while #waiting > 0 and #sending < BATCH do
     -- An instance that may be at fault goes alone, so that it holds up no other.
@@ -43,27 +43,16 @@ local function send_next()
   end
 end
 
--- Orthanc 1.10 has no timer, and answers no HTTP request while Lua runs. So a job sleeps, and its end resumes.
-local function pause(instance)
-  is_paused = true
-  CallSystem(instance, 'sh', { '-c', PAUSE })
-end
-
-local function resume()
-  is_paused = false
-  send_next()
-end
-
 function OnStoredInstance(instance, tags, metadata, origin)
   if tags.Modality == 'ES' or tags.Modality == 'XC' then
     RestApiPut('/instances/' .. instance .. MARK, 'waiting')
     table.insert(waiting, instance)
-    send_next()
   end
+  if math.abs(os.time() - failed_at) >= PAUSE_SECONDS then send_next() end
 end
 
 function OnJobSuccess(id)
-  if id ~= job then return resume() end
+  if id ~= job then return end
   job = nil
   for _, instance in ipairs(sending) do
     RestApiDelete('/instances/' .. instance .. MARK)
@@ -73,20 +62,26 @@ function OnJobSuccess(id)
 end
 
 function OnJobFailure(id)
-  if id ~= job then return resume() end
+  if id ~= job then return end
   job = nil
   local is_up = RestApiPost(MODALITY .. '/echo', '{ "Timeout": 1 }') ~= nil
   for _, instance in ipairs(sending) do
     if is_up then refusals[instance] = (refusals[instance] or 0) + 1 end
     table.insert((refusals[instance] or 0) >= MAX_REFUSALS and parked or waiting, instance)
   end
-  if is_up then send_next() else pause(sending[1]) end
+  -- The script must not sleep and try again: Orthanc would answer no HTTP request meanwhile, and never stop.
+  if is_up then send_next() else failed_at = os.time() end
 end
 
 function OnStableStudy(study, tags, metadata)
   for _, instance in ipairs(parked) do table.insert(waiting, instance) end
   parked = {}
-  resume()
+  send_next()
+end
+
+-- Orthanc calls this every LuaHeartBeatPeriod seconds, from version 1.11.1 on.
+function OnHeartBeat()
+  send_next()
 end
 
 function Initialize()

@@ -209,7 +209,11 @@ def test_metrics_show_the_last_arrival_and_the_turnaround(tmp_path, pacs, today)
 
 def test_the_lua_script_outlasts_a_node_that_is_down_and_a_restart_of_orthanc(tmp_path):
     port = free_port()
-    options = modalities(port) | {"LuaScripts": [str(ROOT / "deploy/orthanc.lua")], "SaveJobs": False}
+    options = modalities(port) | {
+        "LuaScripts": [str(ROOT / "deploy/orthanc.lua")],
+        "SaveJobs": False,
+        "StableAge": 1,
+    }
     before_restart = small_study(12)
     [refused] = small_study(1)
     after_restart = small_study()
@@ -232,4 +236,5 @@ def test_the_lua_script_outlasts_a_node_that_is_down_and_a_restart_of_orthanc(tm
         pacs.upload(after_restart)
         wait_for(lambda: any(job["State"] == "Failure" for job in pacs.call("/jobs?expand")))
         with dimse_peer((evt.EVT_C_STORE, store), port=port):
+            pacs.upload(small_study(1, Modality="CT"))
             wait_for(lambda: set(received) == uids(before_restart + after_restart) and marked() == 1)
