@@ -95,7 +95,7 @@ def _workers(session: Session) -> Gauges:
 
 
 def _outbox(session: Session, destinations: list[str]) -> Gauges:
-    """One query for each destination and state, so that the index spares reading what was delivered."""
+    """Query each destination and state by itself, so that the index spares reading what was delivered."""
     sizes = {}
     waits = {}
     columns = func.count(), func.min(Delivery.due_at), func.max(Delivery.postponements)
@@ -153,13 +153,10 @@ def _turnaround(session: Session) -> Gauges:
             last_image[study_uid] = datetime.fromisoformat(at)
         elif start and row_id in recent_ids:
             seconds.append((datetime.fromisoformat(at) - start).total_seconds())
-    seconds.sort()
-    quantiles = {
-        f"{each:g}": seconds[math.ceil(each * len(seconds)) - 1] for each in (0.5, 0.95, 1) if seconds
-    }
-    yield _gauge(
-        "turnaround_seconds", "The time from a live study's last image to its delivery", "quantile", quantiles
-    )
+    ordered = sorted(seconds) or [math.nan]  # That is how Prometheus writes the quantile of nothing.
+    quantiles = {f"{each:g}": ordered[math.ceil(each * len(ordered)) - 1] for each in (0.5, 0.95, 1)}
+    meaning = "The time from a live study's last image to its delivery"
+    yield _gauge("turnaround_seconds", meaning, "quantile", quantiles)
 
 
 def _is_recent(session: Session) -> ColumnElement[bool]:

@@ -1,6 +1,7 @@
 """Nothing in Orthanc is missed: by `pull`, by catching up, or by its Lua script."""
 
 import json
+import math
 import threading
 from contextlib import contextmanager
 from datetime import datetime
@@ -193,7 +194,8 @@ def test_metrics_show_the_last_arrival_and_the_turnaround(tmp_path, pacs, today)
     node, catch_up = catching_up(tmp_path, pacs, today)
     catch_up()
     node.run()
-    assert (gauge("turnaround_seconds"), gauge("recent_events")["fetch.succeeded"]) == ({}, 1)
+    assert math.isnan(gauge("turnaround_seconds")["1"])
+    assert gauge("recent_events")["fetch.succeeded"] == 1
     ages = gauge("received_age_seconds")
     assert ages["bulk"] < ages["live"]
 
@@ -201,7 +203,7 @@ def test_metrics_show_the_last_arrival_and_the_turnaround(tmp_path, pacs, today)
     turnaround = gauge("turnaround_seconds")
     ages = gauge("received_age_seconds")
     assert ages["live"] < ages["bulk"]
-    assert list(turnaround) == ["0.5", "0.95", "1"]
+    assert turnaround["0.5"] == turnaround["1"] > 0
     node.act(actions.resend, 2)
     node.run()
     assert gauge("turnaround_seconds") == turnaround
