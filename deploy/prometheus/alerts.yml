@@ -44,7 +44,7 @@ groups:
         annotations: { summary: "The PACS has images that it did not send ({{ $labels.action }}). Check its forwarding rule, and the node's log." }
 
       - alert: ScopeNodeSlowTurnaround
-        expr: max(scopenode_turnaround_seconds{quantile="0.95"}) - max(scopenode_quiet_period_seconds) > 300
+        expr: max(scopenode_turnaround_seconds{percentile="95"}) - max(scopenode_quiet_period_seconds) > 300
         for: 5m
         labels: { severity: warning }
         annotations: { summary: "Results reach the PACS over 5 minutes after the quiet period. Check the backlog and the outbox." }

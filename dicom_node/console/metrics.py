@@ -153,10 +153,10 @@ def _turnaround(session: Session) -> Gauges:
             last_image[study_uid] = datetime.fromisoformat(at)
         elif start and row_id in recent_ids:
             seconds.append((datetime.fromisoformat(at) - start).total_seconds())
-    ordered = sorted(seconds) or [math.nan]  # That is how Prometheus writes the quantile of nothing.
-    quantiles = {f"{each:g}": ordered[math.ceil(each * len(ordered)) - 1] for each in (0.5, 0.95, 1)}
+    ordered = sorted(seconds) or [math.nan]  # That is how Prometheus writes a percentile of nothing.
+    percentiles = {str(each): ordered[math.ceil(each * len(ordered) / 100) - 1] for each in (50, 95, 100)}
     meaning = "The time from a live study's last image to its delivery"
-    yield _gauge("turnaround_seconds", meaning, "quantile", quantiles)
+    yield _gauge("turnaround_seconds", meaning, "percentile", percentiles)
 
 
 def _is_recent(session: Session) -> ColumnElement[bool]:

@@ -18,7 +18,7 @@ tests:
       - { series: 'scopenode_received_age_seconds{priority="live"}', values: 80000x60 90000x30 }
       - { series: 'scopenode_received_age_seconds{priority="bulk"}', values: 900000x90 }
       - { series: 'scopenode_recent_events{action="fetch.succeeded"}', values: 0x60 1x30 }
-      - { series: 'scopenode_turnaround_seconds{quantile="0.95"}', values: 620x60 1000x30 }
+      - { series: 'scopenode_turnaround_seconds{percentile="95"}', values: 620x60 1000x30 }
       - { series: scopenode_quiet_period_seconds, values: 600x90 }
       - { series: scopenode_problems, values: 0x60 1x30 }
       - { series: scopenode_audit_rows, values: 0+10x60 500x30 }

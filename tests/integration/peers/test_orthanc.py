@@ -143,6 +143,21 @@ def test_the_node_fetches_missing_studies_and_images_once(tmp_path, pacs, node_p
     assert len(catch_up.complete) == 2
 
 
+def test_a_node_catches_up_when_it_starts_and_on_its_schedule(tmp_path, pacs, today):
+    window = {"catch_up_days": 1, "catch_up_minutes": 0.01, "catch_up_modalities": [today["Modality"]]}
+    destination = on_network(port=pacs.port, **window).settings
+    pacs.upload(before := small_study(1, **today))
+    # With a broker named, the node starts no worker of its own, and none is needed.
+    env = {
+        "SCOPENODE_DESTINATIONS": json.dumps([destination]),
+        "SCOPENODE_BROKER_URL": f"redis://127.0.0.1:{free_port()}",
+    }
+    with servers.node(tmp_path, env=env) as node:
+        wait_for(lambda: node.study(before[0].StudyInstanceUID))
+        pacs.upload(later := small_study(1, **today))
+        assert wait_for(lambda: node.study(later[0].StudyInstanceUID)).bulk
+
+
 @pytest.mark.parametrize("fate", ["erased", "discarded", "expired", "purged", "ignored", "restored"])
 def test_the_node_fetches_nothing_that_is_gone_on_purpose(tmp_path, pacs, today, fate):
     images = small_study(StudyDescription=fate, **today)
@@ -194,7 +209,7 @@ def test_metrics_show_the_last_arrival_and_the_turnaround(tmp_path, pacs, today)
     node, catch_up = catching_up(tmp_path, pacs, today)
     catch_up()
     node.run()
-    assert math.isnan(gauge("turnaround_seconds")["1"])
+    assert math.isnan(gauge("turnaround_seconds")["100"])
     assert gauge("recent_events")["fetch.succeeded"] == 1
     ages = gauge("received_age_seconds")
     assert ages["bulk"] < ages["live"]
@@ -203,7 +218,7 @@ def test_metrics_show_the_last_arrival_and_the_turnaround(tmp_path, pacs, today)
     turnaround = gauge("turnaround_seconds")
     ages = gauge("received_age_seconds")
     assert ages["live"] < ages["bulk"]
-    assert turnaround["0.5"] == turnaround["1"] > 0
+    assert turnaround["50"] == turnaround["100"] > 0
     node.act(actions.resend, 2)
     node.run()
     assert gauge("turnaround_seconds") == turnaround
