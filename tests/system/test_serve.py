@@ -196,7 +196,7 @@ def test_a_600_mb_clip_streams_through_a_receiver_with_little_memory(site, tmp_p
 def test_a_pdu_that_claims_gigabytes_ends_its_connection_at_once(site):
     with socket.create_connection(("127.0.0.1", site[0].port), 5) as connection:
         connection.sendall(struct.pack(">BxI", 1, 4_000_000_000))
-        assert connection.recv(1) == b""
+        assert connection.makefile("rb").read() == bytes([7, 0, 0, 0, 0, 4, 0, 0, 2, 0]), "an A-ABORT"
 
 
 def test_a_study_that_trickles_in_for_longer_than_the_quiet_period_gives_one_result(site):
