@@ -108,7 +108,8 @@ def test_a_sender_may_propose_128_contexts_and_private_classes(site):
 
 def test_the_called_ae_title_routes_a_study_whose_headers_say_nothing(site):
     node, results = site
-    images = study("colposcopy", BodyPartExamined="", StudyDescription="")
+    # The first of several pictures may precede the acetic acid, so the lesion is in the second.
+    images = study("colposcopy", [False, True], BodyPartExamined="", StudyDescription="")
     send(node.port, images, called="SCOPENODE_COLPO")
     assert of_kind(results(images), "SEG")[0].SegmentSequence[0].SegmentLabel == "Acetowhite area"
 
