@@ -98,9 +98,10 @@ class ShadowComparison:
             batch = stored[start : start + BATCH_SIZE]
             assessed = candidate.assess([image.path for image in batch], self.watchdog.progress)
             tried += [image._replace(frames=frames) for image, frames in zip(batch, assessed, strict=True)]
+        laboratory = self.models.ledger.settings.laboratory
         return compare(
-            active.conclude(stored, exported, patient, reviewed, self.watchdog.progress),
-            candidate.conclude(tried, exported, patient, reviewed, self.watchdog.progress),
+            active.conclude(stored, exported, patient, reviewed, self.watchdog.progress, laboratory),
+            candidate.conclude(tried, exported, patient, reviewed, self.watchdog.progress, laboratory),
         )
 
     def record(self, **values: Any) -> None:

@@ -112,6 +112,8 @@ class Export:
                     left_out[f"studies {study.state if has_images else 'purged'}"] += 1
                     continue
                 histology = record_of(session, study).histology
+                if histology == "not biopsied":
+                    histology = None
                 reviewed = findings.labels(session, study).values()
                 has_labels = any(each.labels or each.unclear or each.disputed for each in reviewed)
                 has_reviews = bool(has_labels or sign_offs.of_current_report(session, study))
@@ -184,7 +186,8 @@ class Export:
                 sample = replace(sample, further_labels=(*sample.further_labels, *self._signed(verification)))
             samples.append(sample)
         if self.spec.takes_clinical_data:
-            known = records.combined(records.from_headers(headers), record.inputs).model_dump()
+            in_headers = records.from_headers(headers, laboratory=self.ledger.settings.laboratory)
+            known = records.combined(in_headers, record.inputs).model_dump()
             known |= {"age": known["age"] and min(known["age"], OLDEST_AGE), "histology": record.histology}
             samples = [replace(sample, **known) for sample in samples]
         return [*samples, *faults]
