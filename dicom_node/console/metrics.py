@@ -76,7 +76,8 @@ def _studies(session: Session) -> Gauges:
     jobs = select(Job.pipeline, Job.bulk, func.count(), func.min(Job.due_at)).group_by(Job.pipeline, Job.bulk)
     for pipeline, bulk, count, due_at in session.execute(jobs):
         queue: Any = pipeline, "bulk" if bulk else "live"
-        sizes[queue], waits[queue] = count, _seconds_since(due_at)
+        sizes[queue] = count
+        waits[queue] = _seconds_since(due_at)
     yield _gauge("backlog", "Studies that wait for a worker, or are with one", "pipeline priority", sizes)
     yield _gauge("backlog_age_seconds", "The longest wait for a worker", "pipeline priority", waits)
 

@@ -102,7 +102,8 @@ class _Page(FPDF):
         for start in range(0, len(facts), 3):
             if self.will_page_break(12 * self.scale):
                 self.add_page()
-            top = bottom = self.y + self.scale
+            top = self.y + self.scale
+            bottom = top
             for column, (label, value) in enumerate(facts[start : start + 3]):
                 self.set_xy(MARGIN + column * width, top)
                 self.paragraph(label, 7.5, MUTED, width=width)
@@ -116,7 +117,8 @@ class _Page(FPDF):
         height = PICTURE_HEIGHT * self.scale
         if self.will_page_break(height + 20 * self.scale):
             self.add_page()
-        top = bottom = self.y + 1
+        top = self.y + 1
+        bottom = top
         for column, tile in enumerate(tiles):
             left = MARGIN + column * (width + GAP)
             jpeg = BytesIO()

@@ -1,4 +1,4 @@
-"""Turns a node's studies and their reviews into a data set that holds no identifiers."""
+"""This module turns a node's studies and their reviews into a data set that holds no identifiers."""
 
 import os
 from collections import Counter
@@ -48,19 +48,26 @@ UNSETTLED = State.RECEIVING, State.ANALYSING, State.HELD, State.FAILED
 
 @dataclass(frozen=True)
 class Exported:
+    """This record says what an export wrote, and what it left out."""
+
     training: list[Sample]
     validation: list[Sample]
     left_out: Counter[str]
     devices: dict[str, str]
-    """The node's name for each. It includes the station, and so stays out of the data set."""
+    """Each device has the node's name for it here. That includes the station, so the data set lacks it."""
 
 
 class Export:
+    """An export writes one pipeline's studies into a folder, as pictures and a manifest."""
+
     def __init__(
         self, ledger: Ledger, spool: Spool, pipeline: PipelineName, out: Path, earlier: Path | None
     ) -> None:
         """`earlier` is an export whose corrected outlines are to be kept."""
-        self.ledger, self.spool, self.pipeline, self.out = ledger, spool, pipeline, out
+        self.ledger = ledger
+        self.spool = spool
+        self.pipeline = pipeline
+        self.out = out
         self.spec = SPECS[pipeline]
         outlines = earlier.glob("images/*/*.json") if earlier else ()
         self.corrected = {_identity(path): path for path in outlines if not is_draft(path)}
@@ -100,8 +107,10 @@ class Export:
         return Exported(parts[False], parts[True], left_out, devices)
 
     def _choose(self, reviewed_only: bool) -> tuple[list[Study], dict[str, str], Counter[str]]:
-        """The studies, each patient's kind, and what is left out."""
-        studies, kinds, left_out = [], dict[str, str](), Counter[str]()
+        """Return the studies to export, each patient's stratum for the split, and what is left out."""
+        studies = []
+        kinds: dict[str, str] = {}
+        left_out = Counter[str]()
         routed = select(
             Study,
             exists().where(Image.study_id == Study.id, ~Image.purged).label("has_images"),
@@ -133,7 +142,7 @@ class Export:
         return studies, kinds, left_out
 
     def _record(self, studies: Sequence[Study], names: dict[str, Pseudonym], keep: bool, actor: str) -> None:
-        """Before any picture is written, and in short transactions, so that intake goes on."""
+        """Audit the export before any picture is written. Short transactions let intake go on."""
         for start in range(0, len(studies), STUDIES_PER_TRANSACTION):
             with self.ledger.write() as session:
                 for study in studies[start : start + STUDIES_PER_TRANSACTION]:
@@ -146,15 +155,18 @@ class Export:
                         reviews.keep_for_training(session, session.get_one(Study, study.id), True, actor)
 
     def _write(self, study: Study, name: Pseudonym) -> list[Sample | str]:
-        """For each frame, its sample or why it has none."""
+        """Write a study's pictures, and return each frame's sample, or the reason why it has none."""
         with self.ledger.read() as session:
-            frames, labels = findings.frames(session, study), findings.labels(session, study)
+            frames = findings.frames(session, study)
+            labels = findings.labels(session, study)
             record = record_of(session, study)
             sign_off = sign_offs.of_current_report(session, session.get_one(Study, study.id))
         verification = sign_offs.verification_of(sign_off) if sign_off else None
         ordered = all(frame.outcome for frame in frames)
-        folder, headers = self.out / "images" / name.pseudonym, []
-        samples, faults = list[Sample](), list[str]()
+        folder = self.out / "images" / name.pseudonym
+        headers = []
+        samples: list[Sample] = []
+        faults: list[str] = []
         for frame, header, pixels in self._pictures(frames):
             if isinstance(pixels, str):
                 faults.append(pixels)
@@ -262,5 +274,5 @@ def describe(left_out: Counter[str]) -> str:
 
 
 def _identity(path: Path) -> tuple[str, str]:
-    """Patient, image and frame, without the position, which a late image changes."""
+    """Identify a file by patient, image and frame. A late image would change its position."""
     return path.parent.name, path.stem.rpartition("-")[2]
