@@ -34,12 +34,12 @@ COMMANDS = {
     "audit": ("dicom_node.commands.audit:audit", "Search, export and verify the audit log."),
     "models": ("training.commands.bundles:models", "Install, validate, activate and roll back models."),
     "dataset": ("training.commands.learning:dataset", "Export, check, import and generate data sets."),
-    "evaluate": ("training.commands.learning:evaluate", "Measure a bundle, and write a page about it."),
+    "evaluate": ("training.commands.train_evaluate:evaluate", "Measure a bundle, and write a page about it."),
     "experiment": (
         "training.commands.learning:experiment",
         "Compare the order-guided UC method with its baselines.",
     ),
-    "train": ("training.commands.learning:train", "Train a bundle on labelled images."),
+    "train": ("training.commands.train_evaluate:train", "Train a bundle on labelled images."),
 }
 
 

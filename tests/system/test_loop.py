@@ -15,7 +15,9 @@ from tests.support.studies import of_kind, report_text
 from training.synthetic.generated import generate
 from training.synthetic.wrapping import as_study
 
-PATIENTS, STILLS = 30, 10
+PATIENTS = 48
+SET_ASIDE = 28
+STILLS = 6
 
 # The default recipe, on smaller and fewer copies of each picture.
 RECIPE = """
@@ -26,12 +28,11 @@ generated_images = 0
 screen = { input_size = [64, 64], copies = 1 }
 networks.classifier = { input_size = [96, 96], copies = 2 }
 """
-# Ten patients can prove little: thresholds are judged on the worse end of a 95% interval, which is
-# 0.48 for a perfect AUC, and lower where the screen declines one of the patients drawn.
+# Validation needs ten patients of each class, so a few more are set aside, whom the screen may decline.
 THRESHOLDS = """
-patients = 10
+patients = 20
 [at_least]
-"UC probability" = { AUC = 0.25 }
+"UC probability" = { AUC = 0.6 }
 Screening = { "images assessed" = 0.3 }
 """
 
@@ -81,7 +82,7 @@ def test_a_hospital_goes_from_its_pacs_to_its_own_validated_model(hospital, scop
             )
         assert len(pacs.instances(stored[0])) == STILLS, "results for research use stay on the node"
 
-        run("dataset", "export", "uc", "--out", data, "--set-aside", 1 / 3)
+        run("dataset", "export", "uc", "--out", data, "--set-aside", SET_ASIDE / PATIENTS)
         tables = "".join((data / name).read_text() for name in ["manifest.csv", "validation.csv"])
         rows = list(csv.DictReader((data / "manifest.csv").read_text().splitlines()))
         assert (len(rows), sum(bool(row["uc"]) for row in rows)) == (20 * STILLS, 20)

@@ -19,7 +19,8 @@ from training.scoring.metrics import Scorer, Table
 from training.scoring.prediction import Examined
 
 MATCH = 0.5
-BLOB_RADII = np.arange(0.1, 0.75, 0.025)
+BLOB_RADII = np.r_[np.arange(0.1, 0.75, 0.025), np.inf]
+"""The last disc covers the whole picture."""
 CENTRAL_BOX = [0.35, 0.3, 0.65, 0.7]
 
 

@@ -156,7 +156,7 @@ def validate(settings: Settings, name: str, data: Path, file: Path, approver: st
     if out:
         click.echo(f"The page is {out / 'index.html'}")
     if scored.state != "passed":
-        raise UserError(f"{bundle.card.title} has not met its thresholds, and is for research use.")
+        raise UserError(f"{bundle.card.title} has not met every requirement, and is for research use.")
     click.echo(f"{bundle.card.title} is validated, approved by {approver}.")
 
 

@@ -1,10 +1,9 @@
-"""This module defines `scopenode train`, `evaluate`, `experiment` and `dataset`.
+"""This module defines `scopenode experiment` and `dataset`.
 
 Torch takes seconds to import, so each command checks its input first.
 """
 
 from collections import Counter
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,13 +12,10 @@ import click
 from dicom_node.commands.options import config_option
 from dicom_node.errors import UserError
 from dicom_node.settings import Settings
-from dicom_node.settings.toml_file import explaining_faults, read_toml
-from models.card import CARD_FILE, Bundle
-from models.plugins import PIPELINES, TRAINABLE_PIPELINES, PipelineName, reference_folder
-from training.bundle_files import write_patients
+from models.plugins import PIPELINES, TRAINABLE_PIPELINES, PipelineName
 from training.commands.bundles import with_settings
-from training.data.manifest import VALIDATION_FILE, Sample, read_manifest, read_manifests, write_manifest
-from training.recipe import About, Recipe
+from training.data.manifest import VALIDATION_FILE, Sample, read_manifest, write_manifest
+from training.recipe import Recipe
 
 if TYPE_CHECKING:
     from models.runtime import Runtime
@@ -30,84 +26,6 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 pipeline_argument = click.argument("pipeline", type=click.Choice(TRAINABLE_PIPELINES))
 data_option = click.option("--data", required=True, type=EXISTING, help="A manifest, or its folder.")
 out_option = click.option("--out", required=True, type=FOLDER, help="The folder to write to.")
-
-
-@click.command()
-@pipeline_argument
-@click.option(
-    "--data",
-    required=True,
-    multiple=True,
-    type=EXISTING,
-    help="A manifest, or its folder. Repeat it for more.",
-)
-@out_option
-@click.option("--recipe", default="small-data", show_default=True, help="A recipe's name, or a file.")
-@click.option("--seed", type=click.IntRange(0, 10**6), help="In place of the recipe's.")
-@click.option(
-    "--decline",
-    multiple=True,
-    type=EXISTING,
-    help="A manifest of other anatomy, which the bundle learns to decline.",
-)
-@click.option(
-    "--stain-colours", type=EXISTING, help="A table of colours, from which to learn the stains afresh."
-)
-@click.option("--about", type=EXISTING, help="The bundle's name, version and data credits, in TOML.")
-@config_option
-def train(
-    pipeline: PipelineName,
-    data: tuple[Path, ...],
-    out: Path,
-    recipe: str,
-    seed: int | None,
-    decline: tuple[Path, ...],
-    stain_colours: Path | None,
-    about: Path | None,
-    config: Path | None,
-) -> None:
-    """Train a bundle and measure it on held-out patients. Run it again to resume after an interruption."""
-    if (out / CARD_FILE).exists():
-        raise UserError(f"{out} already holds a bundle. Choose another folder, or remove that one.")
-    with explaining_faults(f"Bad values in {about}", "It may hold name, version, sources and limits."):
-        defaults = {"name": f"{pipeline}-site", "version": f"{datetime.now(UTC):%Y.%m.%d.%H%M}"}
-        described = About.model_validate(defaults | (read_toml(about) if about else {}))
-    chosen = Recipe.read(pipeline, recipe, **({} if seed is None else {"seed": seed}))
-    samples = read_manifests(data)
-    others = read_manifests(decline)
-    runtime = _runtime(config)
-
-    from training.fit.trainer import Trainer
-
-    card = Trainer(pipeline, samples, others, chosen, out, runtime, stain_colours).train(described)
-    write_patients(out, {each.patient for each in samples} - set(card.training_data.pseudonyms))
-    click.echo(
-        "\n".join([f"{card.title} is in {out}. {card.method}", *(f"  {each}" for each in card.figures)])
-    )
-    click.echo(f"To add it to a node, run `scopenode models install {out}`.")
-
-
-@click.command()
-@click.argument("bundle")
-@data_option
-@out_option
-@click.option("--stress", is_flag=True, help="Measure it under colour shifts and with inputs missing, too.")
-@config_option
-def evaluate(bundle: str, data: Path, out: Path, stress: bool, config: Path | None) -> None:
-    """Measure BUNDLE on patients that it has not seen.
-
-    BUNDLE is a folder, or uc or colposcopy for a reference bundle.
-    """
-    opened = Bundle.open(reference_folder(bundle) if bundle in PIPELINES else Path(bundle))
-    samples = read_manifest(data)
-    runtime = _runtime(config)
-
-    from models.pipeline import load
-    from training.evaluate import evaluation
-
-    for figure in evaluation.evaluate(opened, load(opened, runtime), samples, stress, out):
-        click.echo(figure)
-    click.echo(f"The page is {out / 'index.html'}")
 
 
 @click.command()

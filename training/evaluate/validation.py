@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 from sqlalchemy.orm import Session
@@ -13,6 +14,7 @@ from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.registry import bundles
 from dicom_node.ledger.review import pseudonyms
 from dicom_node.ledger.tables import InstalledBundle, Validation
+from dicom_node.ledger.validation_minimum import minimum_checks
 from dicom_node.settings import Settings
 from models.card import Bundle, file_sha256
 from training.bundle_files import patients_of
@@ -71,7 +73,8 @@ def validate(
         click.echo(line)
     with ledger.write() as session:
         session.add(validation)
-        validation.checks = [check | {"precision": precision} for check in thresholds.checks(figures)]
+        checks = thresholds.checks(figures) + minimum_checks(bundle.card.outputs, figures)
+        validation.checks = [check | {"precision": precision} for check in checks]
         validation.state = "passed" if all(check["met"] for check in validation.checks) else "failed"
         _record(
             session,
@@ -128,13 +131,18 @@ def _refuse_scored(
         if other.card.weights_sha256 != bundle.card.weights_sha256:
             continue
         for earlier in other.validations:
-            if earlier.thresholds != thresholds.model_dump() and (
+            if _limits(earlier.thresholds) != _limits(thresholds.model_dump()) and (
                 scored := _shared(session, samples, hashes, earlier.patients, earlier.fingerprints)
             ):
                 raise UserError(
                     f"On {earlier.started_at:%Y-%m-%d}, {other.title} was scored against other thresholds on "
                     f"{scored}. Keep those thresholds, or use other patients."
                 )
+
+
+def _limits(thresholds: dict[str, Any]) -> list[object]:
+    """Return the limits on measures. The number of patients is none, as it cannot be fitted to a score."""
+    return [thresholds["at_least"], thresholds["at_most"]]
 
 
 def _shared(

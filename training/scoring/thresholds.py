@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from dicom_node.clinical.spreadsheet import simplified
 from dicom_node.errors import UserError
+from dicom_node.ledger.validation_minimum import MIN_PATIENTS, UNMEASURED, proven
 from dicom_node.settings.toml_file import explaining_faults, read_toml
 from models.card import Card, Figure
 
@@ -36,7 +37,7 @@ class Thresholds(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    patients: int = Field(ge=2)
+    patients: int = Field(ge=MIN_PATIENTS)
     at_least: Limits
     at_most: Limits = {}
 
@@ -79,7 +80,7 @@ def template(card: Card) -> str:
         "# Each output, and Screening, needs one under at_least.",
         "# The worse end of the 95% interval must meet it.",
         "",
-        "patients = ?  # The fewest labelled patients to accept",
+        f"patients = ?  # The fewest labelled patients to accept, from {MIN_PATIENTS}",
     ]
     for output, names in _measures(card).items():
         for side in "at_least", "at_most":
@@ -129,10 +130,9 @@ def _choose(written: str, names: list[str]) -> str:
 def _check(measure: str, figure: Figure | None, limit: float, at_least: bool) -> dict[str, Any]:
     requirement = f"{measure} {'at least' if at_least else 'at most'} {limit:g}"
     if figure is None or not figure.patients:
-        return {"requirement": requirement, "measured": "these cases' labels cannot show it", "met": False}
-    # A bootstrap of faultless cases has no spread. Cap it at the Clopper-Pearson bound for n in n.
-    proven = 0.025 ** (1 / figure.patients)
-    bound = min(figure.low, proven) if at_least else max(figure.high, 1 - proven)
+        return {"requirement": requirement, "measured": UNMEASURED, "met": False}
+    cap = proven(figure.patients)
+    bound = min(figure.low, cap) if at_least else max(figure.high, 1 - cap)
     side = "lower" if at_least else "upper"
     return {
         "requirement": requirement,

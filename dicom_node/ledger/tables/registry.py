@@ -8,6 +8,7 @@ from sqlalchemy import JSON, ForeignKey, String
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from dicom_node.ledger.tables.base import Base, now
+from dicom_node.ledger.validation_minimum import shows_minimum
 from models.card import Card
 from models.plugins import PipelineName
 
@@ -37,6 +38,11 @@ class InstalledBundle(Base):
     @property
     def validation(self) -> "Validation | None":
         """Return the validation that is in force, if any. A later failure ends it."""
+        passed = self._last_passed
+        return passed if passed and shows_minimum(self.card.outputs, passed.checks) else None
+
+    @property
+    def _last_passed(self) -> "Validation | None":
         scored = [each for each in self.validations if each.state != "started"]
         return scored[-1] if scored and scored[-1].state == "passed" else None
 
@@ -45,6 +51,8 @@ class InstalledBundle(Base):
         """Say in words whether the bundle is validated, or for research use."""
         if validation := self.validation:
             return f"validated on {validation.started_at:%Y-%m-%d}, approved by {validation.approver}"
+        if self._last_passed:
+            return "for research use, as its validation does not show that it beats a trivial baseline"
         return "for research use"
 
 

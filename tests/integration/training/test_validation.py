@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from dicom_node.errors import UserError
 from dicom_node.ledger.review import pseudonyms
-from dicom_node.ledger.tables import Report
-from models.card import Bundle
+from dicom_node.ledger.tables import InstalledBundle, Report, Validation
+from dicom_node.ledger.validation_minimum import minimum_checks
+from models.card import Bundle, Figure
 from models.plugins import reference_folder
 from tests.support.sites import Site, variant
 from tests.support.studies import study
@@ -22,14 +23,14 @@ from training.scoring.thresholds import Thresholds, template
 from training.synthetic.generated import write_plain_cases
 
 MODEST = (
-    'patients = 6\n[at_least]\n"UC probability" = { AUC = 0.25 }\nScreening = { "images assessed" = 0.5 }'
+    'patients = 20\n[at_least]\n"UC probability" = { AUC = 0.25 }\nScreening = { "images assessed" = 0.5 }'
 )
 STRICT = MODEST.replace("0.25", "0.9")
 
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
-    return write_plain_cases("uc", 6, 2000, tmp_path_factory.mktemp("cases"))
+    return write_plain_cases("uc", 20, 2000, tmp_path_factory.mktemp("cases"))
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def test_only_a_validation_in_force_lifts_research_use(site, validate, cases, tm
     site.run("retry", 1)
     site.report([])
     assert "approved by The lead" in site.run("models", "list")
-    assert "6 images of 6 patients" in (tmp_path / "page/index.html").read_text()
+    assert "20 images of 20 patients" in (tmp_path / "page/index.html").read_text()
 
     site.run("models", "withdraw", "uc", "--reason", "A new scope")
     site.report(study(positives=[True]))
@@ -100,10 +101,10 @@ def test_thresholds_are_on_record_before_scoring_and_cannot_then_be_lowered(
 
     failed = validate(STRICT)
     assert failed.exit_code == 1
-    assert "NOT MET  UC probability, AUC at least 0.9: 1.000, lower bound 0.292, from 3" in failed.stdout
+    assert "NOT MET  UC probability, AUC at least 0.9: 1.000, lower bound 0.692, from 10" in failed.stdout
     renamed = [replace(each, patient=f"new {each.patient}") for each in cases]
     for attempt in validate(), validate(bundle="renamed"), validate(samples=renamed):
-        assert "scored against other thresholds on 6 of these patients" in attempt.stderr
+        assert "scored against other thresholds on 20 of these patients" in attempt.stderr
     assert "validated" not in site.run("models", "list")
 
 
@@ -127,9 +128,60 @@ def test_generated_or_too_few_cases_validate_nothing(site, validate, cases, tmp_
     site.run("models", "install", variant(tmp_path / "real", "real", real_images=1), variant(tmp_path / "b"))
     assert "Generated cases cannot validate real 1" in validate(bundle="real").stderr
     unlabelled = [replace(cases[0], uc=None), *cases[1:]]
-    assert "ask for 6 labelled patients, and the cases have 5" in validate(samples=unlabelled).stderr
+    assert "ask for 20 labelled patients, and the cases have 19" in validate(samples=unlabelled).stderr
     positives = [replace(each, uc=True) for each in cases]
-    assert "AUC at least 0.25: these cases' labels cannot show it" in validate(samples=positives).stdout
+    anything = MODEST.replace("AUC = 0.25", "sensitivity = 0.0")
+    failed = validate(anything, positives)
+    assert failed.exit_code == 1
+    assert "NOT MET  UC probability, measured on both classes" in failed.stdout
+
+
+@pytest.mark.parametrize(("ill", "skill", "passes"), [(20, 3, True), (20, 0, False), (9, 9, False)])
+def test_the_minimum_needs_ten_of_each_class_and_more_than_chance(ill, skill, passes):
+    truth = np.arange(40) < ill
+    scorer = metrics.Scorer("UC", np.arange(40))
+    scorer.add("AUC", metrics.auc, np.c_[truth, np.arange(40) % 4 + skill * truth], baseline=0.5)
+    assert all(check["met"] for check in minimum_checks(["UC"], scorer.figures)) == passes
+
+
+def test_an_outline_needs_images_without_a_lesion_and_a_probability_must_beat_hpv():
+    def unmet(*figures):
+        common = {"output": "X", "value": 0.8, "high": 0.9, "patients": 30}
+        named = [Figure(name=name, low=low, baseline=base, **common) for name, low, base in figures]
+        return [check["requirement"] for check in minimum_checks(["X"], named) if not check["met"]]
+
+    assert unmet(("pooled Dice", 0.7, 0.4), ("images with a lesion outlined", 0.7, None)) == [
+        "X, at least 10 patients in each class"
+    ]
+    assert unmet(("AUC", 0.7, 0.5), ("AUC gain over HPV alone", -0.1, 0)) == [
+        "X, AUC gain over HPV alone above the trivial baseline of 0"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("bounds", "patients", "counts"),
+    [
+        ({"specificity": 0.158}, 2, False),
+        ({"AUC": 0.54}, 6, False),
+        ({"AUC": 0.45}, 40, False),
+        ({"sensitivity": 0.9}, 40, False),
+        ({"AUC": 0.8}, 40, True),
+        ({"sensitivity": 0.8, "specificity": 0.8}, 40, True),
+    ],
+)
+def test_a_record_of_thresholds_alone_counts_only_if_it_shows_the_minimum(bounds, patients, counts):
+    card = Bundle.open(reference_folder("uc")).card.model_copy(update={"outputs": {"UC probability": ""}})
+    checks = [
+        {
+            "requirement": f"UC probability, {name} at least 0",
+            "measured": f"1.000, lower bound {bound:.3f}, from {patients} patients",
+            "met": True,
+        }
+        for name, bound in bounds.items()
+    ]
+    passed = Validation(state="passed", checks=checks)
+    bundle = InstalledBundle(card_json=card.model_dump_json(), validations=[passed])
+    assert (bundle.validation is passed) == counts
 
 
 @pytest.mark.parametrize(
@@ -143,6 +195,7 @@ def test_generated_or_too_few_cases_validate_nothing(site, validate, cases, tmp_
         ("AUC = 0.25", "AUC = 0.2, auc = 0.3", "set twice"),
         ("AUC = 0.25", "", "nothing under .at_least. for UC probability"),
         ("Screening", "#", "nothing under .at_least. for Screening"),
+        ("20", "2", "greater than or equal to 20"),
         ("patients", "#", "patients: Field required"),
     ],
 )
@@ -172,5 +225,5 @@ def test_faultless_cases_prove_only_what_their_number_allows(ill, well, images):
         patch.setattr(metrics, "RESAMPLES", 20)
         scorer = metrics.Scorer("UC", np.repeat(np.arange(ill + well), images))
         scorer.share("sensitivity", truth, truth)
-    [check] = Thresholds(patients=2, at_least={"UC": {"sensitivity": 0.9}}).checks(scorer.figures)
+    [check] = Thresholds(patients=20, at_least={"UC": {"sensitivity": 0.9}}).checks(scorer.figures)
     assert check["met"] == (ill >= 36)  # Clopper and Pearson's bound for 36 of 36 is 0.903.
