@@ -146,12 +146,18 @@ def import_download(name: str, download: Path, out: Path) -> None:
     "--rows", default=128, type=click.IntRange(96, 4096), show_default=True, help="Each picture's height."
 )
 @click.option("--seed", default=0, type=click.IntRange(0), show_default=True)
-def generate(pipeline: PipelineName, out: Path, patients: int, rows: int, seed: int) -> None:
+@click.option(
+    "--hard", is_flag=True, help="Colonoscopies that are more like the disease, to compare methods."
+)
+def generate(pipeline: PipelineName, out: Path, patients: int, rows: int, seed: int, hard: bool) -> None:
     """Generate labelled examinations, to try training without patients."""
+    if hard and pipeline != "uc":
+        raise UserError(f"There are no hard {pipeline} examinations. Leave out --hard.")
+
     from training.synthetic.generated import write_examinations
 
     manifest = _new_manifest(out)
-    samples = write_examinations(pipeline, patients, rows, seed, out / "images")
+    samples = write_examinations(pipeline, patients, rows, seed, out / "images", hard)
     write_manifest(manifest, samples)
     _describe(samples)
 

@@ -44,12 +44,17 @@ def write_counter_examples(count: int, seed: int, folder: Path) -> list[Sample]:
 
 
 def write_examinations(
-    pipeline: PipelineName, count: int, rows: int, seed: int, folder: Path
+    pipeline: PipelineName, count: int, rows: int, seed: int, folder: Path, hard: bool = False
 ) -> list[Sample]:
-    """Write an examination for each of `count` patients, and return the samples."""
-    examination = import_module(f"{training_package(pipeline)}.generate").examination
+    """Write an examination for each of `count` patients, and return the samples.
+
+    Only UC has `hard` examinations.
+    """
+    module = "generate_hard" if hard else "generate"
+    examination = import_module(f"{training_package(pipeline)}.{module}").examination
+    prefix = "generated-hard" if hard else "generated"
     return [
-        _write(picture, folder, f"generated-{seed}-{index}", order)
+        _write(picture, folder, f"{prefix}-{seed}-{index}", order)
         for index in tqdm(range(count), "Generating", disable=None, leave=False)
         for order, picture in enumerate(examination(np.random.default_rng([seed, index]), rows), 1)
     ]
