@@ -36,6 +36,7 @@ class NetworkRecipe(Architecture):
     adversarial_weight: NonNegativeFloat = 0
     order_weight: NonNegativeFloat = 0
     margin: NonNegativeFloat = 1
+    triplets_within: Literal["examination", "segment"] = "examination"
     unlabelled_weight: NonNegativeFloat = 1
     mayo_weight: NonNegativeFloat = 0
     indeterminate: tuple[float, float] = (0.4, 0.6)

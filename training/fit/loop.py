@@ -30,8 +30,12 @@ def optimise(
     seed: int,
     folder: Path,
     runtime: Runtime,
+    also_saved: Mapping[str, nn.Module | torch.optim.Optimizer] | None = None,
 ) -> None:
-    """Minimise the sum of `losses(step)`, and leave `network` as it was when `score()` was highest."""
+    """Minimise the sum of `losses(step)`, and leave `network` as it was when `score()` was highest.
+
+    `also_saved` holds whatever else `losses` changes, so that a resumed run gets it back.
+    """
     device = runtime.device
     # With bfloat16 on a CPU, only fine-tuned encoders gain, and they switch to it by themselves.
     mixed_precision = runtime.precision != torch.float32 and not runtime.is_cpu_bfloat16
@@ -43,6 +47,7 @@ def optimise(
         "optimizer": optimizer,
         "schedule": schedule,
         "scaler": scaler,
+        **(also_saved or {}),
     }
     progress: dict[str, Any] = {
         "step": 0,

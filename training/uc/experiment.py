@@ -1,8 +1,10 @@
 """This module runs Harada et al.'s comparison and ablations, on any manifest with locations and order."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from sklearn.preprocessing import StandardScaler
 
 from dicom_node.errors import UserError
 from models.runtime import Runtime
+from models.uc.network import LOCATIONS, UcNetwork
 from training import plots
 from training.data.manifest import Sample
 from training.data.splits import Splitter
@@ -35,6 +38,7 @@ FIXMATCH = "FixMatch"
 LOCATION = "+ location"
 DISENTANGLED = "+ location, disentangling"
 PROPOSED = "+ location, disentangling, order"
+WITHIN_SEGMENT = "+ location, disentangling, order within a segment"
 
 Changes = dict[str, Any]
 PLAIN: Changes = {
@@ -43,6 +47,7 @@ PLAIN: Changes = {
     "adversarial_weight": 0,
     "order_weight": 0,
     "mayo_weight": 0,
+    "triplets_within": "examination",
 }
 # Each method starts from the settings chosen for another, and picks a candidate on validation images.
 METHODS: dict[str, tuple[str | None, list[Changes]]] = {
@@ -51,11 +56,12 @@ METHODS: dict[str, tuple[str | None, list[Changes]]] = {
     PSEUDO_LABEL: (None, [{"method": "pseudo-label", "unlabelled_weight": weight} for weight in (0.3, 1)]),
     FIXMATCH: (None, [{"method": "fixmatch", "unlabelled_weight": weight} for weight in (0.3, 1)]),
     LOCATION: (None, [{"location_weight": weight} for weight in (0.3, 1)]),
-    DISENTANGLED: (LOCATION, [{"adversarial_weight": weight} for weight in (0.1, 0.5)]),
+    DISENTANGLED: (LOCATION, [{"adversarial_weight": weight} for weight in (0.1, 0.3)]),
     PROPOSED: (
         DISENTANGLED,
         [{"order_weight": w, "margin": m} for w, m in [(0.03, 1), (0.3, 0.1), (0.3, 1)]],
     ),
+    WITHIN_SEGMENT: (PROPOSED, [{"triplets_within": "segment"}]),
 }
 
 
@@ -64,7 +70,8 @@ class Run:
     """A run holds the results of one method with one seed."""
 
     validation_accuracy: float
-    location_in_uc_feature: float
+    location_probes: list[float]
+    """These say how well the UC feature tells the location, among normal images and among those with UC."""
     calls: list[int]
     smoothed_calls: list[int]
     strip_calls: list[list[int]]
@@ -109,11 +116,15 @@ class Experiment:
     def _given(self, seed: int) -> torch.Tensor:
         """Return the labels that remain, which are the same for every method.
 
-        Validation images keep theirs.
+        Validation images lose theirs too, since they choose checkpoints and calibrate. Each class is
+        thinned by itself, so that neither vanishes.
         """
-        labelled = self.task.labelled(self.split.train)
-        hidden = np.random.default_rng(seed).permutation(labelled)[round(self.share * len(labelled)) :]
-        return self.truth.index_fill(0, torch.tensor(hidden), MISSING)
+        rng = np.random.default_rng(seed)
+        given = self.truth.clone()
+        for part, label in product((self.split.train, self.split.validation), (0, 1)):
+            rows = [row for row in self.task.images.usable(part) if self.truth[row] == label]
+            given[rng.permutation(rows)[math.ceil(self.share * len(rows)) :]] = MISSING
+        return given
 
     def _run(self, method: str, changes: Changes, seed: int) -> Run:
         name = "-".join(f"{key}={value}" for key, value in changes.items()) or "supervised"
@@ -123,12 +134,13 @@ class Experiment:
             task.recipe = NetworkRecipe.model_validate(self.base.model_dump() | PLAIN | changes)
             task.uc = self.truth if method == ALL_LABELS else self._given(seed)
             network = task.fit(self.split, seed, folder)
+            validation = task.images.usable(self.split.validation)
+            accuracy = task.accuracy(network, task.labelled(validation))
             task.uc = self.truth
-            validation = task.labelled(task.images.usable(self.split.validation))
             logits = task.logits(network, self.test)
             run = Run(
-                task.accuracy(network, validation),
-                self._location_probe(network, validation),
+                accuracy,
+                [self._location_probe(network, validation, label) for label in (0, 1)],
                 (logits > 0).int().tolist(),
                 (task.smoothed(network, self.test, logits, float(network.persistence)) >= 0.5).int().tolist(),
                 [(task.logits(network, rows) > 0).int().tolist() for rows in self.shown],
@@ -138,13 +150,18 @@ class Experiment:
             result.with_suffix(".partial").replace(result)
         return Run(**json.loads(result.read_text()))
 
-    def _location_probe(self, network: Any, validation: list[int]) -> float:
-        """Measure how well a fresh linear classifier tells the location from the UC feature."""
+    def _location_probe(self, network: UcNetwork, validation: list[int], label: int) -> float:
+        """Measure how well a fresh linear classifier tells the location from the UC feature, in one class.
+
+        Across classes even a perfect feature would tell it, since colitis favours the rectum.
+        """
         task = self.task
-        train, test = (
-            [row for row in rows if task.location[row] != MISSING] for rows in (validation, self.test)
-        )
-        probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
+        eligible = ((self.truth == label) & (task.location != MISSING)).tolist()
+        train = [row for row in validation if eligible[row]]
+        test = [row for row in self.test if eligible[row]]
+        if any(len(task.location[rows].unique()) < len(LOCATIONS) for rows in (train, test)):
+            return math.nan
+        probe = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", max_iter=2000))
         probe.fit(task.uc_features(network, train).cpu(), task.location[train])
         return float(
             balanced_accuracy_score(task.location[test], probe.predict(task.uc_features(network, test).cpu()))
@@ -154,6 +171,8 @@ class Experiment:
         truth = self.truth[self.test].numpy()
 
         def cell(values: Sequence[float]) -> str:
+            if np.isnan(values).any():
+                return "not measured"
             return f"{100 * np.mean(values):.1f} ± {100 * np.std(values, ddof=1):.1f}"
 
         def row(name: str, calls: Sequence[list[int]], *more: str) -> str:
@@ -165,25 +184,33 @@ class Experiment:
             return [f"| {' | '.join(['Method', *MEASURES, *more])} |", "|---" * (6 + len(more)) + "|"]
 
         calls = {method: [run.calls for run in runs] for method, runs in self.runs.items()}
+        probes = {
+            method: np.transpose([run.location_probes for run in runs]) for method, runs in self.runs.items()
+        }
         origin = "generated" if all(each.generated for each in self.task.samples) else "real"
         lines = [
             f"{len(truth)} {origin} test images, {truth.mean():.0%} with UC. "
-            f"{self.share:.0%} of the training labels unless stated. "
+            f"{self.share:.0%} of the training and validation labels unless stated. "
             f"Percent, as mean ± standard deviation over {seeds} seeds.\n",
             *head(),
             *(row(method, calls[method]) for method in (ALL_LABELS, SUPERVISED, PSEUDO_LABEL, FIXMATCH)),
             row("Order-guided", calls[PROPOSED]),
             *(
                 row(f"{name}, calibrated and smoothed", [run.smoothed_calls for run in self.runs[method]])
-                for name, method in [("Supervised", SUPERVISED), ("Order-guided", PROPOSED)]
+                for name, method in [
+                    ("Supervised", SUPERVISED),
+                    ("Order-guided", PROPOSED),
+                    ("Order-guided within a segment", WITHIN_SEGMENT),
+                ]
             ),
             row('Always "UC"', [[1] * len(truth)] * seeds),
             "",
-            *head("Location probe (chance 33.3)"),
+            *head("Location probe, normal", "Location probe, UC"),
             *(
-                row(method, calls[method], cell([run.location_in_uc_feature for run in self.runs[method]]))
-                for method in (SUPERVISED, LOCATION, DISENTANGLED, PROPOSED)
+                row(method, calls[method], *map(cell, probes[method]))
+                for method in (SUPERVISED, LOCATION, DISENTANGLED, PROPOSED, WITHIN_SEGMENT)
             ),
+            "\nA probe reads location from the UC feature, within one class. Chance is 33.3.",
             "\nChosen on validation images:\n",
             *(f"- {method}: {json.dumps(changes)}" for method, changes in self.chosen.items() if changes),
         ]

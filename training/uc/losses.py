@@ -8,19 +8,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from models.uc.network import LOCATIONS, UcNetwork
-
 MISSING = -1
-
-
-class OrderGuidedNetwork(nn.Module):
-    """This network adds to the served one the two discriminators that only training needs."""
-
-    def __init__(self, served: UcNetwork) -> None:
-        super().__init__()
-        self.served = served
-        self.location_discriminator = _discriminator(served.width, len(LOCATIONS))  # Reads the UC feature.
-        self.uc_discriminator = _discriminator(served.width, 2)  # Reads the location feature.
 
 
 def classification_loss(logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -65,7 +53,3 @@ def mayo_loss(severity: Tensor, cut_points: Tensor, grades: Tensor) -> Tensor:
 def _labelled_mean(losses: Tensor, labels: Tensor) -> Tensor:
     labelled = labels != MISSING
     return (losses * labelled).sum() / labelled.sum().clamp(min=1)
-
-
-def _discriminator(width: int, classes: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, classes))

@@ -3,6 +3,7 @@ order.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -25,8 +26,9 @@ from training.fit.prepared_images import PreparedImage, PreparedImages
 from training.fit.task import Task, calibrate, chunks, draw, initialised
 from training.recipe import NetworkRecipe
 from training.uc import losses
+from training.uc.discriminators import Discriminators
 from training.uc.examinations import has_enough, ordered_examinations, put_together, recorded
-from training.uc.losses import MISSING, OrderGuidedNetwork
+from training.uc.losses import MISSING
 from training.uc.probe import fit_probe
 
 CONFIDENT = 0.95
@@ -76,19 +78,28 @@ class UcTask(Task):
         recipe = self.recipe
         train = self.images.usable(split.train)
         validation = self.images.usable(split.validation)
-        network = initialised(lambda: OrderGuidedNetwork(UcNetwork(recipe.architecture)), seed, self.runtime)
+        network = initialised(lambda: UcNetwork(recipe.architecture), seed, self.runtime)
         if recipe.method == "probe":
-            validation, logits = fit_probe(self, network.served, self.labelled(train + validation), seed)
+            validation, logits = fit_probe(self, network, self.labelled(train + validation), seed)
         else:
-            labelled = self.labelled(train)
-            validation = self.labelled(validation)
-            step = partial(self._losses, network, labelled, train, self.triplets(train))
-            score = partial(self.accuracy, network.served, validation)
-            optimise(network, step, score, recipe, len(train), seed, folder, self.runtime)
-            logits = self.logits(network.served, validation)
-        self._set_decision(network.served, validation, logits)
-        self._calibrate_examinations(network.served, validation, logits, seed)
-        return network.served.eval()
+            discriminators = Discriminators(network.width, self.runtime.device)
+            optimise(
+                network,
+                partial(
+                    self._losses, network, discriminators, self.labelled(train), train, self.triplets(train)
+                ),
+                partial(self.accuracy, network, self.labelled(validation)),
+                recipe,
+                len(train),
+                seed,
+                folder,
+                self.runtime,
+                {"discriminators": discriminators, "their optimizer": discriminators.optimizer},
+            )
+            logits = self.logits(network, validation)
+        self._set_decision(network, validation, logits)
+        self._calibrate_examinations(network, validation, logits, seed)
+        return network.eval()
 
     def labelled(self, rows: Sequence[int]) -> list[int]:
         """Return the rows that have a UC label, and insist that both classes are among them."""
@@ -100,8 +111,11 @@ class UcTask(Task):
         return labelled
 
     def triplets(self, rows: Sequence[int]) -> list[list[int]]:
-        """List every three consecutive images of one examination."""
-        return [run[start : start + 3] for run in self.sequences(rows) for start in range(len(run) - 2)]
+        """List every three consecutive images of one examination or, if the recipe says so, one segment."""
+        triplets = [run[start : start + 3] for run in self.sequences(rows) for start in range(len(run) - 2)]
+        if self.recipe.triplets_within == "examination":
+            return triplets
+        return [each for each in triplets if len({self.samples[row].location for row in each}) == 1]
 
     def sequences(self, rows: Sequence[int]) -> list[list[int]]:
         return ordered_examinations(self.samples, rows)
@@ -131,7 +145,8 @@ class UcTask(Task):
 
     def _losses(
         self,
-        network: OrderGuidedNetwork,
+        network: UcNetwork,
+        discriminators: Discriminators,
         labelled: list[int],
         train: list[int],
         triplets: list[list[int]],
@@ -142,7 +157,6 @@ class UcTask(Task):
         The batch has labelled images and, where the method uses them, as many drawn from all images.
         """
         recipe = self.recipe
-        served = network.served
         size = self.recipe.batch_size
         ordered = bool(recipe.order_weight and triplets)
         rows = draw(labelled, size)
@@ -151,12 +165,12 @@ class UcTask(Task):
             others = [row for triplet in draw(triplets, max(size // 3, 1)) for row in triplet]
         elif recipe.method != "supervised" or recipe.location_weight:
             others = draw(train, size)
-        feature_maps, planes = self.images.feature_maps(served.encoder, rows + others, recipe.augmentation)
-        uc_features, location_features, _ = served(feature_maps, planes[:, :1])
+        feature_maps, planes = self.images.feature_maps(network.encoder, rows + others, recipe.augmentation)
+        uc_features, location_features, _ = network(feature_maps, planes[:, :1])
         uc, mayo, location = (
             each[rows + others].to(self.runtime.device) for each in (self.uc, self.mayo, self.location)
         )
-        logits = served.uc_classifier(uc_features)
+        logits = network.uc_classifier(uc_features)
 
         weights = (
             len(labelled) / (2 * self.uc[labelled].bincount()).to(self.runtime.device)
@@ -167,24 +181,19 @@ class UcTask(Task):
         ramp = min(3 * step / recipe.steps, 1)  # Guesses and adversaries are of no use at first.
         if recipe.mayo_weight:
             terms["mayo"] = recipe.mayo_weight * losses.mayo_loss(
-                served.severity(uc_features), served.cut_points, mayo
+                network.severity(uc_features), network.cut_points, mayo
             )
         if recipe.location_weight:
-            location_logits = served.location_classifier(location_features)
+            location_logits = network.location_classifier(location_features)
             terms["location"] = recipe.location_weight * losses.classification_loss(location_logits, location)
         if recipe.adversarial_weight:
-            games = [
-                (network.location_discriminator, uc_features, location),
-                (network.uc_discriminator, location_features, uc),
-            ]
-            terms["discriminative"] = torch.stack([losses.discriminative_loss(*game) for game in games]).sum()
-            adversarial = torch.stack([losses.adversarial_loss(*game) for game in games]).sum()
+            adversarial = discriminators(uc_features, location_features, uc, location)
             terms["adversarial"] = ramp * recipe.adversarial_weight * adversarial
         if ordered:
             ordinal = losses.ordinal_loss(uc_features[size:].unflatten(0, (-1, 3)), recipe.margin)
             terms["ordinal"] = recipe.order_weight * ordinal
         if recipe.method != "supervised":
-            guesses = self._guesses(served, others, logits[size:])
+            guesses = self._guesses(network, others, logits[size:])
             guessed = guesses.where(uc[size:] == MISSING, MISSING)
             share = (guessed != MISSING).float().mean()
             terms["unlabelled"] = (
@@ -206,27 +215,36 @@ class UcTask(Task):
         return torch.where(sure, (probabilities > 0.5).long(), MISSING)
 
     def _set_decision(self, network: UcNetwork, rows: list[int], logits: Tensor) -> None:
-        """Calibrate on validation images, and smooth along examinations only if that wins there."""
-        truth = self.uc[rows]
-        calibrate(network.calibration, logits.numpy(), truth.numpy(), self.recipe.balanced)
+        """Calibrate on validation images, and smooth along examinations only if that wins there.
+
+        Unlabelled images count as neighbours, as they will when the network is served.
+        """
+        known = self.uc[rows] != MISSING
+        truth = self.uc[rows][known]
+        calibrate(network.calibration, logits[known].numpy(), truth.numpy(), self.recipe.balanced)
         network.prevalence.fill_(0.5 if self.recipe.balanced else truth.float().mean())
         network.indeterminate_from.fill_(self.recipe.indeterminate[0])
         network.indeterminate_to.fill_(self.recipe.indeterminate[1])
         correct = [
-            ((self.smoothed(network, rows, logits, each) >= 0.5) == truth).sum() for each in PERSISTENCES
+            ((self.smoothed(network, rows, logits, each)[known] >= 0.5) == truth).sum()
+            for each in PERSISTENCES
         ]
         network.persistence.fill_(PERSISTENCES[np.argmax(correct)])
 
     def _calibrate_examinations(self, network: UcNetwork, rows: list[int], logits: Tensor, seed: int) -> None:
         rng = np.random.default_rng(seed)
-        samples = [self.samples[row] for row in rows]
+        # An experiment hides labels that the samples still have.
+        samples = [
+            replace(self.samples[row], uc=None, mayo=None) if self.uc[row] == MISSING else self.samples[row]
+            for row in rows
+        ]
         probabilities = network.calibration(logits.to(self.runtime.device)).sigmoid().tolist()
         evidence = evidence_of(probabilities, float(network.prevalence))
         labelled = recorded(samples)
         spread = 0.0
         if not has_enough(labelled):
             labelled = put_together(samples, CALIBRATION_EXAMINATIONS, rng)
-            spread = SHARED_ERROR * float(evidence[[not each.uc for each in samples]].std())
+            spread = SHARED_ERROR * float(evidence[[each.uc is False for each in samples]].std())
         scores = [examination_score(evidence[each.rows] + rng.normal(0, spread)) for each in labelled]
         truth = [each.is_active for each in labelled]
         calibrate(network.examination_calibration, np.array(scores), truth, balanced=True)

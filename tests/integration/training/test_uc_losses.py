@@ -9,8 +9,10 @@ from torch import nn, tensor
 from models.uc.network import UcNetwork
 from training.recipe import Recipe
 from training.uc import losses
-from training.uc.losses import MISSING, OrderGuidedNetwork
+from training.uc.discriminators import Discriminators
+from training.uc.losses import MISSING
 
+CPU = torch.device("cpu")
 # As logits, these give probabilities of 1/2, 1/4 and 1/4.
 HALF_AND_QUARTERS = [log(2), 0.0, 0.0]
 
@@ -65,7 +67,9 @@ def test_the_mayo_loss_asks_about_each_cut_point():
 def test_gradient_routing(name, moved):
     torch.manual_seed(0)
     served = UcNetwork(Recipe.read("uc", "tiny").networks["classifier"].architecture)
-    network, labels, none = OrderGuidedNetwork(served), tensor([0, 1, 1]), tensor([MISSING] * 3)
+    network = Discriminators(served.width, CPU)
+    labels = tensor([0, 1, 1])
+    none = tensor([MISSING] * 3)
     uc, location, _ = served(served.encoder(torch.rand(3, 3, 64, 64)), torch.ones(3, 1, 64, 64))
     {
         "uc": losses.classification_loss(served.uc_classifier(uc), labels),
@@ -80,5 +84,22 @@ def test_gradient_routing(name, moved):
         + losses.discriminative_loss(network.uc_discriminator, location, none)
         + losses.adversarial_loss(network.uc_discriminator, location, none),
     }[name].backward()
-    changed = [name for name, each in network.named_parameters() if each.grad is not None and each.grad.any()]
-    assert {name.removeprefix("served.").partition(".")[0] for name in changed} == moved
+    parameters = [*served.named_parameters(), *network.named_parameters()]
+    changed = [name for name, each in parameters if each.grad is not None and each.grad.any()]
+    assert {name.partition(".")[0] for name in changed} == moved
+
+
+def test_discriminators_learn_by_themselves_and_are_not_fooled_by_shrinking():
+    torch.manual_seed(0)
+    location = torch.arange(48) % 3
+    features = torch.randn(48, 4)
+    features[:, 0] = 0.02 * location
+    features.requires_grad_()
+    discriminators = Discriminators(4, CPU)
+    for _ in range(10):
+        adversarial = discriminators(features, features, tensor([MISSING] * 48), location)
+    assert features.grad is None
+    fresh = torch.cat([features[:, :1], torch.randn(48, 3)], dim=1)
+    assert (discriminators.location_discriminator(fresh).argmax(dim=1) == location).float().mean() > 0.85
+    adversarial.backward()
+    assert features.grad.any()

@@ -2,7 +2,9 @@
 
 import json
 from dataclasses import replace
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,14 +14,16 @@ from models.runtime import Runtime
 from tests.support import servers
 from tests.support.programs import BIN, background, free_port, validation_errors, wait_for
 from tests.support.studies import of_kind, report_text, save, send
-from training.data.manifest import read_manifest, write_manifest
+from training.data.manifest import examinations, read_manifest, write_manifest
 from training.data.pictures import read_picture
-from training.data.splits import Splitter
+from training.data.splits import Split, Splitter
 from training.fit.loop import optimise
 from training.recipe import Recipe
 from training.run_folder import hashes_of
 from training.synthetic.generated import write_examinations
 from training.synthetic.wrapping import as_study
+from training.uc.experiment import Experiment
+from training.uc.losses import MISSING
 from training.uc.task import UcTask
 
 
@@ -57,9 +61,9 @@ def test_the_bundle_learns_uc_grade_and_location(bundle):
 
 
 def test_serve_loads_it_and_reports_extent_but_only_on_generated_studies(bundle, tmp_path):
-    examinations = write_examinations("uc", 1, 128, seed=7, folder=tmp_path / "images")
+    stills = write_examinations("uc", 1, 128, seed=7, folder=tmp_path / "images")
     generated, real = (
-        as_study((read_picture(each.image) for each in examinations), "uc", flag) for flag in (True, False)
+        as_study((read_picture(each.image) for each in stills), "uc", flag) for flag in (True, False)
     )
     port, env = free_port(), {"SCOPENODE_BUNDLES": json.dumps({"uc": str(bundle)})}
     flags = ["--destination", f"PACS@127.0.0.1:{port}", "--allow-research"]
@@ -142,10 +146,57 @@ def test_the_experiment_writes_both_tables_and_the_strips(scopenode, data, tmp_p
         for line in (tmp_path / "tables.md").read_text().splitlines()
         if "±" in line and "|" in line
     ]
-    assert len(rows) == 8 + 4
+    assert len(rows) == 9 + 5
     [always] = (row for row in rows if "Always" in row[0])
     assert (always[2], always[4]) == ("100.0 ± 0.0", "0.0 ± 0.0")
     assert (tmp_path / "strips.png").exists()
+
+
+def test_the_experiment_thins_training_and_validation_labels_alike(data, tmp_path):
+    experiment = Experiment(
+        read_manifest(data)[:700:3], Recipe.read("uc", "tiny"), 0.1, tmp_path, Runtime.create()
+    )
+    given = experiment._given(seed=0)
+    for rows in experiment.split.train, experiment.split.validation:
+        assert set(given[rows].tolist()) == {MISSING, 0, 1}
+        assert 0 <= (given[rows] != MISSING).sum() - 0.1 * len(rows) < 2
+
+
+def test_hard_colitis_extends_from_the_rectum_and_neighbours_look_alike(scopenode, tmp_path):
+    assert (
+        "Leave out --hard"
+        in scopenode("dataset", "generate", "colposcopy", "--hard", "--out", tmp_path).stderr
+    )
+    scopenode("dataset", "generate", "uc", "--hard", "--patients", 12, "--rows", 96, "--out", tmp_path)
+    samples = read_manifest(tmp_path)
+    borders = set()
+    near = []
+    far = []
+    for rows in examinations(samples, range(len(samples))):
+        grades = [samples[row].mayo for row in rows]
+        assert grades == sorted(grades)
+        assert samples[rows[-1]].location == "rectum"
+        borders.add(next((samples[row].location for row in rows if samples[row].uc), None))
+        pictures = np.array([read_picture(samples[row].image) for row in rows], float)
+        near.append(np.abs(pictures[1:] - pictures[:-1]).mean())
+        far.append(np.abs(pictures[4:] - pictures[:-4]).mean())
+    assert borders == {None, "rectum", "left colon", "right colon"}
+    assert np.mean(near) < 0.85 * np.mean(far)
+
+
+def test_a_resumed_run_gets_its_discriminators_back(data, tmp_path, monkeypatch):
+    recipe = (
+        Recipe.read("uc", "tiny").networks["classifier"].model_copy(update={"steps": 4, "validations": 2})
+    )
+    task = UcTask("classifier", read_manifest(data)[:700:7], recipe, tmp_path, Runtime.create())
+    split = Split("split", list(range(60)), list(range(60, 100)), [])
+    whole = task.fit(split, 0, tmp_path / "whole")
+    with monkeypatch.context() as patch:
+        patch.setattr("training.fit.loop._write_curves", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            task.fit(split, 0, tmp_path / "broken")
+    torch.testing.assert_close(task.fit(split, 0, tmp_path / "broken").state_dict(), whole.state_dict())
+    assert (tmp_path / "broken/curves.csv").read_text() == (tmp_path / "whole/curves.csv").read_text()
 
 
 def test_a_triplet_never_spans_two_examinations(data, tmp_path):
@@ -160,6 +211,9 @@ def test_a_triplet_never_spans_two_examinations(data, tmp_path):
     for first, second, third in triplets:
         assert first.examination == second.examination == third.examination
         assert (second.order, third.order) == (first.order + 1, first.order + 2)
+    task.recipe = task.recipe.model_copy(update={"triplets_within": "segment"})
+    within = [[samples[row] for row in triplet] for triplet in task.triplets(range(80))]
+    assert within == [each for each in triplets if each[0].location == each[2].location] != triplets
 
 
 @pytest.mark.parametrize("changes", [{}, {"folds": 4}, {"clusters": 5}])
