@@ -29,7 +29,8 @@ def adversarial_loss(discriminator: nn.Module, features: Tensor, labels: Tensor)
 
     Equation 1 prints this without the minus sign, which would drive it away from uniform.
     """
-    frozen = {name: parameter.detach() for name, parameter in discriminator.named_parameters()}
+    # These are copies, so that the discriminator may be updated before the loss is back-propagated.
+    frozen = {name: parameter.detach().clone() for name, parameter in discriminator.named_parameters()}
     logits = functional_call(discriminator, frozen, (features,))
     return _labelled_mean(-logits.float().log_softmax(dim=1).sum(dim=1), labels)
 
