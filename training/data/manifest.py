@@ -39,6 +39,7 @@ class Sample:
     split: Part | None = None
     uc: bool | None = None
     mayo: int | None = None
+    examination_mayo: int | None = None
     location: Location | None = None
     stain: Stain | None = None
     stain_guessed: bool | None = None
@@ -57,9 +58,8 @@ class Sample:
 
     @property
     def labelled(self) -> bool:
-        return any(
-            label is not None for label in (self.uc, self.location, self.region, self.is_lsil_or_worse)
-        )
+        labels = self.uc, self.examination_mayo, self.location, self.region, self.is_lsil_or_worse
+        return any(label is not None for label in labels)
 
     @property
     def is_lsil_or_worse(self) -> bool | None:
@@ -85,6 +85,7 @@ def _impression(written: str) -> Histology | None:
 YES_NO = Spellings(
     "1 or 0", {True: r"1|y|yes|true|pos(itive)?|uc", False: r"0|n|no|false|neg(ative)?|normal"}
 )
+MAYO = Spellings("0, 1, 2 or 3", {grade: rf"(mayo ?|mes ?)?{grade}" for grade in range(4)})
 PARSERS: dict[str, Callable[[str], Any]] = {
     "patient": identifier,
     "examination": identifier,
@@ -97,7 +98,9 @@ PARSERS: dict[str, Callable[[str], Any]] = {
         {"train": "train(ing)?", "validation": "val(id|idation)?", "test": "test"},
     ),
     "uc": YES_NO,
-    "mayo": Spellings("0, 1, 2 or 3", {grade: rf"(mayo ?|mes ?)?{grade}" for grade in range(4)}),
+    "mayo": MAYO,
+    "examination_mayo": MAYO,
+    "signed_mayo": MAYO,
     "location": Spellings(
         "right colon, left colon or rectum",
         {
@@ -128,10 +131,13 @@ HEADINGS = {column.name: [column.name] for column in fields(Sample) if column.re
     "patient": ["patient", "patientid", "group", "case", "caseid"],
     "examination": ["examination", "exam", "study", "case", "caseid"],
     "device": ["device", "source"],
+    "examination_mayo": ["examinationmayo"],
     "stain_guessed": ["stainguessed"],
     "zone": ["zone", "tz", "transformationzone"],
 }
-PER_EXAMINATION = ["age", "hpv", "cytology", "zone", "histology", "impression"]
+SIGNED_HEADINGS = {"signed_mayo": ["signedmayo"]}
+"""An export writes the signed subscore under this heading, which is read as `examination_mayo`."""
+PER_EXAMINATION = ["examination_mayo", "age", "hpv", "cytology", "zone", "histology", "impression"]
 
 
 def manifest_file(path: Path) -> Path:
@@ -144,7 +150,7 @@ def read_manifest(path: Path, inspect: Callable[[Sample], object] | None = None)
     samples: dict[tuple[Path, int | None], Sample] = {}
     agreed: dict[tuple[str, ...], tuple[str, object]] = {}
     faults = []
-    rows = list(read_table(path, HEADINGS, required=["image", "patient"]))
+    rows = list(read_table(path, HEADINGS | SIGNED_HEADINGS, required=["image", "patient"]))
     has_hpv = any(row.get("hpv", "-") not in DASHES for _, row in rows)
     for line, row in rows:
         if not has_hpv:  # A column of nothing but dashes is an empty one.
@@ -219,6 +225,9 @@ def _sample(folder: Path, row: dict[str, str]) -> Sample:
         if values.get("uc") == (mayo == 0):
             raise ValueError(f"uc {row['uc']} contradicts Mayo {mayo}")
         values["uc"] = mayo > 0
+    signed = values.pop("signed_mayo", None)
+    if signed is not None and values.setdefault("examination_mayo", signed) != signed:
+        raise ValueError(f"examination_mayo {values['examination_mayo']} contradicts signed_mayo {signed}")
     if "region" in values and is_draft(values["region"]):
         values["region"], values["draft"] = None, True
     return Sample(**values)

@@ -31,10 +31,12 @@ def optimise(
     folder: Path,
     runtime: Runtime,
     also_saved: Mapping[str, nn.Module | torch.optim.Optimizer] | None = None,
+    start_round: Callable[[int], None] = lambda steps_done: None,
 ) -> None:
     """Minimise the sum of `losses(step)`, and leave `network` as it was when `score()` was highest.
 
-    `also_saved` holds whatever else `losses` changes, so that a resumed run gets it back.
+    `also_saved` holds whatever else `losses` changes, so that a resumed run gets it back. `start_round` is
+    called before the first step and after each checkpoint, which is also where a resumed run starts.
     """
     device = runtime.device
     # With bfloat16 on a CPU, only fine-tuned encoders gain, and they switch to it by themselves.
@@ -69,6 +71,9 @@ def optimise(
     title = f"{folder.parent.name} {folder.name}"
     bar = trange(progress["step"] + 1, recipe.steps + 1, desc=title, disable=None, leave=False)
     for step in bar:
+        if not steps_since_validation:
+            network.eval()
+            start_round(step - 1)
         # Each step has its own seed, so that a resumed run draws what an unbroken one would.
         torch.manual_seed(seed * 10_000_019 + step)
         network.train()

@@ -7,6 +7,7 @@ import numpy as np
 
 from models.uc.examination import MIN_VIEWS, WINDOW
 from training.data.manifest import Sample, examinations
+from training.uc.multiple_instance import bags_of
 
 ENOUGH = 10
 """So many active examinations, and as many healthy ones, make putting others together needless."""
@@ -28,9 +29,17 @@ def ordered_examinations(samples: Sequence[Sample], rows: Iterable[int]) -> list
 
 
 def recorded(samples: Sequence[Sample]) -> list[LabelledExamination]:
-    """List the examinations whose capture order is known. One inflamed image makes them active."""
+    """List the examinations that have a subscore, and the others whose images have labels and an order.
+
+    One inflamed image makes the latter active.
+    """
     found = []
-    for rows in ordered_examinations(samples, range(len(samples))):
+    for rows in bags_of(samples, range(len(samples))):
+        if len(rows) >= MIN_VIEWS:
+            subscore = samples[rows[0]].examination_mayo
+            found.append(LabelledExamination(rows, bool(subscore), subscore))
+    others = [row for row, each in enumerate(samples) if each.examination_mayo is None]
+    for rows in ordered_examinations(samples, others):
         labelled = [samples[row] for row in rows if samples[row].uc is not None]
         if len(labelled) >= MIN_VIEWS:
             grades = [each.mayo for each in labelled if each.uc]

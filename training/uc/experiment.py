@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,7 @@ METHODS: dict[str, tuple[str | None, list[Changes]]] = {
     PSEUDO_LABEL: (None, [{"method": "pseudo-label", "unlabelled_weight": weight} for weight in (0.3, 1)]),
     FIXMATCH: (None, [{"method": "fixmatch", "unlabelled_weight": weight} for weight in (0.3, 1)]),
     LOCATION: (None, [{"location_weight": weight} for weight in (0.3, 1)]),
-    DISENTANGLED: (LOCATION, [{"adversarial_weight": weight} for weight in (0.1, 0.3)]),
+    DISENTANGLED: (LOCATION, [{"adversarial_weight": weight} for weight in (0.03, 0.1)]),
     PROPOSED: (
         DISENTANGLED,
         [{"order_weight": w, "margin": m} for w, m in [(0.03, 1), (0.3, 0.1), (0.3, 1)]],
@@ -85,6 +85,7 @@ class Experiment:
     ) -> None:
         if not any(each.location and each.order is not None for each in samples):
             raise UserError("The experiment needs the columns location and order. Add them to the manifest.")
+        samples = [replace(each, examination_mayo=None) for each in samples]  # It would betray hidden labels.
         hashes = hashes_of(samples)
         claim(out, [recipe.model_dump_json(), labelled_share], samples, hashes)
         self.share = labelled_share

@@ -17,13 +17,18 @@ from training.scoring import metrics
 from training.scoring.metrics import Scorer
 from training.scoring.prediction import Examined, Illustrations, Mistake, findings
 from training.uc.examination_scores import examination_figures
+from training.uc.multiple_instance import is_labelled_by_examination
 from training.uc.task import UcTask
 
 CALLS = {False: "normal", True: "UC", None: "indeterminate"}
+NO_GRADE = "no grade"
 
 
 def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure]:
-    """Score the probability, grade and location of each image, and then whole examinations."""
+    """Score the probability, grade and location of each image, and whole examinations.
+
+    An output's first figure decides whether it is served, so the kind that has more labels comes first.
+    """
     pairs = findings(examined)
 
     labelled = [(sample, found) for sample, found in pairs if sample.uc is not None]
@@ -53,7 +58,10 @@ def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure
         len(placed), 1
     )
     location.share("accuracy", [s.location == f.traits["location"] for s, f in placed], baseline=commonest)
-    return uc.figures + mayo.figures + location.figures + examination_figures(examined)
+    by_image = uc.figures + mayo.figures + location.figures
+    if is_labelled_by_examination([sample for each in examined for sample in each.samples]):
+        return examination_figures(examined) + by_image
+    return by_image + examination_figures(examined)
 
 
 def illustrations(examined: Sequence[Examined], outputs: Sequence[str]) -> Illustrations:
@@ -73,6 +81,7 @@ def illustrations(examined: Sequence[Examined], outputs: Sequence[str]) -> Illus
             [(s.location, f.traits["location"]) for s, f in pairs if s.location and "location" in f.traits],
             list(LOCATIONS),
         ),
+        "Mayo subscore by examination": (_subscores(examined), [*"0123", NO_GRADE]),
     }
     charts += [plots.confusion(title, calls, names) for title, (calls, names) in matrices.items() if calls]
     mistakes = [
@@ -81,6 +90,16 @@ def illustrations(examined: Sequence[Examined], outputs: Sequence[str]) -> Illus
         if (size := abs(found.value - bool(sample.uc))) > 0.5
     ]
     return Illustrations(charts, mistakes)
+
+
+def _subscores(examined: Sequence[Examined]) -> list[tuple[str, str]]:
+    """Pair each examination's given subscore with the one that its report states."""
+    pairs = []
+    for each in examined:
+        if (given := each.samples[0].examination_mayo) is not None:
+            stated = each.summary.inflammation.grade.mayo if each.summary.inflammation else None
+            pairs.append((str(given), NO_GRADE if stated is None else str(stated)))
+    return pairs
 
 
 def _obstructed(draw: Callable[[Pixels, np.random.Generator], tuple[Pixels, Mask]], pixels: Pixels) -> Pixels:

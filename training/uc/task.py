@@ -1,10 +1,9 @@
 """This module trains the UC network: supervised, by Pseudo-Label or FixMatch, or guided by location and
-order.
+order. Where only examinations have labels, each of these learns from the labels that those imply.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,10 +24,12 @@ from training.fit.loop import optimise
 from training.fit.prepared_images import PreparedImage, PreparedImages
 from training.fit.task import Task, calibrate, chunks, draw, initialised
 from training.recipe import NetworkRecipe
+from training.scoring import metrics
 from training.uc import losses
 from training.uc.discriminators import Discriminators
 from training.uc.examinations import has_enough, ordered_examinations, put_together, recorded
 from training.uc.losses import MISSING
+from training.uc.multiple_instance import ImageLabels, bags_of, inferred_labels, is_labelled_by_examination
 from training.uc.probe import fit_probe
 
 CONFIDENT = 0.95
@@ -65,48 +66,42 @@ class UcTask(Task):
 
     @staticmethod
     def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]:
-        if all(sample.uc is None for sample in samples):
+        if all(sample.uc is None and sample.examination_mayo is None for sample in samples):
             return []
         outputs = [UC]
-        if recipe.mayo_weight and len({sample.mayo for sample in samples} - {None}) == 4:
+        grades = {sample.mayo for sample in samples} | {sample.examination_mayo for sample in samples}
+        if recipe.mayo_weight and len(grades - {None}) == 4:
             outputs.append(MAYO)
         if recipe.location_weight and {sample.location for sample in samples} >= set(LOCATIONS):
             outputs.append(LOCATION)
         return outputs
 
     def fit(self, split: Split, seed: int, folder: Path) -> UcNetwork:
-        recipe = self.recipe
         train = self.images.usable(split.train)
         validation = self.images.usable(split.validation)
-        network = initialised(lambda: UcNetwork(recipe.architecture), seed, self.runtime)
-        if recipe.method == "probe":
-            validation, logits = fit_probe(self, network, self.labelled(train + validation), seed)
+        network = initialised(lambda: UcNetwork(self.recipe.architecture), seed, self.runtime)
+        if self.recipe.method == "probe":
+            rows = self.labelled(train + validation, self._inferred(train + validation).uc)
+            in_bags = [row for bag in bags_of(self.samples, train + validation) for row in bag]
+            validation, logits, labels = fit_probe(self, network, list(dict.fromkeys(rows + in_bags)), seed)
         else:
-            discriminators = Discriminators(network.width, self.runtime.device)
-            optimise(
-                network,
-                partial(
-                    self._losses, network, discriminators, self.labelled(train), train, self.triplets(train)
-                ),
-                partial(self.accuracy, network, self.labelled(validation)),
-                recipe,
-                len(train),
-                seed,
-                folder,
-                self.runtime,
-                {"discriminators": discriminators, "their optimizer": discriminators.optimizer},
-            )
+            self._optimise(network, train, validation, seed, folder)
             logits = self.logits(network, validation)
-        self._set_decision(network, validation, logits)
-        self._calibrate_examinations(network, validation, logits, seed)
+            labels = self._inferred(validation, network)
+        if not self._is_by_examination(validation):  # Labels that the model chose would flatter it.
+            labels = ImageLabels(self.uc, self.mayo)
+        self._set_decision(network, validation, logits, labels.uc)
+        self._calibrate_examinations(network, validation, logits, labels, seed)
         return network.eval()
 
-    def labelled(self, rows: Sequence[int]) -> list[int]:
-        """Return the rows that have a UC label, and insist that both classes are among them."""
-        labelled = [row for row in rows if self.uc[row] != MISSING]
-        if len(self.uc[labelled].unique()) < 2:
+    def labelled(self, rows: Sequence[int], uc: Tensor | None = None) -> list[int]:
+        """Return the rows that have a UC label, their own or one in `uc`, and insist on both classes."""
+        labels = (self.uc if uc is None else uc).tolist()
+        labelled = [row for row in rows if labels[row] != MISSING]
+        if len({labels[row] for row in labelled}) < 2:
             raise UserError(
-                "A part of the split lacks usable images with uc = 1 or uc = 0. Label more patients."
+                "A part of the split lacks usable images with uc = 1 or uc = 0, or examinations with and "
+                "without active UC. Label more patients."
             )
         return labelled
 
@@ -143,10 +138,69 @@ class UcTask(Task):
     def accuracy(self, network: UcNetwork, rows: list[int]) -> float:
         return float(((self.logits(network, rows) > 0) == self.uc[rows]).float().mean())
 
+    def _optimise(
+        self, network: UcNetwork, train: list[int], validation: list[int], seed: int, folder: Path
+    ) -> None:
+        """Train the network. After each checkpoint it chooses the key instances of the examinations anew."""
+        discriminators = Discriminators(network.width, self.runtime.device)
+        triplets = self.triplets(train)
+        labels = self._inferred(train)
+        labelled = self.labelled(train, labels.uc)
+        self.labelled(validation, self._inferred(validation).uc)
+
+        def start_round(steps_done: int) -> None:
+            nonlocal labels, labelled
+            if steps_done:
+                labels = self._inferred(train, network)
+                labelled = self.labelled(train, labels.uc)
+
+        optimise(
+            network,
+            lambda step: self._losses(network, discriminators, labels, labelled, train, triplets, step),
+            lambda: self._validation_score(network, validation),
+            self.recipe,
+            len(train),
+            seed,
+            folder,
+            self.runtime,
+            {"discriminators": discriminators, "their optimizer": discriminators.optimizer},
+            start_round,
+        )
+
+    @torch.no_grad()
+    def _inferred(self, rows: list[int], network: UcNetwork | None = None) -> ImageLabels:
+        """Return the labels with those added that subscores imply. A network chooses the key instances."""
+        active = [row for row in rows if self.samples[row].examination_mayo]
+        severities = None
+        if network and active:
+            head = network.severity if self.recipe.mayo_weight else network.uc_classifier
+            severities = dict(
+                zip(active, head(self.uc_features(network, active))[:, 0].tolist(), strict=True)
+            )
+        return inferred_labels(self.samples, ImageLabels(self.uc, self.mayo), rows, severities)
+
+    def _is_by_examination(self, rows: list[int]) -> bool:
+        return is_labelled_by_examination([self.samples[row] for row in rows])
+
+    def _validation_score(self, network: UcNetwork, rows: list[int]) -> float:
+        """Return the accuracy by image or, where examinations have the labels, the AUC by examination."""
+        if not self._is_by_examination(rows):
+            return self.accuracy(network, self.labelled(rows))
+        table = [
+            (
+                bool(self.samples[bag[0]].examination_mayo),
+                examination_score(self.logits(network, bag).numpy()),
+            )
+            for bag in bags_of(self.samples, rows)
+        ]
+        # Subscores of one kind give no AUC. All checkpoints then tie, and the last is kept.
+        return float(np.nan_to_num(metrics.auc(np.array(table)), nan=0.5))
+
     def _losses(
         self,
         network: UcNetwork,
         discriminators: Discriminators,
+        labels: ImageLabels,
         labelled: list[int],
         train: list[int],
         triplets: list[list[int]],
@@ -168,12 +222,12 @@ class UcTask(Task):
         feature_maps, planes = self.images.feature_maps(network.encoder, rows + others, recipe.augmentation)
         uc_features, location_features, _ = network(feature_maps, planes[:, :1])
         uc, mayo, location = (
-            each[rows + others].to(self.runtime.device) for each in (self.uc, self.mayo, self.location)
+            each[rows + others].to(self.runtime.device) for each in (*labels, self.location)
         )
         logits = network.uc_classifier(uc_features)
 
         weights = (
-            len(labelled) / (2 * self.uc[labelled].bincount()).to(self.runtime.device)
+            len(labelled) / (2 * labels.uc[labelled].bincount()).to(self.runtime.device)
             if recipe.balanced
             else None
         )
@@ -214,30 +268,36 @@ class UcTask(Task):
         sure = torch.maximum(probabilities, 1 - probabilities) >= CONFIDENT
         return torch.where(sure, (probabilities > 0.5).long(), MISSING)
 
-    def _set_decision(self, network: UcNetwork, rows: list[int], logits: Tensor) -> None:
+    def _set_decision(self, network: UcNetwork, rows: list[int], logits: Tensor, uc: Tensor) -> None:
         """Calibrate on validation images, and smooth along examinations only if that wins there.
 
-        Unlabelled images count as neighbours, as they will when the network is served.
+        Unlabelled images count as neighbours, as they will when the network is served. Only the images' own
+        labels can show that smoothing wins.
         """
-        known = self.uc[rows] != MISSING
-        truth = self.uc[rows][known]
+        known = uc[rows] != MISSING
+        truth = uc[rows][known]
         calibrate(network.calibration, logits[known].numpy(), truth.numpy(), self.recipe.balanced)
         network.prevalence.fill_(0.5 if self.recipe.balanced else truth.float().mean())
         network.indeterminate_from.fill_(self.recipe.indeterminate[0])
         network.indeterminate_to.fill_(self.recipe.indeterminate[1])
         correct = [
-            ((self.smoothed(network, rows, logits, each)[known] >= 0.5) == truth).sum()
+            ((self.smoothed(network, rows, logits, each) >= 0.5) == self.uc[rows]).sum()
             for each in PERSISTENCES
         ]
         network.persistence.fill_(PERSISTENCES[np.argmax(correct)])
 
-    def _calibrate_examinations(self, network: UcNetwork, rows: list[int], logits: Tensor, seed: int) -> None:
+    def _calibrate_examinations(
+        self, network: UcNetwork, rows: list[int], logits: Tensor, labels: ImageLabels, seed: int
+    ) -> None:
+        def relabelled(row: int) -> Sample:
+            """Give a sample the labels in use. Some may be inferred or, in an experiment, hidden."""
+            if labels.uc[row] == MISSING:
+                return replace(self.samples[row], uc=None, mayo=None)
+            mayo = None if labels.mayo[row] == MISSING else int(labels.mayo[row])
+            return replace(self.samples[row], uc=bool(labels.uc[row]), mayo=mayo)
+
         rng = np.random.default_rng(seed)
-        # An experiment hides labels that the samples still have.
-        samples = [
-            replace(self.samples[row], uc=None, mayo=None) if self.uc[row] == MISSING else self.samples[row]
-            for row in rows
-        ]
+        samples = [relabelled(row) for row in rows]
         probabilities = network.calibration(logits.to(self.runtime.device)).sigmoid().tolist()
         evidence = evidence_of(probabilities, float(network.prevalence))
         labelled = recorded(samples)
