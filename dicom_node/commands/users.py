@@ -19,6 +19,12 @@ from dicom_node.ledger.tables.accounts import Role
 from dicom_node.settings import Settings
 
 ROLES = click.Choice(get_args(Role))
+origin_option = click.option(
+    "--origin",
+    "origins",
+    multiple=True,
+    help="Show only studies from this AE title or account. Repeat it for more.",
+)
 
 
 @click.group()
@@ -38,12 +44,20 @@ def users() -> None:
 @click.argument("name")
 @click.option("--role", required=True, type=ROLES)
 @click.option("--full-name", default="", help="The name under which a clinician signs reports.")
+@origin_option
 @config_option
 @data_dir_option
-def add(name: str, role: Role, full_name: str, config: Path | None, data_dir: Path | None) -> None:
+def add(
+    name: str,
+    role: Role,
+    full_name: str,
+    origins: tuple[str, ...],
+    config: Path | None,
+    data_dir: Path | None,
+) -> None:
     """Add a person, and print a link with which they log in once and choose a password."""
     with _transaction(config, data_dir) as (session, settings, actor):
-        account = accounts.add(session, name, role, actor, full_name)
+        account = accounts.add(session, name, role, actor, full_name, origins)
         invitation = _invitation(session, settings, account, actor)
     click.echo(invitation)
 
@@ -52,12 +66,15 @@ def add(name: str, role: Role, full_name: str, config: Path | None, data_dir: Pa
 @click.argument("name")
 @click.option("--role", default="sender", type=ROLES, show_default=True)
 @click.option("--days", default=accounts.TOKEN_DAYS, type=click.IntRange(1, 3650), show_default=True)
+@origin_option
 @config_option
 @data_dir_option
-def token(name: str, role: Role, days: int, config: Path | None, data_dir: Path | None) -> None:
+def token(
+    name: str, role: Role, days: int, origins: tuple[str, ...], config: Path | None, data_dir: Path | None
+) -> None:
     """Print an API token for the program NAME. Its earlier token stops working."""
     with _transaction(config, data_dir) as (session, _, actor):
-        secret = accounts.new_token(session, name, role, timedelta(days=days), actor)
+        secret = accounts.new_token(session, name, role, timedelta(days=days), actor, origins)
     click.echo(f"The token of {name} ({role}), for {days} days. It is shown only now:", err=True)
     click.echo(secret)
 
@@ -66,11 +83,14 @@ def token(name: str, role: Role, days: int, config: Path | None, data_dir: Path 
 @config_option
 @data_dir_option
 def list_accounts(config: Path | None, data_dir: Path | None) -> None:
-    """Show each account, its role, and how it can log in."""
+    """Show each account, its role, how it can log in, and any origins to which it is limited."""
     with _transaction(config, data_dir) as (session, _, __):
-        rows = [(each.name, each.role, each.access, each.full_name) for each in accounts.everyone(session)]
+        rows = [
+            (each.name, each.role, each.access, each.full_name, ", ".join(each.origins))
+            for each in accounts.everyone(session)
+        ]
     if rows:
-        print_table(["NAME", "ROLE", "LOGS IN BY", "FULL NAME"], rows)
+        print_table(["NAME", "ROLE", "LOGS IN BY", "FULL NAME", "LIMITED TO"], rows)
     else:
         click.echo("No accounts yet. Add one with `scopenode users add`.")
 
@@ -85,6 +105,25 @@ def role(name: str, role: Role, config: Path | None, data_dir: Path | None) -> N
     with _transaction(config, data_dir) as (session, _, actor):
         accounts.set_role(session, accounts.named(session, name), role, actor)
     click.echo(f"{name} now has the role {role}.")
+
+
+@users.command("origins")
+@click.argument("name")
+@click.argument("origins", nargs=-1)
+@click.option("--all", "sees_all", is_flag=True, help="Lift the limit.")
+@config_option
+@data_dir_option
+def set_origins(
+    name: str, origins: tuple[str, ...], sees_all: bool, config: Path | None, data_dir: Path | None
+) -> None:
+    """Limit an account to the studies from some AE titles and sending accounts."""
+    if bool(origins) == sees_all:
+        raise click.UsageError("Name the origins, or give --all.")
+    with _transaction(config, data_dir) as (session, _, actor):
+        account = accounts.named(session, name)
+        accounts.set_origins(session, account, origins, actor)
+        sentence = accounts.describe_limit(account)
+    click.echo(sentence)
 
 
 @users.command("full-name")

@@ -1,6 +1,7 @@
 """This module works out the console's URL, and whether it uses HTTPS."""
 
 import ipaddress
+import re
 import socket
 
 from dicom_node.settings import Settings
@@ -39,6 +40,11 @@ def saved_url(settings: Settings) -> str:
     """Return the URL that the settings name, or else the one that the node last saved."""
     file = settings.data_dir / URL_FILE
     return file.read_text().strip() if file.exists() and not settings.console_url else console_url(settings)
+
+
+def own_path(destination: str) -> str:
+    """Return where to go after a login: the given path if it is the console's own, or else the worklist."""
+    return destination if re.fullmatch(r"(/[\w-]{1,64}){1,8}", destination) else "/"
 
 
 def login_link(base: str, code: str) -> str:

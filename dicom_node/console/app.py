@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dicom_node import __version__
-from dicom_node.console import pages, sign_off_pages, stow
+from dicom_node.console import pages, sign_off_pages, single_sign_on, stow
 from dicom_node.console.api import (
     accounts,
     actions,
@@ -68,6 +68,7 @@ def create_app(ingest: Ingest, problems: Callable[[], list[str]]) -> FastAPI:
     app.include_router(stow.router)
     app.include_router(sign_off.router, prefix="/api")
     app.include_router(sign_off_pages.router)
+    app.include_router(single_sign_on.router)
     app.include_router(pages.router)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     app.add_middleware(ExplainFailures)

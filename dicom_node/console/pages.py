@@ -1,18 +1,18 @@
 """This module serves the console's pages. Each shows what the API returns, and posts its forms to it."""
 
-import re
 from itertools import groupby
 from typing import Annotated, Any, Literal, get_args
 from urllib.parse import urlencode
 
-from fastapi import APIRouter, HTTPException, Query, Response
+from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from dicom_node.console import trail
+from dicom_node.console.address import own_path
 from dicom_node.console.api import MAX_ID, Id, accounts, health, models, quality, review, sign_off, studies
 from dicom_node.console.api.clinical import CLINICAL_FIELDS, Sender
 from dicom_node.console.api.studies import Search
-from dicom_node.console.auth.access import Administrator, Anyone, Reviewer, Viewer
+from dicom_node.console.auth.access import Administrator, Anyone, Reviewer, Viewer, settings_of
 from dicom_node.console.reference import operations
 from dicom_node.console.rendering import render
 from dicom_node.console.reservations import Reservations
@@ -29,9 +29,9 @@ router = APIRouter(include_in_schema=False)
 
 
 @router.get("/login")
-def login(destination: Annotated[str, Query(alias="next")] = "/") -> Response:
-    is_ours = re.fullmatch(r"(/[\w-]+)+", destination)
-    return render("login", None, destination=destination if is_ours else "/")
+def login(request: Request, destination: Annotated[str, Query(alias="next")] = "/") -> Response:
+    has_provider = settings_of(request).oidc is not None
+    return render("login", None, destination=own_path(destination), has_provider=has_provider, fault=None)
 
 
 @router.get("/welcome")

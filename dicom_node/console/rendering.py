@@ -32,7 +32,7 @@ def render(page: str, visitor: Visitor | None, status: int = 200, /, **values: A
 def _warnings(visitor: Visitor) -> list[str]:
     """List what the banner at the top of every page says."""
     with visitor.ledger.read() as session:
-        return [*visitor.request.app.state.problems(), *delivery_warnings(session, visitor.settings)]
+        return [*visitor.request.app.state.problems(), *delivery_warnings(session, visitor)]
 
 
 def sentence(text: str) -> str:

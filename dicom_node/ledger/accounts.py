@@ -4,9 +4,11 @@ import hashlib
 import re
 import secrets
 import unicodedata
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import cache
+from typing import NamedTuple
 
 from argon2 import PasswordHasher
 from argon2.exceptions import VerificationError
@@ -22,12 +24,29 @@ LINK_LIFETIME = timedelta(hours=24)
 TOKEN_DAYS = 365
 MAX_FULL_NAME = 64
 """DICOM allows no more characters in a person's name."""
+MAX_ORIGINS = 100
 PASSWORD_LENGTHS = range(12, 201)
+PROVIDER_ACTOR = "single sign-on"
 
 # These parameters are among those that OWASP recommends for Argon2id.
 _HASHER = PasswordHasher(time_cost=3, memory_cost=12 * 1024, parallelism=1)
 # One thread does all hashing, since the allocator would keep a hash's memory for each thread.
 _hashing = ThreadPoolExecutor(1)
+
+
+class ProviderUser(NamedTuple):
+    """A provider's user is a person as the OpenID Connect provider describes them at one login."""
+
+    issuer: str
+    subject: str
+    username: str
+    full_name: str
+
+    @property
+    def account_name(self) -> str:
+        """Return a name for their account, whose suffix keeps namesakes apart in labels and the audit log."""
+        stem = plain_name(self.username.partition("@")[0][:40])[:40] or "user"
+        return f"{stem}@{_digest(f'{self.issuer} {self.subject}')[:8]}"
 
 
 def plain_name(typed: str) -> str:
@@ -36,7 +55,9 @@ def plain_name(typed: str) -> str:
     return name if re.fullmatch(r"\w[\w.@-]{0,63}", name) else ""
 
 
-def add(session: Session, name: str, role: Role, actor: str, full_name: str = "") -> Account:
+def add(
+    session: Session, name: str, role: Role, actor: str, full_name: str = "", origins: Collection[str] = ()
+) -> Account:
     """Add an account, which has no password or token yet."""
     if not plain_name(name):
         raise UserError("A name has 1 to 64 letters, digits and the signs . _ - @, and no spaces.")
@@ -47,7 +68,48 @@ def add(session: Session, name: str, role: Role, actor: str, full_name: str = ""
     audit.record(
         session, "account.added", actor=actor, account=account.name, role=role, full_name=account.full_name
     )
+    if origins:
+        set_origins(session, account, origins, actor)
     return account
+
+
+def follow_provider(session: Session, user: ProviderUser, role: Role, origins: Collection[str]) -> Account:
+    """Return the account of a provider's user, added or changed to what the provider says now."""
+    full_name = " ".join(user.full_name.split())
+    if not _is_full_name(full_name):  # A name that was cut short would be signed as if it were whole.
+        full_name = ""
+    account = _of_provider_user(session, user)
+    if account is None:
+        account = add(session, user.account_name, role, PROVIDER_ACTOR, full_name, origins)
+        account.issuer = user.issuer
+        account.subject = user.subject
+        return account
+    stated = {"role": role, "full_name": full_name, "origins": _checked_origins(origins)}
+    changes = {name: value for name, value in stated.items() if getattr(account, name) != value}
+    for name, value in changes.items():
+        setattr(account, name, value)
+    if changes:
+        audit.record(session, "account.changed", None, PROVIDER_ACTOR, account=account.name, **changes)
+    return account
+
+
+def refuse(session: Session, user: ProviderUser, address: str) -> None:
+    """Audit that a provider's user is in no group with a role, and remove any account that they had."""
+    account = _of_provider_user(session, user)
+    name = account.name if account else user.account_name
+    audit.record(session, "login.refused", actor=f"account {name}", subject=user.subject, address=address)
+    if account:
+        remove(session, account, PROVIDER_ACTOR)
+
+
+def _of_provider_user(session: Session, user: ProviderUser) -> Account | None:
+    return session.scalar(select(Account).filter_by(issuer=user.issuer, subject=user.subject))
+
+
+def check_local(account: Account) -> None:
+    """Refuse to change what the provider decides, or to give its user a way to log in without it."""
+    if account.issuer:
+        raise UserError(f"{account.name} logs in by single sign-on. Change this at the provider.")
 
 
 def named(session: Session, name: str) -> Account:
@@ -64,21 +126,27 @@ def everyone(session: Session) -> list[Account]:
 
 def invite(session: Session, account: Account, actor: str) -> str:
     """Issue the code of a link that logs in once."""
+    check_local(account)
     if not account.may("view"):
         raise UserError("A sender is a program, and has no use for a password. Issue it a token instead.")
     return issue(session, account, "link", LINK_LIFETIME, actor)
 
 
-def new_token(session: Session, name: str, role: Role, lifetime: timedelta, actor: str) -> str:
+def new_token(
+    session: Session, name: str, role: Role, lifetime: timedelta, actor: str, origins: Collection[str] = ()
+) -> str:
     """Issue a program's API token in place of its earlier one, and add its account if need be.
 
-    A program has an account of its own, so that the audit log tells it from a person.
+    A program has an account of its own, so that the audit log tells it from a person. Without
+    `origins`, it keeps any limit that it has.
     """
     account = session.get(Account, plain_name(name)) or add(session, name, role, actor)
-    if account.password_hash or any(each.kind != "token" for each in account.credentials):
+    if account.password_hash or account.issuer or any(each.kind != "token" for each in account.credentials):
         raise UserError(f"{name} is a person's account. Give the program a name of its own.")
     if account.role != role:
         _change_role(session, account, role, actor)
+    if origins:
+        set_origins(session, account, origins, actor)
     revoke(session, account, "token")
     return issue(session, account, "token", lifetime, actor)
 
@@ -92,18 +160,52 @@ def set_role(session: Session, account: Account, role: Role, actor: str) -> None
 
 def set_full_name(session: Session, account: Account, full_name: str, actor: str) -> None:
     """Set the name under which a person signs reports."""
+    check_local(account)
     account.full_name = _checked_full_name(full_name)
     audit.record(session, "account.changed", actor=actor, account=account.name, full_name=account.full_name)
 
 
+def set_origins(session: Session, account: Account, origins: Collection[str], actor: str) -> None:
+    """Limit an account to the studies from some AE titles and sending accounts. With none, lift its limit."""
+    check_local(account)
+    _check_limit(account.role, origins)
+    account.origins = _checked_origins(origins)
+    audit.record(session, "account.changed", actor=actor, account=account.name, origins=account.origins)
+
+
+def describe_limit(account: Account) -> str:
+    """Say in a sentence which studies an account sees."""
+    if account.origins:
+        return f"{account.name} sees only the studies from {', '.join(account.origins)}."
+    return f"{account.name} is not limited to any origins."
+
+
+def _check_limit(role: Role, origins: Collection[str]) -> None:
+    if role == "sender" and origins:
+        raise UserError("A sender reads no study, so it cannot be limited to origins.")
+
+
+def _checked_origins(typed: Collection[str]) -> list[str]:
+    origins = sorted({each.strip().removeprefix("account ") for each in typed})
+    if len(origins) > MAX_ORIGINS or not all(0 < len(each) <= 64 and each.isprintable() for each in origins):
+        raise UserError(f"Name up to {MAX_ORIGINS} origins, each an AE title or the name of an account.")
+    return origins
+
+
+def _is_full_name(text: str) -> bool:
+    return len(text) <= MAX_FULL_NAME and text.isprintable() and "\\" not in text
+
+
 def _checked_full_name(typed: str) -> str:
     full_name = " ".join(typed.split())
-    if len(full_name) > MAX_FULL_NAME or not full_name.isprintable() or "\\" in full_name:
+    if not _is_full_name(full_name):
         raise UserError(f"A full name has up to {MAX_FULL_NAME} characters, and no backslash.")
     return full_name
 
 
 def _change_role(session: Session, account: Account, role: Role, actor: str) -> None:
+    check_local(account)
+    _check_limit(role, account.origins)
     account.role = role
     audit.record(session, "account.changed", actor=actor, account=account.name, role=role)
 
@@ -135,6 +237,7 @@ def hashed(password: str) -> str:
 
 def set_password(session: Session, account: Account, password_hash: str, actor: str) -> None:
     """Store a password's hash, and end the account's sessions and login links."""
+    check_local(account)
     account.password_hash = password_hash
     revoke(session, account, "session", "link")
     audit.record(session, "password.changed", actor=actor, account=account.name)

@@ -51,9 +51,9 @@ def clinic_studies():
 
 
 class Console(ExitStack):
-    def __init__(self, data_dir, studies=None, **settings):
+    def __init__(self, data_dir, studies=None, port=0, **settings):
         super().__init__()
-        listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
+        listener = self.enter_context(socket.create_server(("127.0.0.1", port)))
         self.settings = Settings(data_dir=data_dir, http_port=listener.getsockname()[1], **settings)
         self.studies, self.url, self.ledger = (
             studies,

@@ -1,9 +1,10 @@
 """These calls manage the accounts of people and programs."""
 
 from datetime import timedelta
+from typing import Annotated
 
 from fastapi import APIRouter
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from sqlalchemy.orm import Session
 
 from dicom_node.console.address import login_link
@@ -17,12 +18,24 @@ from dicom_node.ledger.tables.accounts import Role
 router = APIRouter(prefix="/accounts", tags=["Accounts"])
 
 
+def _split_at_commas(value: object) -> object:
+    """Read a list from a form's field."""
+    return [each for each in value.split(",") if each.strip()] if isinstance(value, str) else value
+
+
+Origins = Annotated[list[Line], BeforeValidator(_split_at_commas)]
+
+
 class AccountRow(Answer):
     name: str
     etag: str = ""
     """An action can name this, to be refused if the account has changed since."""
     full_name: str
     role: Role
+    origins: list[str]
+    """It sees only the studies from these AE titles and accounts, unless there are none."""
+    issuer: str | None
+    """This provider logs the person in, and decides their role, origins and full name."""
     is_program: bool
     access: str
     """This says in words how the account can log in."""
@@ -32,6 +45,11 @@ class RoleChange(Body):
     role: Role
 
 
+class OriginsChange(Body):
+    origins: Origins
+    """Name AE titles and sending accounts. An empty list lifts the limit."""
+
+
 class FullName(Body):
     full_name: str = Field("", max_length=accounts.MAX_FULL_NAME)
     """A clinician's reports are signed with this name."""
@@ -39,11 +57,14 @@ class FullName(Body):
 
 class NewAccount(RoleChange, FullName):
     name: Line
+    origins: Origins = Field([])
 
 
 class NewToken(RoleChange):
     name: Line
     days: int = Field(accounts.TOKEN_DAYS, ge=1, le=3650)
+    origins: Origins = Field([])
+    """Without any, the program keeps the limit that it has."""
 
 
 class IssuedSecret(Done):
@@ -65,7 +86,7 @@ def list_accounts(visitor: Administrator) -> list[AccountRow]:
 def add_a_person(new: NewAccount, visitor: Administrator) -> IssuedSecret:
     """Add a person, and return a link with which they log in once and choose a password."""
     with visitor.ledger.write() as session:
-        account = accounts.add(session, new.name, new.role, visitor.actor, new.full_name)
+        account = accounts.add(session, new.name, new.role, visitor.actor, new.full_name, new.origins)
         return _invite(session, account, visitor)
 
 
@@ -75,7 +96,9 @@ def issue_a_token(new: NewToken, visitor: Administrator, etag: Etag = None) -> I
     with visitor.ledger.write() as session:
         existing = session.get(Account, accounts.plain_name(new.name))
         etags.check(etag, etags.of_account(existing), f"The account {new.name}")
-        token = accounts.new_token(session, new.name, new.role, timedelta(days=new.days), visitor.actor)
+        token = accounts.new_token(
+            session, new.name, new.role, timedelta(days=new.days), visitor.actor, new.origins
+        )
     return _token_issued(new.name, new.days, token)
 
 
@@ -85,6 +108,15 @@ def change_a_role(name: str, change: RoleChange, visitor: Administrator, etag: E
     with visitor.ledger.write() as session:
         accounts.set_role(session, _other_account(session, name, visitor, etag), change.role, visitor.actor)
     return Done(message=f"{name} now has the role {change.role}.")
+
+
+@router.post("/{name}/origins")
+def limit_to_origins(name: str, change: OriginsChange, visitor: Administrator, etag: Etag = None) -> Done:
+    """Limit an account to the studies of some origins, from its next request."""
+    with visitor.ledger.write() as session:
+        account = _other_account(session, name, visitor, etag)
+        accounts.set_origins(session, account, change.origins, visitor.actor)
+        return Done(message=accounts.describe_limit(account))
 
 
 @router.post("/{name}/full-name")

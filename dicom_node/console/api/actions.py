@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from dicom_node.console.api import MAX_ID, Body, Done, Etag, Id, Line, etags
 from dicom_node.console.api.studies import Group, find, states_of
-from dicom_node.console.auth.access import Administrator, Visitor
+from dicom_node.console.auth.access import Administrator, StudyAdministrator, Visitor
 from dicom_node.ledger.studies import actions, erasure, selection
 from dicom_node.ledger.studies.selection import Action, Selection
 from dicom_node.ledger.tables import State, Study
@@ -82,37 +82,37 @@ class PatientErasure(Body):
 
 
 @router.post("/studies/{study_id}/route")
-def route_a_study(study_id: Id, routing: Routing, visitor: Administrator, etag: Etag = None) -> Done:
+def route_a_study(study_id: Id, routing: Routing, visitor: StudyAdministrator, etag: Etag = None) -> Done:
     """Release a held or retracted study to a pipeline."""
     return _apply_to_one(visitor, study_id, etag, BulkAction(action="route", **dict(routing)))
 
 
 @router.post("/studies/{study_id}/retry")
-def retry_a_study(study_id: Id, visitor: Administrator, etag: Etag = None) -> Done:
+def retry_a_study(study_id: Id, visitor: StudyAdministrator, etag: Etag = None) -> Done:
     """Analyse a study again after a failure or a new bundle, and send what is owed."""
     return _apply_to_one(visitor, study_id, etag, BulkAction(action="retry"))
 
 
 @router.post("/studies/{study_id}/resend")
-def resend_a_report(study_id: Id, visitor: Administrator, etag: Etag = None) -> Done:
+def resend_a_report(study_id: Id, visitor: StudyAdministrator, etag: Etag = None) -> Done:
     """Send the newest report again, with the same UIDs."""
     return _apply_to_one(visitor, study_id, etag, BulkAction(action="resend"))
 
 
 @router.post("/studies/{study_id}/retract")
-def retract_reports(study_id: Id, why: Retraction, visitor: Administrator, etag: Etag = None) -> Done:
+def retract_reports(study_id: Id, why: Retraction, visitor: StudyAdministrator, etag: Etag = None) -> Done:
     """Withdraw the study's reports from each destination that has them."""
     return _apply_to_one(visitor, study_id, etag, BulkAction(action="retract", **dict(why)))
 
 
 @router.post("/studies/{study_id}/discard")
-def discard_a_study(study_id: Id, visitor: Administrator, etag: Etag = None) -> Done:
+def discard_a_study(study_id: Id, visitor: StudyAdministrator, etag: Etag = None) -> Done:
     """Stop all work on a study, and delete its images and results from the node."""
     return _apply_to_one(visitor, study_id, etag, BulkAction(action="discard"))
 
 
 @router.post("/actions")
-def act_on_many_studies(request: BulkAction, visitor: Administrator) -> BulkOutcome:
+def act_on_many_studies(request: BulkAction, visitor: StudyAdministrator) -> BulkOutcome:
     """Apply an action to each study that it fits.
 
     By state or date, `discard` spares the studies that are kept for training.
@@ -123,6 +123,7 @@ def act_on_many_studies(request: BulkAction, visitor: Administrator) -> BulkOutc
         needs_attention=request.state == "attention",
         days=typed_days(request.date) if request.date else None,
         before=request.before,
+        origins=visitor.account.origins,
         spare_training=request.action == "discard" and not request.studies,
     )
     with visitor.ledger.read() as session:
@@ -152,7 +153,7 @@ def erase_a_patient(request: PatientErasure, visitor: Administrator) -> Done:
 def _apply_to_one(visitor: Visitor, study_id: int, etag: str | None, request: BulkAction) -> Done:
     action = _action(visitor, request)
     with visitor.ledger.write() as session:
-        return Done(message=action(session, find(session, study_id, etag)))
+        return Done(message=action(session, find(session, visitor, study_id, etag)))
 
 
 def _action(visitor: Visitor, request: BulkAction) -> Action:

@@ -176,7 +176,7 @@ def correct_clinical_data(study_id: Id, values: Correction, visitor: Reviewer) -
     except ValueError as fault:
         raise UserError(f"{fault}.") from fault
     with visitor.ledger.write() as session:
-        study = find(session, study_id)
+        study = find(session, visitor, study_id)
         reported_anew = clinical.correct(session, study, record, visitor.actor, values.shown)
     return Done(
         message="Saved. The study gets a new report." if reported_anew else "Saved. The report stands."

@@ -72,11 +72,11 @@ def of_pipeline(session: Session, pipeline: PipelineName) -> str:
 
 
 def of_account(account: Account | None) -> str:
-    """Return an account's etag, which covers its role, its full name and the ways in which it can log in."""
+    """Return an account's etag, which covers its role, full name, origins and ways to log in."""
     if account is None:
         return ABSENT
     issued = sorted(each.issued_at for each in account.credentials if each.kind != "session")
-    return _digest(account.role, account.full_name, bool(account.password_hash), issued)
+    return _digest(account.role, account.full_name, account.origins, bool(account.password_hash), issued)
 
 
 def _digest(*values: object) -> str:

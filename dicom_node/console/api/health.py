@@ -4,18 +4,17 @@ import shutil
 from typing import Literal
 
 from fastapi import APIRouter
-from sqlalchemy import func, select
+from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
 from dicom_node.console.api import Answer, Body, Done, Line, Time
-from dicom_node.console.auth.access import Administrator, Viewer
+from dicom_node.console.auth.access import Administrator, Viewer, Visitor
 from dicom_node.errors import UserError
 from dicom_node.ledger import audit, node_status
 from dicom_node.ledger.heartbeats import SILENCE
 from dicom_node.ledger.studies import deliveries, selection
-from dicom_node.ledger.tables import Delivery, Heartbeat, Job, now
+from dicom_node.ledger.tables import Delivery, Heartbeat, Job, Report, Result, now
 from dicom_node.network.clients.connect import probe
-from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination, Sender
 from models.plugins import PIPELINES
 
@@ -79,10 +78,10 @@ def read_the_health(visitor: Viewer) -> Health:
     with visitor.ledger.read() as session:
         return Health(
             problems=visitor.request.app.state.problems(),
-            warnings=delivery_warnings(session, settings),
+            warnings=delivery_warnings(session, visitor),
             restore=node_status.read(session).restore,
-            queues=[_queue(session, pipeline) for pipeline in PIPELINES],
-            peers=[_peer(session, peer) for peer in peers],
+            queues=[_queue(session, visitor, pipeline) for pipeline in PIPELINES],
+            peers=[_peer(session, visitor, peer) for peer in peers],
             free_bytes=disk.free,
             total_bytes=disk.total,
         )
@@ -102,22 +101,29 @@ def test_a_connection(echo: Echo, visitor: Administrator) -> Done:
     return Done(message=f"{destination} answers.")
 
 
-def delivery_warnings(session: Session, settings: Settings) -> list[str]:
+def delivery_warnings(session: Session, visitor: Visitor) -> list[str]:
     """Say which destinations fail to take their results, and which have not heard of a retraction."""
     warnings = []
-    for destination in settings.destinations:
+    own = _own_deliveries(visitor)
+    for destination in visitor.settings.destinations:
         stuck = Delivery.destination == destination.ae_title, deliveries.IS_OPEN, Delivery.reason.is_not(None)
-        if reason := session.scalar(select(Delivery.reason).where(*stuck).limit(1)):
+        if reason := session.scalar(select(Delivery.reason).where(*stuck, *own).limit(1)):
             warnings.append(f"Results are not reaching {destination.ae_title}: {reason}.")
     uninformed = selection.UNDELIVERED_NOTICES.with_only_columns(
         Delivery.destination, maintain_column_froms=True
-    )
+    ).where(*visitor.limit(Report.study_id))
     for title in sorted(session.scalars(uninformed.distinct())):
         warnings.append(f"{title} has not got a withdrawal, and may still show results that were retracted.")
     return warnings
 
 
-def _queue(session: Session, pipeline: str) -> Queue:
+def _own_deliveries(visitor: Visitor) -> list[ColumnElement[bool]]:
+    """Return the conditions that keep a query of deliveries to those of the visitor's studies."""
+    results = select(Result.id).join(Report).where(Result.id == Delivery.result_id)
+    return [results.where(condition).exists() for condition in visitor.limit(Report.study_id)]
+
+
+def _queue(session: Session, visitor: Visitor, pipeline: str) -> Queue:
     idle = Job.lease.is_(None)
     jobs = select(
         func.count().filter(idle).label("waiting"),
@@ -131,19 +137,20 @@ def _queue(session: Session, pipeline: str) -> Queue:
     workers = [WorkerRow.model_validate(beat) for beat in session.scalars(beats)]
     for worker in workers:
         worker.alive = worker.seen_at > now() - SILENCE
-    counts = session.execute(jobs.where(Job.pipeline == pipeline)).one()._asdict()
+    jobs = jobs.where(Job.pipeline == pipeline, *visitor.limit(Job.study_id))
+    counts = session.execute(jobs).one()._asdict()
     return Queue(
         pipeline=pipeline, workers=sorted(workers, key=lambda each: (not each.alive, each.worker)), **counts
     )
 
 
-def _peer(session: Session, peer: Sender | Destination) -> Peer:
+def _peer(session: Session, visitor: Visitor, peer: Sender | Destination) -> Peer:
     row = Peer(ae_title=peer.ae_title, address=peer.host or "")
     if isinstance(peer, Destination):
         open_states = Delivery.state.in_(["pending", "stored", "refused"])
         owed = select(Delivery.state, func.count(), func.max(Delivery.reason)).group_by(Delivery.state)
         for state, count, reason in session.execute(
-            owed.where(Delivery.destination == peer.ae_title, open_states)
+            owed.where(Delivery.destination == peer.ae_title, open_states, *_own_deliveries(visitor))
         ):
             if state == "refused":
                 row.refused = count

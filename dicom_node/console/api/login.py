@@ -67,7 +67,7 @@ def log_in(login: Login, request: Request, response: Response) -> Done:
     with ledger_of(request).write() as session:
         if accounts.named(session, account.name).password_hash != account.password_hash:
             raise HTTPException(400, "The password has just been changed.")
-        _start_session(session, account.name, "password", request, response)
+        start_session(session, account.name, "password", request, response)
     return Done(message="")
 
 
@@ -80,7 +80,7 @@ def log_in_once(link: Link, request: Request, response: Response) -> Done:
                 400, "This link has been used or has expired. Ask an administrator for a new one."
             )
         session.delete(credential)
-        _start_session(session, credential.account_name, "link", request, response)
+        start_session(session, credential.account_name, "link", request, response)
     return Done(message="")
 
 
@@ -114,7 +114,7 @@ def change_password(passwords: NewPassword, visitor: Anyone, response: Response)
     password_hash = accounts.hashed(passwords.new)
     with visitor.ledger.write() as session:
         accounts.set_password(session, accounts.named(session, account.name), password_hash, visitor.actor)
-        _start_session(session, account.name, "new password", request, response)
+        start_session(session, account.name, "new password", request, response)
     return Done(message="Your password is set, and your other sessions have ended.")
 
 
@@ -160,7 +160,8 @@ def _attempt(request: Request, name: str, account: Account | None) -> Iterator[N
         failures.add(key, -1)
 
 
-def _start_session(session: Session, name: str, by: str, request: Request, response: Response) -> None:
+def start_session(session: Session, name: str, by: str, request: Request, response: Response) -> None:
+    """Log a browser in to an account, and audit by which means."""
     account = accounts.named(session, name)
     idle = timedelta(minutes=settings_of(request).session_minutes)
     secret = accounts.issue(session, account, "session", idle, account.actor)

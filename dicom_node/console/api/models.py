@@ -67,6 +67,7 @@ class Model(Answer):
     """A roll-back returns to the bundle of this title."""
     shadow: bool
     comparison: Comparison | None = None
+    """It covers the studies of all origins, so a limited account gets none."""
     validations: list[ValidationRow]
 
 
@@ -74,7 +75,7 @@ class Model(Answer):
 def list_models(visitor: Viewer) -> list[Model]:
     """List the installed bundles. The active ones come first."""
     with visitor.ledger.read() as session:
-        models = [_model(session, bundle) for bundle in bundles.installed(session)]
+        models = [_model(session, visitor, bundle) for bundle in bundles.installed(session)]
         quoted = [
             each.study_id for model in models if model.comparison for each in model.comparison.differences
         ]
@@ -145,7 +146,7 @@ def _check_files(visitor: Visitor, name: str) -> None:
     bundle_store.ready(visitor.spool.root, checksum)
 
 
-def _model(session: Session, bundle: InstalledBundle) -> Model:
+def _model(session: Session, visitor: Visitor, bundle: InstalledBundle) -> Model:
     model = Model.model_validate(bundle)
     history = bundles.activation_history(session, bundle.pipeline)
     model.etag = etags.of_pipeline(session, bundle.pipeline)
@@ -153,6 +154,6 @@ def _model(session: Session, bundle: InstalledBundle) -> Model:
     model.active = history[:1] == [bundle]
     if model.active and len(history) > 1:
         model.replaced = history[1].title
-    if summary := bundles.shadow_summary(session, bundle):
+    if not visitor.account.origins and (summary := bundles.shadow_summary(session, bundle)):
         model.comparison = Comparison.model_validate(summary)
     return model

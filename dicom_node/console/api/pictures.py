@@ -42,8 +42,9 @@ def read_a_picture(
 @router.get("/{layer}", **_returns("image/png"))
 def read_an_overlay(image_id: Id, frame: Id, layer: drawing.Layer, visitor: Viewer) -> Response:
     """Return the newest report's outline or biopsy sites, as a transparent PNG."""
+    outcome = select(ReportedFrame.outcome).filter_by(image_id=image_id, frame=frame)
     with visitor.ledger.read() as session:
-        reported = session.scalar(select(ReportedFrame.outcome).filter_by(image_id=image_id, frame=frame))
+        reported = session.scalar(outcome.where(*visitor.limit(ReportedFrame.study_id)))
     if not reported or not isinstance(finding := OUTCOME.validate_json(reported), Finding):
         raise HTTPException(404, "No current report has a finding for this frame.")
     with _source(image_id, visitor) as path:
@@ -55,7 +56,9 @@ def _source(image_id: int, visitor: Visitor) -> Iterator[Path]:
     """Audit the view of an image, yield its file, and explain any failure to read it."""
     with visitor.ledger.read() as session:
         found = session.execute(
-            select(Image.path, Image.sha256, Study.study_uid).join(Study).where(Image.id == image_id)
+            select(Image.path, Image.sha256, Study.study_uid)
+            .join(Study)
+            .where(Image.id == image_id, *visitor.limit())
         ).first()
     if found is None:
         raise HTTPException(404, f"There is no image {image_id}.")

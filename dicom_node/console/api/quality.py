@@ -47,6 +47,6 @@ def list_devices_by_month(visitor: Viewer) -> list[DeviceMonth]:
     tallies = Conclusion.images, Conclusion.not_assessed, Conclusion.compared, Conclusion.agreed
     sums = select(
         *group, func.count().label("studies"), *(func.sum(each).label(each.key) for each in tallies)
-    )
+    ).where(*visitor.limit(Conclusion.study_id))
     with visitor.ledger.read() as session:
         return list(map(DeviceMonth.model_validate, session.execute(sums.group_by(*group).order_by(*group))))

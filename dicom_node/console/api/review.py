@@ -52,7 +52,7 @@ def list_images_to_review(
         .join(Image, Image.id == ReportedFrame.image_id)
         .join(Study, Study.id == ReportedFrame.study_id)
         .where(ReportedFrame.pipeline == pipeline, ReportedFrame.doubt.is_not(None))
-        .where(tuple_(ReportedFrame.study_id, ReportedFrame.position).not_in(reserved))
+        .where(tuple_(ReportedFrame.study_id, ReportedFrame.position).not_in(reserved), *visitor.limit())
         .order_by(ReportedFrame.doubt.desc())
     )
     with visitor.ledger.read() as session:
@@ -80,7 +80,7 @@ def label_images(study_id: Id, review_request: ReviewRequest, visitor: Reviewer)
     places = {(place.image_id, place.frame) for place in review_request.frames}
     labels = review_request.model_dump(exclude_unset=True)["labels"]
     with visitor.ledger.write() as session:
-        study = find(session, study_id)
+        study = find(session, visitor, study_id)
         frames = [each for each in findings.frames(session, study) if (each.image.id, each.frame) in places]
         if len(frames) < len(places):
             raise HTTPException(404, f"Study {study_id} has no such image or frame.")
@@ -93,5 +93,7 @@ def label_images(study_id: Id, review_request: ReviewRequest, visitor: Reviewer)
 def keep_for_training(study_id: Id, mark: TrainingMark, visitor: Reviewer, etag: Etag = None) -> Done:
     """Set whether a study is kept for training, and so does not expire. A review sets it too."""
     with visitor.ledger.write() as session:
-        reviews.keep_for_training(session, find(session, study_id, etag), mark.for_training, visitor.actor)
+        reviews.keep_for_training(
+            session, find(session, visitor, study_id, etag), mark.for_training, visitor.actor
+        )
     return Done(message=f"Study {study_id} is {'' if mark.for_training else 'no longer '}kept for training.")

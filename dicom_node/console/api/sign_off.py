@@ -15,7 +15,7 @@ from dicom_node.console.auth.access import Viewer, Visitor, allowed
 from dicom_node.console.pictures.strokes import strokes_of
 from dicom_node.isolation import in_subprocess
 from dicom_node.ledger.studies import findings, history, sign_offs
-from dicom_node.ledger.tables import Result, State, Study
+from dicom_node.ledger.tables import Result, SignOff, State, Study
 from dicom_node.results.verification import Drawing, Point, Stroke, Verification
 from models.plugins import SPECS
 
@@ -100,7 +100,7 @@ class AcceptanceRow(Answer):
 def read_the_report_to_sign(study_id: Id, visitor: Viewer) -> ReportToSign:
     """Return the model's answers as the values of the report form, and any signature that the report has."""
     with visitor.ledger.read() as session:
-        study = find(session, study_id)
+        study = find(session, visitor, study_id)
         if reason := sign_offs.obstacle(session, study):
             raise HTTPException(409, f"Study {study_id} cannot be signed: {reason}.")
         spec = SPECS[study.route]
@@ -132,7 +132,7 @@ def read_the_report_to_sign(study_id: Id, visitor: Viewer) -> ReportToSign:
 def check_entries(study_id: Id, given: FormEntries, visitor: Clinician) -> CheckedEntries:
     """Work out the totals and all else that some entries imply, and store nothing. It needs a clinician."""
     with visitor.ledger.read() as session:
-        spec = SPECS.get(find(session, study_id).route)
+        spec = SPECS.get(find(session, visitor, study_id).route)
     if spec is None:
         raise HTTPException(409, f"Study {study_id} has no pipeline.")
     entries = spec.report_form.checked(given.entries)
@@ -148,7 +148,7 @@ def sign_the_report(study_id: Id, signature: Signature, visitor: Clinician) -> D
         with visitor.ledger.write() as session:
             decision = sign_offs.sign(
                 session,
-                find(session, study_id),
+                find(session, visitor, study_id),
                 visitor.account,
                 signature.version,
                 signature.reject,
@@ -165,8 +165,8 @@ def sign_the_report(study_id: Id, signature: Signature, visitor: Clinician) -> D
 def read_the_earlier_examination(study_id: Id, visitor: Viewer) -> EarlierExamination | None:
     """Return the patient's last examination of this kind before this one, and what has changed since."""
     with visitor.ledger.read() as session:
-        now = history.examination(session, find(session, study_id))
-        before = history.earlier(session, now) if now else None
+        now = history.examination(session, find(session, visitor, study_id))
+        before = history.earlier(session, now, *visitor.limit()) if now else None
         if not (now and before):
             return None
         pictures = {f"{before.examined}": before.study, f"{now.examined} (this study)": now.study}
@@ -195,7 +195,7 @@ def read_the_earlier_examination(study_id: Id, visitor: Viewer) -> EarlierExamin
 def download_the_report(study_id: Id, visitor: Viewer) -> Response:
     """Return the current report as a PDF of one page."""
     with visitor.ledger.read() as session:
-        study = find(session, study_id)
+        study = find(session, visitor, study_id)
         pdf = _current_pdf(study)
     if pdf is None:
         raise HTTPException(404, f"Study {study_id} has no current PDF: it is held, purged or not reported.")
@@ -215,7 +215,8 @@ def download_the_report(study_id: Id, visitor: Viewer) -> Response:
 def list_decisions_by_month(visitor: Viewer) -> list[AcceptanceRow]:
     """Count how often clinicians accepted, amended and rejected each model's reports, by device and month."""
     with visitor.ledger.read() as session:
-        return [AcceptanceRow.model_validate(row) for row in sign_offs.acceptance(session)]
+        rows = sign_offs.acceptance(session, *visitor.limit(SignOff.study_id))
+    return [AcceptanceRow.model_validate(row) for row in rows]
 
 
 def _most_affected_picture(session: Session, study: Study) -> str | None:
@@ -229,7 +230,7 @@ def _most_affected_picture(session: Session, study: Study) -> str | None:
 def actions_for(study_id: int, visitor: Visitor) -> dict[str, bool]:
     """Tell a study's page whether to offer signing, and whether to offer the PDF."""
     with visitor.ledger.read() as session:
-        study = find(session, study_id)
+        study = find(session, visitor, study_id)
         can_sign = visitor.account.may("sign") and not sign_offs.obstacle(session, study)
         return {"can_sign": can_sign, "has_pdf": _current_pdf(study) is not None}
 

@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from dicom_node.clinical.records import Record
 from dicom_node.console.api import MAX_ID, PRINTABLE, Answer, Id, Time, etags, labels
 from dicom_node.console.api.labels import ReviewRow
-from dicom_node.console.auth.access import Viewer
+from dicom_node.console.auth.access import Viewer, Visitor
 from dicom_node.ledger import audit
 from dicom_node.ledger.audit import reasons
 from dicom_node.ledger.folding import folded_words
@@ -95,7 +95,7 @@ class Worklist(Answer):
     studies: list[StudyRow]
     next: int | None
     counts: dict[State, int]
-    """These count all studies, whatever the search."""
+    """These count all studies that the account sees, whatever the search."""
     matches: dict[str, int]
     """The search finds this many studies in `all` states, and in each group of them."""
 
@@ -197,11 +197,12 @@ class StudyDetail(StudyRow):
 @router.get("")
 def list_studies(search: Annotated[Search, Query()], visitor: Viewer) -> Worklist:
     """List the studies that a search finds, the newest first."""
-    conditions = _conditions(search)
+    searched = _conditions(search)
+    conditions = [*visitor.limit(), *searched]
     wanted = select(Study).where(Study.id < search.before, *conditions, *_in_state(search.state))
     with visitor.ledger.read() as session:
-        counts = _count_by_state(session)
-        matching = _count_by_state(session, *conditions) if conditions else counts
+        counts = _count_by_state(session, *visitor.limit())
+        matching = _count_by_state(session, *conditions) if searched else counts
         matches: dict[str, int] = {
             name: sum(matching.get(state, 0) for state in states) for name, states in GROUPS.items()
         }
@@ -225,7 +226,7 @@ def list_studies(search: Annotated[Search, Query()], visitor: Viewer) -> Worklis
 def read_a_study(study_id: Id, visitor: Viewer) -> StudyDetail:
     """Return a study's reports, each image's finding and reviews, its clinical data and deliveries."""
     with visitor.ledger.read() as session:
-        study = find(session, study_id)
+        study = find(session, visitor, study_id)
         [row] = _rows(session, [study])
         reviewed = findings.labels(session, study)
         conclusion = (
@@ -262,7 +263,7 @@ def read_a_study(study_id: Id, visitor: Viewer) -> StudyDetail:
 def read_its_audit_trail(study_id: Id, visitor: Viewer) -> list[AuditRow]:
     """Return a study's audit rows, the oldest first."""
     with visitor.ledger.read() as session:
-        uid = find(session, study_id).study_uid
+        uid = find(session, visitor, study_id).study_uid
     visitor.saw("study.viewed", [uid])
     with visitor.ledger.read() as session:
         events = audit.trail(session, uid)
@@ -278,9 +279,9 @@ def read_its_audit_trail(study_id: Id, visitor: Viewer) -> list[AuditRow]:
         ]
 
 
-def find(session: Session, study_id: int, etag: str | None = None) -> Study:
-    """Return the study with this number. With an etag, refuse if it has changed since."""
-    if not (study := session.get(Study, study_id)):
+def find(session: Session, visitor: Visitor, study_id: int, etag: str | None = None) -> Study:
+    """Return the visitor's study with this number. With an etag, refuse if it has changed since."""
+    if not (study := session.scalar(select(Study).where(Study.id == study_id, *visitor.limit()))):
         raise HTTPException(404, f"There is no study {study_id}.")
     etags.check_study(session, study, etag)
     return study

@@ -13,13 +13,15 @@ from typing import Annotated, Any
 from fastapi import Depends, HTTPException, Request, Security
 from fastapi.dependencies.utils import get_flat_params
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from sqlalchemy import update
+from sqlalchemy import ColumnElement, update
+from sqlalchemy.orm import InstrumentedAttribute
 
 from dicom_node.ledger import accounts, audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.tables import Account, Credential, now
-from dicom_node.ledger.tables.accounts import Right
+from dicom_node.ledger.studies.selection import limited_to
+from dicom_node.ledger.tables import Account, Credential, Study, now
+from dicom_node.ledger.tables.accounts import RIGHTS, Right
 from dicom_node.settings import Settings
 
 SESSION_LIMIT = timedelta(hours=12)
@@ -94,6 +96,10 @@ class Visitor:
         headers = self.request.headers
         return BACKGROUND_HEADER in headers or headers.get("Sec-Fetch-Dest") == "image"
 
+    def limit(self, study_id: InstrumentedAttribute[int] = Study.id) -> list[ColumnElement[bool]]:
+        """Return the conditions that keep a query to the visitor's studies. See `limited_to`."""
+        return limited_to(self.account.origins, study_id)
+
     def saw(self, action: str, study_uids: Iterable[str], every_time: bool = False) -> None:
         """Audit a view of patients before it is shown.
 
@@ -140,9 +146,11 @@ def allowed(right: Right | None) -> Any:
                 audit.record(
                     session, "access.refused", None, visitor.actor, right=right, address=visitor.address
                 )
-            raise HTTPException(
-                403, f"The role {visitor.account.role} may not {right}. Ask an administrator."
+            role = visitor.account.role
+            who = (
+                "An account that is limited to some origins" if right in RIGHTS[role] else f"The role {role}"
             )
+            raise HTTPException(403, f"{who} may not {right}. Ask an administrator.")
         if request.url.path.startswith("/api/"):
             _refuse_unknown_parameters(request)
         return visitor
@@ -154,6 +162,7 @@ def allowed(right: Right | None) -> Any:
 Anyone = Annotated[Visitor, allowed(None)]
 Viewer = Annotated[Visitor, allowed("view")]
 Reviewer = Annotated[Visitor, allowed("review")]
+StudyAdministrator = Annotated[Visitor, allowed("act on studies")]
 Administrator = Annotated[Visitor, allowed("administer")]
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
 
 from sqlalchemy import ColumnElement, select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import InstrumentedAttribute, Session, aliased
 
 from dicom_node.errors import UserError
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.studies import deliveries, lifecycle
-from dicom_node.ledger.tables import Delivery, Report, Result, State, Study
+from dicom_node.ledger.tables import Arrival, Delivery, Image, Report, Result, State, Study
 
 Action = Callable[[Session, Study], str]
 """An action changes one study, and returns a sentence that says so."""
@@ -44,6 +44,8 @@ class Selection:
     """Their numbers are lower than this, so that none is included which came after a person looked."""
     spare_training: bool = False
     needs_attention: bool = False
+    origins: Collection[str] = ()
+    """The account that acts is limited to these origins."""
 
     def find(self, session: Session) -> list[int]:
         """Return the numbers of the selected studies, in order."""
@@ -54,7 +56,7 @@ class Selection:
         return list(session.scalars(select(Study.id).where(*self.conditions()).order_by(Study.id)))
 
     def conditions(self) -> list[ColumnElement[bool]]:
-        conditions: list[ColumnElement[bool]] = []
+        conditions = limited_to(self.origins)
         if self.states:
             conditions.append(Study.state.in_(self.states))
         if self.needs_attention:
@@ -94,6 +96,26 @@ def apply(ledger: Ledger, selection: Selection, ids: Collection[int], action: Ac
             outcome.refused[study_id] = refusal
         pause = min((time.monotonic() - started) / 2, 0.1)
     return outcome
+
+
+def limited_to(
+    origins: Collection[str], study_id: InstrumentedAttribute[int] = Study.id
+) -> list[ColumnElement[bool]]:
+    """Return the conditions that keep a query to the studies of some origins, or none without origins.
+
+    `study_id` is the query's column of study numbers. An image in conflict opens no study to its origin,
+    since that study may be another patient's.
+    """
+    if not origins:
+        return []
+    names = [*origins, *(f"account {name.casefold()}" for name in origins)]
+    image = aliased(Image)
+    arrivals = select(Arrival.id).join(image, image.id == Arrival.image_id).correlate_except(Arrival, image)
+    return [
+        arrivals.where(
+            image.study_id == study_id, image.conflict.is_(None), Arrival.origin.in_(names)
+        ).exists()
+    ]
 
 
 def received_on(first: date, last: date) -> ColumnElement[bool]:

@@ -6,7 +6,7 @@ from datetime import UTC
 from typing import NamedTuple
 
 from pydantic import BaseModel
-from sqlalchemy import func, select
+from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
@@ -195,13 +195,14 @@ def shown_report(session: Session, study: Study) -> ShownReport:
     )
 
 
-def acceptance(session: Session) -> list[Acceptance]:
+def acceptance(session: Session, *conditions: ColumnElement[bool]) -> list[Acceptance]:
     """Count each study's latest decision, by bundle, device and month of the examination."""
     latest = select(func.max(SignOff.id)).group_by(SignOff.study_id)
     group = SignOff.bundle_checksum, Conclusion.device, Conclusion.month
     counts = [func.count().filter(SignOff.decision == each) for each in ("accepted", "amended", "rejected")]
     rows = select(*group, *counts).join(Conclusion, Conclusion.study_id == SignOff.study_id)
-    rows = rows.where(SignOff.id.in_(latest)).group_by(*group).order_by(Conclusion.month.desc(), *group[:2])
+    rows = rows.where(SignOff.id.in_(latest), *conditions)
+    rows = rows.group_by(*group).order_by(Conclusion.month.desc(), *group[:2])
     return [Acceptance._make(row) for row in session.execute(rows)]
 
 

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal, get_args
 
-from sqlalchemy import ForeignKey, String
+from sqlalchemy import JSON, ForeignKey, String
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from dicom_node.ledger.tables.base import Base, now
@@ -11,7 +11,7 @@ from dicom_node.ledger.tables.base import Base, now
 Role = Literal["viewer", "reviewer", "clinician", "administrator", "sender"]
 
 
-Right = Literal["view", "review", "sign", "administer", "send images", "send clinical data"]
+Right = Literal["view", "review", "sign", "act on studies", "administer", "send images", "send clinical data"]
 
 
 CredentialKind = Literal["session", "token", "link"]
@@ -24,6 +24,8 @@ RIGHTS: dict[Role, set[Right]] = {
     "administrator": set(get_args(Right)) - {"sign"},
     "sender": {"send images", "send clinical data"},
 }
+NODE_WIDE_RIGHTS: set[Right] = {"administer", "send images", "send clinical data"}
+"""These reach beyond the studies of any origin, so a limited account lacks them whatever its role."""
 
 
 class Account(Base):
@@ -36,6 +38,11 @@ class Account(Base):
     full_name: Mapped[str] = mapped_column(server_default="")
     """A clinician's reports are signed with this name or, if it is empty, with the account's."""
     password_hash: Mapped[str | None]
+    origins: Mapped[list[str]] = mapped_column(JSON, default=list, server_default="[]")
+    """It is limited to the studies from these AE titles and accounts, unless there are none."""
+    issuer: Mapped[str | None]
+    subject: Mapped[str | None]
+    """The issuer and the subject identify a person who logs in by single sign-on."""
 
     credentials: Mapped[list["Credential"]] = relationship(back_populates="account", cascade="all, delete")
 
@@ -47,6 +54,8 @@ class Account(Base):
     @property
     def access(self) -> str:
         """Say in words how the account can log in."""
+        if self.issuer:
+            return "single sign-on"
         ways = ["password"] if self.password_hash else []
         for each in self.credentials:
             if each.kind != "session":
@@ -60,8 +69,8 @@ class Account(Base):
         return any(each.kind == "token" for each in self.credentials)
 
     def may(self, right: Right) -> bool:
-        """Tell whether the account's role has a right."""
-        return right in RIGHTS[self.role]
+        """Tell whether the account's role has a right, and its limit leaves it that."""
+        return right in RIGHTS[self.role] and not (self.origins and right in NODE_WIDE_RIGHTS)
 
 
 class Credential(Base):
