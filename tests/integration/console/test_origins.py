@@ -1,6 +1,6 @@
 """An account that is limited to some origins learns nothing of other studies, and changes none."""
 
-import re
+import shutil
 
 import pytest
 from fastapi.routing import iter_route_contexts
@@ -8,8 +8,9 @@ from sqlalchemy import select
 
 from dicom_node.console.app import create_app
 from dicom_node.ledger import accounts
+from dicom_node.ledger.registry import bundles
 from dicom_node.ledger.studies import actions, retraction
-from dicom_node.ledger.tables import AuditEvent
+from dicom_node.ledger.tables import AuditEvent, ShadowRun
 from tests.support.consoles import Console
 from tests.support.stepped import OTHER_PATIENT, Pacs, SteppedNode, changed, small_study
 
@@ -32,7 +33,6 @@ BODIES = {
     ],
 }
 QUERIES = {"/api/studies": ["", "?q=xyzzy", "?state=unsigned", "?state=attention"]}
-PASSING = re.compile(r'"free_bytes":\d+|<section id="disk".*?</section>|[\d.,]+ GB|<meter[^>]*>', re.DOTALL)
 
 
 def calls(node):
@@ -56,8 +56,7 @@ def answers(client, requests):
         answer = client.request(method, path, json=body)
         # A request that is refused as malformed would prove nothing. Give a new route its body above.
         assert answer.status_code not in (401, 422, 500), (method, path, answer.text)
-        text = PASSING.sub("", answer.text)
-        found[f"{method} {path} {body}"] = answer.status_code, answer.headers.get("Location"), text
+        found[f"{method} {path} {body}"] = answer.status_code, answer.headers.get("Location"), answer.text
     return found
 
 
@@ -77,7 +76,11 @@ def console(node):
         yield console
 
 
-def test_no_route_answers_otherwise_once_foreign_studies_exist(node, console):
+def test_no_route_answers_otherwise_once_foreign_studies_exist(node, console, monkeypatch):
+    disk = shutil.disk_usage(node.data_dir)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    with node.ledger.write() as session:
+        checksum = bundles.register(session, node.analyst.bundle, "test").checksum
     node.run(small_study(1, StudyDate="20240601"), "ROOM1")
     clients = {}
     for role in "administrator", "clinician":
@@ -98,6 +101,9 @@ def test_no_route_answers_otherwise_once_foreign_studies_exist(node, console):
     node.act(retraction.retract, 3, spool=node.spool, reason="A test")
     node.run(small_study(1), "ROOM2")
     node.act(actions.retry, 4)
+    with node.ledger.write() as session:
+        session.add(ShadowRun(checksum=checksum, against=checksum, study_id=2, differs=True))
+    assert unlimited.get("/api/models").json()[0]["comparison"]["differences"]
     assert unlimited.get("/api/studies/1/earlier").json()["study_id"] == 2
     assert unlimited.get("/api/health").json()["warnings"]
 
