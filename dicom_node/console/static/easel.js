@@ -106,16 +106,24 @@ export class Easel {
     context.clearRect(0, 0, width, height);
     if (!this.#isReady) return;
     context.drawImage(this.#picture, 0, 0, width, height);
+    context.save();
+    // A dark rim keeps the marks visible on an area of their own colour, such as an iodine-negative one.
+    Object.assign(context, { shadowColor: "#000", shadowBlur: 6 });
     if (this.#marks.outline.length) context.drawImage(this.#edge(), 0, 0);
-    Object.assign(context, { lineWidth: 5, strokeStyle: SITE_COLOUR, fillStyle: SITE_COLOUR });
-    Object.assign(context, { font: "bold 40px sans-serif", textAlign: "center" });
+    context.restore();
+    Object.assign(context, { font: "bold 56px sans-serif", textAlign: "center", fillStyle: SITE_COLOUR });
     this.#marks.sites.forEach(([x, y], index) => {
       context.beginPath();
       context.arc(x * width, y * height, SITE_RADIUS * height, 0, 2 * Math.PI);
+      const label = [index + 1, x * width, (y - SITE_RADIUS) * height - 14];
+      Object.assign(context, { lineWidth: 14, lineJoin: "round", strokeStyle: "#000" });
       context.stroke();
-      context.fillText(index + 1, x * width, (y - SITE_RADIUS) * height - 10);
+      context.strokeText(...label);
+      Object.assign(context, { lineWidth: 6, strokeStyle: SITE_COLOUR });
+      context.stroke();
+      context.fillText(...label);
     });
-    context.strokeStyle = "#fff";
+    Object.assign(context, { lineWidth: 5, strokeStyle: "#fff" });
     if (this.#gesture) context.stroke(this.#path(this.#gesture.points));
   }
 
