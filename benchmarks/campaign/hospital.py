@@ -99,7 +99,14 @@ class Hospital:
         (self.folder / site).mkdir()
         port = free_port()
         self.add(f"PACS {site}", [program("storescp"), "+xa", "+B", "-od", self.folder / site, port])
-        return {"ae_title": site, "host": "127.0.0.1", "port": port, "allow_research": True}
+        results = ["SR", "SEG", "overlay", "PDF"]
+        return {
+            "ae_title": site,
+            "host": "127.0.0.1",
+            "port": port,
+            "allow_research": True,
+            "results": results,
+        }
 
     def add_servers_and_workers(self, stack):
         command, owner, url = stack.enter_context(servers.postgresql_cluster())

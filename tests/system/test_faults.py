@@ -8,6 +8,7 @@ import pytest
 from tests.support.programs import ROOT, program, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("set_up", "kills"), [("embedded", 2), ("shared", 4)])
 def test_no_promise_is_broken(set_up, kills):
     for needed in "storescp", "redis-server", "postgres":
