@@ -26,5 +26,5 @@ WORKDIR /home/scopenode
 RUN scopenode models install
 
 ENV SCOPENODE_DATA_DIR=/var/lib/scopenode SCOPENODE_HOST=0.0.0.0 SCOPENODE_HTTP_HOST=0.0.0.0
-EXPOSE 11112 8080
+EXPOSE 11112 8080 2575
 CMD ["scopenode", "serve"]

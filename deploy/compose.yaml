@@ -45,6 +45,7 @@ services:
     ports:
       - ${LISTEN:-127.0.0.1}:11112:11112
       - ${LISTEN:-127.0.0.1}:8080:8080
+      - ${LISTEN:-127.0.0.1}:2575:2575  # HL7, once the settings have hl7_port = 2575.
     healthcheck:
       # Unverified, since the hospital's certificate does not name loopback.
       test:

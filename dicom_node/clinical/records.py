@@ -84,7 +84,7 @@ def parse_record(written: Mapping[str, str], laboratory: Laboratory = DEFAULTS) 
     for column, wording in written.items():
         if name := field_of(column):
             own = getattr(laboratory, name)
-            parsed = _parsed(column, _translated(wording, own) if own else wording)
+            parsed = _parsed(column, translated(wording, own) if own else wording)
             if name == "hpv":
                 verdicts += parsed
             else:
@@ -139,7 +139,7 @@ def read_headers(
     return HeaderValues(Record(**agreed), sorted(not_understood))
 
 
-def _translated(wording: str, own: Mapping[str, str]) -> str:
+def translated(wording: str, own: Mapping[str, str]) -> str:
     """Return the standard word for one of the site's own wordings, and any other wording as it is."""
     plain = vocabulary.plain(wording)
     return next((value for each, value in own.items() if vocabulary.plain(each) == plain), wording)

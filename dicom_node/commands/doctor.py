@@ -29,10 +29,10 @@ from dicom_node.ledger.studies import lifecycle, origins
 from dicom_node.ledger.tables import Study
 from dicom_node.network import syslog, tls
 from dicom_node.network.clients.connect import probe
-from dicom_node.network.scp.server import addresses
+from dicom_node.network.hosts import addresses
 from dicom_node.periodic import PeerError
 from dicom_node.settings import Settings
-from dicom_node.settings.peers import Destination, Sender, Syslog
+from dicom_node.settings.peers import Destination, Hl7Sender, Sender, Syslog
 from models.card import Bundle, check_installed
 from models.errors import ScopeNodeError
 from models.plugins import PIPELINES, PipelineName
@@ -87,6 +87,8 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Check]]:
         yield f"Destination {destination.ae_title}", partial(_destination, settings, destination)
     for sender in settings.senders:
         yield f"Sender {sender.ae_title}@{sender.host}", partial(_sender, settings, sender)
+    for engine in settings.hl7_senders:
+        yield f"HL7 sender {engine.host}", partial(_hl7_sender, settings, engine)
     if settings.syslog:
         yield "Audit repository", partial(_syslog, settings, settings.syslog)
 
@@ -107,7 +109,8 @@ def _settings(settings: Settings) -> CheckResult:
         return CheckResult(
             "FAIL", "No peer is named, so every caller is refused. `scopenode init` shows how."
         )
-    remote = [peer for peer in peers if _is_remote(peer.host)]
+    callers: list[Destination | Sender] = [*settings.dicom_destinations, *settings.senders]
+    remote = [peer for peer in callers if _is_remote(peer.host)]
     if remote and any(map(is_loopback, addresses(settings.host))):
         return CheckResult(
             "FAIL", f'{remote[0].ae_title} cannot reach {settings.host}. Set host = "0.0.0.0".'
@@ -222,6 +225,8 @@ def _certificate(settings: Settings, path: Path) -> CheckResult:
 def _destination(settings: Settings, destination: Destination) -> CheckResult:
     if fault := probe(settings, destination):
         return CheckResult("FAIL", f"{destination}: {fault.rstrip('.')}.")
+    if origins.lacks_origins(destination, settings.destinations):
+        return CheckResult("FAIL", f"{destination} gets no results. Name the PACS in its origins.")
     if destination.results and not destination.allow_research:
         return CheckResult(
             "note", f"{destination} answers. It gets no research results until allow_research = true."
@@ -234,9 +239,21 @@ def _sender(settings: Settings, sender: Sender) -> CheckResult:
         return CheckResult(
             "note", f'No destination gets its results. Add origins = ["{sender.ae_title}"] to one.'
         )
-    if found := addresses(sender.host):
+    return _calling_host(sender.host)
+
+
+def _hl7_sender(settings: Settings, sender: Hl7Sender) -> CheckResult:
+    if not settings.hl7_port:
+        return CheckResult("note", "The node takes no HL7 messages until hl7_port or --hl7-port is set.")
+    if _is_remote(sender.host) and any(map(is_loopback, addresses(settings.host))):
+        return CheckResult("FAIL", f'It cannot reach {settings.host}. Set host = "0.0.0.0".')
+    return _calling_host(sender.host)
+
+
+def _calling_host(host: str) -> CheckResult:
+    if found := addresses(host):
         return CheckResult("ok", f"May call from {min(found, key=len)}")
-    return CheckResult("FAIL", f"{sender.host} cannot be looked up. Check the name, or give its address.")
+    return CheckResult("FAIL", f"{host} cannot be looked up. Check the name, or give its address.")
 
 
 def _syslog(settings: Settings, repository: Syslog) -> CheckResult:

@@ -88,15 +88,15 @@ def pull(
 
 def _source(settings: Settings, title: str | None) -> Destination:
     """Return the destination to pull from: the one with this AE title, or the only one."""
-    match [each for each in settings.destinations if title in (None, each.ae_title)]:
+    match [each for each in settings.dicom_destinations if title in (None, each.ae_title)]:
         case [source]:
             return source
-        case _ if not settings.destinations:
+        case _ if not settings.dicom_destinations:
             raise UserError(
                 "No PACS is configured. Name the node's settings with --config, or use --destination."
             )
         case _:
-            titles = ", ".join(each.ae_title for each in settings.destinations)
+            titles = ", ".join(each.ae_title for each in settings.dicom_destinations)
             raise UserError(f"Name the PACS with --from. The destinations are: {titles}.")
 
 

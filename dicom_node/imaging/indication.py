@@ -29,7 +29,8 @@ ATTRIBUTES = [
     "ScheduledProcedureStepDescription",
     "StudyDescription",
 ]
-
+ORDERED = {REQUESTS, *(each for each in ATTRIBUTES if each.startswith(("Reason", "Admitting", "Additional")))}
+"""An order's indication counts as part of these attributes, which hold reasons and describe no procedure."""
 
 IBD = "(IBD, inflammatory bowel disease)"
 # Each pattern lists ICD-10, with or without its dot, then ICD-9-CM, ICD-11 and SNOMED CT.
@@ -76,7 +77,7 @@ DENIAL_REACH = 80
 """A denial is sought within this many characters on either side of a disease."""
 
 
-def mentions(dataset: Dataset, keyword: str, word: str) -> bool:
+def mentions(dataset: Dataset, keyword: str, word: str, ordered_indication: str = "") -> bool:
     """Tell whether an attribute contains a word. In an indication, codes count and denials do not."""
     if keyword == REQUESTS:  # An ID within it may look like a code, so only its reasons are decoded.
         statements = [*map(str.casefold, texts(dataset, keyword)), *_indication(items(dataset, keyword))]
@@ -84,12 +85,17 @@ def mentions(dataset: Dataset, keyword: str, word: str) -> bool:
         statements = list(_statements(dataset, keyword))
     else:
         return word.casefold() in text(dataset, keyword).casefold()
+    if keyword in ORDERED:
+        statements += _decoded(ordered_indication.split("\n"))
     return any(_affirms(each, re.escape(word.casefold())) for each in statements)
 
 
-def other_colitis(headers: Iterable[Dataset]) -> str | None:
-    """Name the colitis other than UC that a study's indication states or suspects, if there is one."""
-    statements: set[str] = set()
+def other_colitis(headers: Iterable[Dataset], ordered_indication: str = "") -> str | None:
+    """Name the colitis other than UC that a study's indication states or suspects, if there is one.
+
+    `ordered_indication` comes from the study's orders, and has one statement on each line.
+    """
+    statements = set(_decoded(ordered_indication.split("\n")))
     for header in headers:
         statements |= _indication([header, *items(header, REQUESTS)])
     for name, pattern in OTHER_COLITIDES.items():
@@ -107,8 +113,12 @@ def _indication(datasets: Iterable[Dataset]) -> set[str]:
 
 
 def _statements(dataset: Dataset, keyword: str) -> Iterator[str]:
+    return _decoded(texts(dataset, keyword))
+
+
+def _decoded(values: Iterable[str]) -> Iterator[str]:
     """Yield each value in lower case, and the name of each disease whose code it holds."""
-    for value in filter(None, texts(dataset, keyword)):
+    for value in filter(None, values):
         plain = value.casefold().replace("\u2019", "'")
         yield plain
         for name, codes in CODES.items():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pydicom import Dataset
 
 from dicom_node.imaging.headers import text
-from dicom_node.imaging.indication import mentions
+from dicom_node.imaging.indication import ORDERED, mentions
 from dicom_node.settings import Rule
 from models.plugins import SPECS, PipelineName
 
@@ -63,15 +63,22 @@ UPPER_GI = _signs(
 UPPER_GI_PIPELINES = {name for name, signs in SIGNS.items() if signs.search("gastroscopy")}
 
 
-def ignoring_rule(dataset: Dataset, rules: Sequence[Rule]) -> str | None:
+def reads_orders(rules: Sequence[Rule]) -> bool:
+    """Tell whether an order's indication can decide which rule applies."""
+    return any(not ORDERED.isdisjoint(rule.when) for rule in rules)
+
+
+def ignoring_rule(dataset: Dataset, rules: Sequence[Rule], ordered_indication: str = "") -> str | None:
     """Return a reason to drop the image, if the first rule that applies to it says so."""
-    index, rule = _first_rule(dataset, rules)
+    index, rule = _first_rule(dataset, rules, ordered_indication)
     return f"site rule {index} ignores it" if rule and rule.pipeline == "ignore" else None
 
 
-def route(dataset: Dataset, rules: Sequence[Rule], called: PipelineName | None = None) -> Route:
+def route(
+    dataset: Dataset, rules: Sequence[Rule], called: PipelineName | None = None, ordered_indication: str = ""
+) -> Route:
     """Route one image. `called` is the pipeline of the AE title that the sender called, if it has one."""
-    index, rule = _first_rule(dataset, rules)
+    index, rule = _first_rule(dataset, rules, ordered_indication)
     vouched_for = rule.when if rule else {}
     evidence = {}
     for name, keywords in EVIDENCE.items():
@@ -101,12 +108,15 @@ def _by_signs(evidence: dict[str, str]) -> Route:
     return UNKNOWN
 
 
-def _first_rule(dataset: Dataset, rules: Sequence[Rule]) -> tuple[int, Rule | None]:
-    applying = ((index, rule) for index, rule in enumerate(rules, 1) if _applies(rule, dataset))
+def _first_rule(dataset: Dataset, rules: Sequence[Rule], ordered_indication: str) -> tuple[int, Rule | None]:
+    applying = (
+        (index, rule) for index, rule in enumerate(rules, 1) if _applies(rule, dataset, ordered_indication)
+    )
     return next(applying, (0, None))
 
 
-def _applies(rule: Rule, dataset: Dataset) -> bool:
+def _applies(rule: Rule, dataset: Dataset, ordered_indication: str) -> bool:
     return all(
-        any(mentions(dataset, keyword, word) for word in words) for keyword, words in rule.when.items()
+        any(mentions(dataset, keyword, word, ordered_indication) for word in words)
+        for keyword, words in rule.when.items()
     )

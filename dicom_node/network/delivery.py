@@ -115,11 +115,12 @@ class DeliveryTask:
 
     def _release(self, result: Result) -> bool:
         """Check a result's file and its patient at the last moment."""
-        is_intact = self.spool.is_intact(result.path, result.sha256)
+        needed = filter(None, [result, outbox.enclosure(self.destination, result)])
+        lost = next((each for each in needed if not self.spool.is_intact(each.path, each.sha256)), None)
         with self.ledger.write() as session:
-            if is_intact:
+            if not lost:
                 return outbox.release(session, self.destination, result.id)
-            repair.rebuild_result(session, self.spool, result.id, result.path)
+            repair.rebuild_result(session, self.spool, lost.id, lost.path, result.id)
             return False
 
     def _leave_waiting(self, connection: ExitStack, delivery: Delivery, answer: Future[Answer]) -> None:

@@ -2,25 +2,33 @@
 
 import errno
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+from pydicom import Dataset
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import cause, is_outage, log_bug
-from dicom_node.imaging.headers import MAX_UID_LENGTH, Header, HeaderError, reason_to_ignore, text
+from dicom_node.imaging.headers import (
+    MAX_UID_LENGTH,
+    Header,
+    HeaderError,
+    identity_of,
+    reason_to_ignore,
+    text,
+)
 from dicom_node.imaging.image_file import MAX_BYTES, ImageFile, open_image
-from dicom_node.imaging.routing import ignoring_rule, route
+from dicom_node.imaging.routing import Route, ignoring_rule, reads_orders, route
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.group_commit import DoubtfulCommitError, GroupCommit
 from dicom_node.ledger.spool import NewFile, Spool, StoredFile
-from dicom_node.ledger.studies import intake
+from dicom_node.ledger.studies import intake, orders
 from dicom_node.ledger.studies.intake import Admission, IncomingImage, Origin
 from dicom_node.network.duplicates import compare
 from dicom_node.settings import Settings
@@ -33,6 +41,9 @@ CANNOT_UNDERSTAND = 0xC000
 
 BYTES_BETWEEN_ROOM_CHECKS = 1 << 24
 _SYNCS = ThreadPoolExecutor(32, "sync")
+
+Router = Callable[[str], Route]
+"""A router gives one image's route for any ordered indication."""
 
 log = logging.getLogger(__name__)
 
@@ -62,19 +73,32 @@ class Ingest:
         with self.ledger.write() as session:
             return audit.record(session, action, study_uid, **detail)
 
-    def admit(self, incoming: IncomingImage) -> bool:
-        """Enter an image in the ledger, and tell whether its file is needed."""
+    def ordered_indication(self, dataset: Dataset) -> str:
+        """Return what was ordered for an image's study, if any routing rule asks for it."""
+        if not reads_orders(self.settings.rules):
+            return ""
+        with self.ledger.read() as session:
+            return orders.indication_for(session, identity_of(dataset))
+
+    def admit(self, incoming: IncomingImage, route_with: Router | None = None) -> bool:
+        """Enter an image in the ledger, and tell whether its file is needed.
+
+        `route_with` routes it again in the transaction, since an order may arrive at the same time.
+        """
         while True:
-            admission = self.group_commit.write(partial(self._admit, incoming))
+            admission = self.group_commit.write(partial(self._admit, incoming, route_with))
             if not admission.compare_with:
                 return admission.needs_file
             compared = {known.path: compare(self.spool, incoming, known) for known in admission.compare_with}
             incoming = replace(incoming, comparisons={**incoming.comparisons, **compared})
 
-    def _admit(self, incoming: IncomingImage, session: Session) -> Admission:
+    def _admit(self, incoming: IncomingImage, route_with: Router | None, session: Session) -> Admission:
         # Tidying and erasing delete only within a transaction, so a file that is here now stays.
         if not (self.spool.root / incoming.file.path).exists():
             raise FileNotFoundError(errno.ENOENT, "its file was removed while it arrived")
+        if route_with and reads_orders(self.settings.rules):
+            indication = orders.indication_for(session, incoming.header.identity)
+            incoming = replace(incoming, route=route_with(indication))
         return intake.admit(session, self.spool, self.settings, incoming)
 
 
@@ -142,7 +166,10 @@ class IncomingObject:
             receipt.sop_instance_uid = text(image.header, "SOPInstanceUID")[:MAX_UID_LENGTH]
             if announced not in (None, receipt.study_uid):
                 raise HeaderError("StudyInstanceUID is not the one announced")
-            if reason := reason_to_ignore(image.header) or ignoring_rule(image.header, settings.rules):
+            ordered = self.ingest.ordered_indication(image.header)
+            if reason := reason_to_ignore(image.header) or ignoring_rule(
+                image.header, settings.rules, ordered
+            ):
                 self._record(
                     "object.ignored", origin, sop_instance_uid=receipt.sop_instance_uid, reason=reason
                 )
@@ -150,9 +177,11 @@ class IncomingObject:
                 return
             header = Header.of(image.header, pixel_sha256)
             called = settings.pipeline_ae_titles.get(origin.called_ae_title)
-            image_route = route(image.header, settings.rules, called)
+            route_with = cache(partial(route, image.header, settings.rules, called))
+            image_route = route_with(ordered)
         try:
-            is_needed = self.ingest.admit(IncomingImage(header, image_route, self.syncing.result(), origin))
+            incoming = IncomingImage(header, image_route, self.syncing.result(), origin)
+            is_needed = self.ingest.admit(incoming, route_with)
         except DoubtfulCommitError as doubt:
             self.file = None  # The file must stay, in case the ledger names it.
             raise doubt.fault from None

@@ -5,6 +5,9 @@ import ssl
 from dicom_node.errors import UserError
 from dicom_node.settings.peers import Tls
 
+HANDSHAKE = b"\x16"
+"""A connection that starts with this byte speaks TLS."""
+
 
 def context(tls: Tls, *, server: bool = False) -> ssl.SSLContext:
     """Build the TLS context of a client or a server from the configured files."""

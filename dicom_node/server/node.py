@@ -22,6 +22,7 @@ from dicom_node.network.catch_up import CatchUpTask
 from dicom_node.network.clients.connect import client_for
 from dicom_node.network.delivery import DeliveryTask
 from dicom_node.network.ingest import Ingest
+from dicom_node.network.merge_confirmation import MergeConfirmation
 from dicom_node.network.reconciliation import reconcile_waiting
 from dicom_node.network.scp.server import Receiver
 from dicom_node.network.syslog import Forwarder
@@ -44,9 +45,14 @@ log = logging.getLogger(__name__)
 def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
     """Run a node for as long as the block lasts."""
     with ExitStack() as stack:
-        # Both ports are tried first: if another node has them, its files must be left alone.
+        # The ports are tried first: if another node has them, its files must be left alone.
         _listen(settings.host, settings.port, "--port").close()
         http_socket = stack.enter_context(_listen(settings.http_host, settings.http_port, "--http-port"))
+        hl7_socket = None
+        if settings.hl7_port == settings.port:
+            raise UserError("HL7 needs a port of its own. Choose another with --hl7-port.")
+        if settings.hl7_port:
+            hl7_socket = stack.enter_context(_listen(settings.host, settings.hl7_port, "--hl7-port"))
         stack.enter_context(sole_node(settings.data_dir))
 
         ledger = Ledger(settings, create=True)
@@ -70,6 +76,12 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
         for task in tasks:
             stack.enter_context(task.running(stopping))
         stack.callback(receiver.stop)
+        if hl7_socket:
+            from dicom_node.network.hl7.listener import Listener
+
+            listener = Listener(ingest, hl7_socket)
+            listener.start()
+            stack.callback(listener.stop)
 
         # This import comes late, so that DICOM does not wait for the web framework to load.
         from dicom_node.console.server import serving
@@ -114,6 +126,10 @@ def _tasks(ingest: Ingest, checkpoints: Checkpoints, stopping: threading.Event) 
             partial(reconcile_waiting, ledger, clients),
             stuck_after=PEER_STUCK_SECONDS,
         ),
+        PeriodicTask(
+            "Confirming merges", MergeConfirmation(ledger, clients), every=2, stuck_after=PEER_STUCK_SECONDS
+        ),
+        PeriodicTask("Expiring orders", partial(retention.expire_orders, ledger, settings), every=60),
         PeriodicTask("Signing the audit log", partial(checkpoints.write, ledger), every=10),
         PeriodicTask("The purge", partial(retention.purge, ledger, spool, settings), every=2),
         PeriodicTask("Tidying the spool", retention.OrphanCleaner(ledger, spool), every=60),
@@ -184,7 +200,9 @@ def _log_start(settings: Settings, bundles: list[tuple[Card, str]]) -> None:
                 sender.ae_title,
             )
     for destination in settings.destinations:
-        if destination.allow_research:
+        if origins.lacks_origins(destination, settings.destinations):
+            log.warning("%s gets no results, since it has no origins. Name the PACS there.", destination)
+        elif destination.allow_research:
             log.info("Results go to %s", destination)
         elif destination.results:
             log.warning(
@@ -192,6 +210,8 @@ def _log_start(settings: Settings, bundles: list[tuple[Card, str]]) -> None:
                 "To send them, add --allow-research, or allow_research = true in the settings.",
                 destination,
             )
+    if settings.hl7_port:
+        log.info("HL7 messages are taken on %s:%d", settings.host, settings.hl7_port)
     log.info(
         "Listening as %s on %s:%d, with data in %s",
         settings.ae_title,

@@ -17,6 +17,10 @@ Column = Literal[
     "sample date",
     "status",
     "hpv",
+    "hpv 16",
+    "hpv 18",
+    "hpv other",
+    "hpv genotypes",
     "cytology",
     "zone",
     "histology",
@@ -35,7 +39,7 @@ class Laboratory(Table):
     date_order: Literal["day first", "month first"] | None = None
     encoding: str | None = None
     columns: dict[str, Column | Literal["ignore"]] = Field(default_factory=dict)
-    """These are the site's own headings, and concept names of header items."""
+    """These are the site's own headings, concept names of header items, and HL7 codes of tests."""
     hpv: dict[str, Hpv | Unknown] = Field(default_factory=dict)
     cytology: dict[str, Cytology | Unknown] = Field(default_factory=dict)
     zone: dict[str, Zone | Unknown] = Field(default_factory=dict)

@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from dicom_node.errors import UserError
 from dicom_node.settings.laboratory import Laboratory
 from dicom_node.settings.oidc import Oidc
-from dicom_node.settings.peers import AeTitle, Destination, Host, Port, Sender, Syslog, Table, Tls
+from dicom_node.settings.peers import AeTitle, Destination, Hl7Sender, Host, Port, Sender, Syslog, Table, Tls
 from dicom_node.settings.toml_file import explaining_faults, read_toml
 from models.plugins import PIPELINES, PipelineName, one_of, reference_folder
 
@@ -46,6 +46,8 @@ class Settings(BaseSettings):
     pipeline_ae_titles: dict[AeTitle, PipelineName] = {"SCOPENODE_UC": "uc", "SCOPENODE_COLPO": "colposcopy"}
     host: Host = "127.0.0.1"
     port: Port = 11112
+    hl7_port: Port | None = None
+    hl7_senders: tuple[Hl7Sender, ...] = ()
     http_host: Host = "127.0.0.1"
     http_port: Port = 8080
     http_certificate: Path | None = None
@@ -95,7 +97,8 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _can_use_tls(self) -> Self:
-        if not self.tls.certificate and any(peer.tls for peer in (*self.senders, *self.destinations)):
+        peers: list[Sender | Destination | Hl7Sender] = [*self.senders, *self.destinations, *self.hl7_senders]
+        if not self.tls.certificate and any(peer.tls for peer in peers):
             raise ValueError("a peer has tls = true, so [tls] needs a certificate, key and authority")
         return self
 
@@ -131,6 +134,11 @@ class Settings(BaseSettings):
         tls = self.tls.model_copy(update={name: anchor("tls", path) for name, path in self.tls if path})
         bundles = {pipeline: anchor("bundles", path) for pipeline, path in self.bundles.items()}
         return self.model_copy(update=paths | {"tls": tls, "bundles": bundles})
+
+    @property
+    def dicom_destinations(self) -> list[Destination]:
+        """Return the destinations that have studies, which those that speak HL7 do not."""
+        return [destination for destination in self.destinations if not destination.hl7]
 
     @property
     def spool(self) -> Path:

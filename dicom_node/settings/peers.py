@@ -17,6 +17,7 @@ from pydantic import (
 MODALITIES = ("ES", "XC")
 """A search by date asks for studies of these modalities, unless it is told others."""
 DIMSE_SETTINGS = ["host", "port", "tls", "commitment"]
+DICOM_SETTINGS = ["url", "commitment", "iocm", "catch_up_days", "bulk"]
 OAUTH_SETTINGS = ["token_url", "client_id", "client_secret"]
 DICOMWEB_SETTINGS = ["user", "password", "token", *OAUTH_SETTINGS, "scope", "proxy"]
 
@@ -65,12 +66,26 @@ class Sender(Peer):
     host: Host
 
 
+class Hl7Sender(Table):
+    """An HL7 sender is a host that may send messages, without being a DICOM peer. Its name suffices."""
+
+    host: Host
+    tls: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_host(cls, sender: object) -> object:
+        return {"host": sender} if isinstance(sender, str) else sender
+
+
 class Destination(Peer):
     """A destination gets results, and can be pulled from. One that speaks DIMSE may also send studies."""
 
     host: Host | None = None
     port: Port | None = None
     url: Annotated[str, AfterValidator(_web_root)] | None = None
+    hl7: bool = False
+    """It gets each report as an HL7 message, at its host and port, and speaks no DICOM."""
     user: str = ""
     password: str = Field("", repr=False)
     token: str = Field("", pattern=r"^[!-~]*$", repr=False)
@@ -105,6 +120,16 @@ class Destination(Peer):
         foreign = DIMSE_SETTINGS if self.url else DICOMWEB_SETTINGS
         if misplaced := [name for name in foreign if getattr(self, name)]:
             raise ValueError(f"{misplaced[0]} {'does not go with' if self.url else 'needs'} a DICOMweb url")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_hl7(self) -> Self:
+        if not self.hl7:
+            return self
+        if misplaced := [name for name in DICOM_SETTINGS if getattr(self, name)]:
+            raise ValueError(f"{misplaced[0]} does not go with hl7")
+        if "results" in self.model_fields_set and not set(self.results) <= {"SR", "PDF"}:
+            raise ValueError('with hl7, results may hold only "SR" and "PDF"')
         return self
 
     @model_validator(mode="after")

@@ -33,7 +33,7 @@ def test_every_example_in_the_written_settings_is_valid(scopenode, tmp_path):
     file.write_text(re.sub(r"(?m)^# (\[\[?\w+\]\]?$|\w+ = )", r"\1", file.read_text()))
     settings = Settings.load(file)
     assert (len(settings.destinations), len(settings.rules), settings.tls.key) == (
-        2,
+        3,
         1,
         tmp_path / "node.key",
     )

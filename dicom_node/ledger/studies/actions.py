@@ -30,8 +30,17 @@ def route(session: Session, study: Study, pipeline: str, actor: str, keep: Keep 
             "Send it again or pull it, and then route it; or discard it, if its results there stand."
         )
     conflicts = lifecycle.open_conflicts(session, study)
-    if keep == "corrected":
+    if keep == "corrected" and study.announced and not conflicts:
+        if not lifecycle.is_merge_announced(study):
+            identity.check_retracted(study)
+        identity.adopt_announced(session, study, actor)
+    elif keep == "corrected":
         identity.adopt_last(session, study, actor)
+    elif study.announced and not keep:
+        raise RefusedActionError(
+            f"The hospital has changed the patient of study {study.id}. Check which one the PACS has for it.",
+            "If it has the patient as before, add --without-conflicts; if the changed one, --corrected.",
+        )
     elif conflicts == [Conflict.MOVED] and not keep:
         raise RefusedActionError(
             f"In study {study.id}, {Conflict.MOVED.sentence}. Check it in the PACS. If they are not this "
@@ -46,8 +55,9 @@ def route(session: Session, study: Study, pipeline: str, actor: str, keep: Keep 
         )
     else:
         identity.leave_conflicts_out(session, study)
+    identity.drop_announced(study)
     study.hold = None
-    lifecycle.set_route(session, study, pipeline, "by an administrator", actor)
+    lifecycle.set_route(session, study, pipeline, lifecycle.ROUTED_BY_PERSON, actor)
     _analyse_again(session, study, actor)
     return f"Study {study.id} goes to the {pipeline} pipeline."
 

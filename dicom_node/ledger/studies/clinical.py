@@ -34,7 +34,8 @@ from dicom_node.errors import UserError
 from dicom_node.imaging.headers import written_date
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
-from dicom_node.ledger.studies import lifecycle
+from dicom_node.ledger.studies import lifecycle, merges
+from dicom_node.ledger.studies.merges import Merges
 from dicom_node.ledger.tables import ClinicalRecord, Study, StudyIdentity, now
 from dicom_node.results import patient_study
 from dicom_node.settings.laboratory import Laboratory
@@ -85,7 +86,7 @@ def enter_result(session: Session, result: LaboratoryResult, laboratory: Laborat
     patient = Patient(result.patient.id, result.patient.issuer or laboratory.issuer)
     result = replace(result, patient=patient, status=result.status or "final")
     row = session.scalar(select(ClinicalRecord).filter_by(result_id=result.result_id))
-    with _following(session, [patient.id, row.patient_id if row else patient.id], actor):
+    with following(session, [patient.id, row.patient_id if row else patient.id], actor):
         is_changed = _store(session, row, result, laboratory, now())
     if is_changed:
         audit.record(session, "clinical.imported", actor=actor, rows=1, changed=1, status=result.status)
@@ -95,7 +96,7 @@ def enter_result(session: Session, result: LaboratoryResult, laboratory: Laborat
 def move_patient(session: Session, former: Patient, surviving: Patient, actor: str) -> int:
     """Move a patient's records to the ID that survives a merge, and return how many there were.
 
-    Call it after her studies have got that ID, in the same transaction.
+    Call it after the merge is recorded or her studies have got that ID, in the same transaction.
     """
     identities = session.scalars(select(StudyIdentity).filter_by(patient_id=former.id)).all()
     own = [each for each in identities if issuer_fits(former.issuer, [each.issuer, each.universal_issuer])]
@@ -110,7 +111,7 @@ def move_patient(session: Session, former: Patient, surviving: Patient, actor: s
 
     alike = session.scalars(select(ClinicalRecord).filter_by(patient_key=loose(former.id)))
     rows = [row for row in alike if is_hers(row) and (row.patient_id, row.issuer) != surviving]
-    with _following(session, [former.id, surviving.id], actor):
+    with following(session, [former.id, surviving.id], actor):
         for row in rows:
             row.patient_id, row.issuer = surviving
             row.patient_key = loose(surviving.id)
@@ -135,7 +136,7 @@ def import_export(ledger: Ledger, export: Export, sha256: str, actor: str) -> Im
             while waiting and (not stored or time.monotonic() < deadline):
                 results = [result for own in waiting[:PATIENTS_PER_STEP] for result in own]
                 del waiting[:PATIENTS_PER_STEP]
-                with _following(session, [each.patient.id for each in results], actor, sha256) as reopened:
+                with following(session, [each.patient.id for each in results], actor, sha256) as reopened:
                     changed += _store_all(session, results, ledger.settings.laboratory, entered_at)
                 outcome.reopened += len(reopened)
                 stored += results
@@ -207,7 +208,7 @@ def remove_waiting(ledger: Ledger, ids: Sequence[int], actor: str) -> int:
             waiting = named & {row.id for row, match in matches if match.state != "matched"}
             if waiting:
                 # One of them may be all that put another's patient in doubt.
-                with _following(session, patient_ids, actor):
+                with following(session, patient_ids, actor):
                     session.execute(delete(ClinicalRecord).where(ClinicalRecord.id.in_(waiting)))
                 audit.record(session, "clinical.removed", actor=actor, rows=len(waiting))
         removed += len(waiting)
@@ -236,7 +237,7 @@ def _spellings(ids: Iterable[str]) -> list[str]:
     return list(spellings)
 
 
-def _examination(study: Study) -> Examination:
+def _examination(study: Study, merged: Merges) -> Examination:
     identity = study.identity
     former = {loose(each.accession_number) for each in study.identities if each.status == "former"}
     is_colposcopy = study.route in PIPELINES_WITH_CLINICAL_DATA
@@ -244,9 +245,12 @@ def _examination(study: Study) -> Examination:
         written_date(patient_study.as_dataset(identity.patient_study), "StudyDate") if is_colposcopy else None
     )
     issuers = frozenset({identity.issuer, identity.universal_issuer} - {""})
+    patient = merged.survivor(study.patient_id, identity.issuer, identity.universal_issuer)
+    if not issuer_fits(patient.issuer, issuers):
+        issuers = frozenset({patient.issuer})
     return Examination(
         study.study_uid,
-        study.patient_id,
+        patient.id,
         issuers,
         study.accession_number,
         day,
@@ -275,33 +279,42 @@ def _result(row: ClinicalRecord) -> LaboratoryResult:
     )
 
 
-def _filed(rows: Iterable[ClinicalRecord]) -> dict[ClinicalRecord, FiledResult]:
-    return {
-        row: FiledResult(_result(row), row.entered_at, row.sample_days, row.histology_days)
-        for row in rows
-        if row.status != "cancelled"
-    }
+def _filed(session: Session, merged: Merges) -> dict[ClinicalRecord, FiledResult]:
+    """Return some patients' standing results. One under a former ID counts as the surviving patient's."""
+    filed = {}
+    for row in _rows(session, merged.patient_ids):
+        if row.status != "cancelled":
+            result = _result(row)
+            if merged.rows:
+                result = replace(result, patient=merged.survivor(*result.patient))
+            filed[row] = FiledResult(result, row.entered_at, row.sample_days, row.histology_days)
+    return filed
 
 
 def _laboratory_record(session: Session, study: Study) -> Record:
-    if not (filed := _filed(_rows(session, [study.patient_id]))):
+    merged = merges.of(session, [study.patient_id])
+    if not (filed := _filed(session, merged)):
         return Record()
-    studies = {study, *studies_like(session, [study.patient_id])}
-    return Matcher(filed.values(), map(_examination, studies)).record_of(_examination(study))
+    studies = {study, *studies_like(session, merged.patient_ids)}
+    examinations = {each: _examination(each, merged) for each in studies}
+    return Matcher(filed.values(), examinations.values()).record_of(examinations[study])
 
 
 def _matches(session: Session, patient_ids: Sequence[str]) -> Iterator[tuple[ClinicalRecord, Match]]:
     """Yield each result of these patients, with how it matches."""
     keys = list(dict.fromkeys(map(loose, patient_ids)))
     for start in range(0, len(keys), PATIENTS_PER_STEP):
-        filed = _filed(_rows(session, keys[start : start + PATIENTS_PER_STEP]))
-        studies = set(studies_like(session, {row.patient_id for row in filed}))
+        step = set(keys[start : start + PATIENTS_PER_STEP])
+        merged = merges.of(session, step)
+        filed = _filed(session, merged)
+        studies = set(studies_like(session, {row.patient_id for row in filed} | (merged.patient_ids - step)))
         numbers = list({row.accession_number for row in filed} - {""})
         for first in range(0, len(numbers), PATIENTS_PER_STEP):
             spellings = _spellings(numbers[first : first + PATIENTS_PER_STEP])
             studies.update(_studies(session, Study.accession_number.in_(spellings)))
-        matcher = Matcher(filed.values(), map(_examination, sorted(studies, key=lambda study: study.id)))
-        yield from ((row, matcher.match(result)) for row, result in filed.items())
+        examinations = [_examination(study, merged) for study in sorted(studies, key=lambda study: study.id)]
+        matcher = Matcher(filed.values(), examinations)
+        yield from ((row, matcher.match(result)) for row, result in filed.items() if row.patient_key in step)
 
 
 def _entries(session: Session, study: Study) -> ClinicalRecord | None:
@@ -309,6 +322,9 @@ def _entries(session: Session, study: Study) -> ClinicalRecord | None:
     issuers = [study.identity.issuer, study.identity.universal_issuer]
     for row in session.scalars(select(ClinicalRecord).filter_by(study_uid=study.study_uid)):
         if row.patient_id in ("", study.patient_id) and issuer_fits(row.issuer, issuers):
+            return row
+        merged = merges.of(session, [study.patient_id])
+        if merged.rows and merged.are_of_study(Patient(row.patient_id, row.issuer), study):
             return row
     return None
 
@@ -354,16 +370,19 @@ def _store(
 
 
 @contextmanager
-def _following(
+def following(
     session: Session, patient_ids: Collection[str], actor: str, sha256: str | None = None
 ) -> Iterator[list[Study]]:
     """Let these patients' studies follow what the block does to their results, and list those reopened."""
-    examinations = {study: _examination(study) for study in studies_like(session, patient_ids)}
-    colposcopies = [study for study, examination in examinations.items() if examination.is_colposcopy]
+    studies = studies_like(session, merges.of(session, patient_ids).patient_ids)
+    colposcopies = [study for study in studies if study.route in PIPELINES_WITH_CLINICAL_DATA]
 
     def laboratory_records() -> Mapping[Study, Record]:
-        filed = _filed(_rows(session, [study.patient_id for study in colposcopies]) if colposcopies else [])
-        matcher = Matcher(filed.values(), examinations.values())
+        if not colposcopies:
+            return {}
+        merged = merges.of(session, [study.patient_id for study in colposcopies])
+        examinations = {study: _examination(study, merged) for study in studies}
+        matcher = Matcher(_filed(session, merged).values(), examinations.values())
         return {study: matcher.record_of(examinations[study]) for study in colposcopies}
 
     earlier = laboratory_records()

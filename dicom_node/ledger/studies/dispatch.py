@@ -20,13 +20,16 @@ _REPORTED = select(Study).where(Study.state == State.REPORTED).limit(BATCH)
 def takes(destination: Destination, result: Result) -> bool:
     """Tell whether a destination's settings ask for this kind of result."""
     report = result.report
+    if destination.hl7 and result.kind != "SR":  # Its one message is made from the SR, and encloses any PDF.
+        return False
     if result.kind == "rejection":
         return destination.iocm
     if result.is_notice:
         return not destination.iocm and (result.kind == "SR" or result.kind in destination.results)
     if destination.signed_only and not report.sign_off_id:
         return False
-    return result.kind in destination.results and (report.validated or destination.allow_research)
+    is_wanted = bool(destination.results) if destination.hl7 else result.kind in destination.results
+    return is_wanted and (report.validated or destination.allow_research)
 
 
 def reported(session: Session) -> list[Study]:

@@ -14,7 +14,7 @@ from sqlalchemy import delete, exists, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, undefer
 
-from dicom_node.clinical.matching import issuer_fits, loose, qualified_id, same_id
+from dicom_node.clinical.matching import Patient, issuer_fits, loose, qualified_id, same_id
 from dicom_node.errors import UserError, cause
 from dicom_node.imaging.headers import text
 from dicom_node.imaging.identity import Conflict, Identity
@@ -23,7 +23,8 @@ from dicom_node.ledger import audit
 from dicom_node.ledger.audit import reasons
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import clinical, deliveries, dispatch, identity, lifecycle, retention
+from dicom_node.ledger.studies import clinical, deliveries, dispatch, identity, lifecycle, merges, retention
+from dicom_node.ledger.studies.orders import orders_of
 from dicom_node.ledger.tables import (
     Arrival,
     AuditEvent,
@@ -86,8 +87,33 @@ class Erasure:
 
 
 def find_patient(session: Session, patient_id: str, issuer: str | None) -> list[StudyIdentity]:
-    """List a patient's identities in all studies, former and conflicting ones included."""
-    found = session.scalars(select(StudyIdentity).filter_by(patient_id=" ".join(patient_id.split()))).all()
+    """List a patient's identities in all studies, with former, conflicting and merged ones."""
+    patient_id = " ".join(patient_id.split())
+    found = _identities_with_id(session, patient_id, issuer)
+    for other in _merged_with(session, patient_id, issuer, found):
+        alike = session.scalars(select(StudyIdentity).filter_by(patient_id=other.id)).all()
+        found += [each for each in alike if issuer_fits(other.issuer, _issuers(each, alike))]
+    return list(dict.fromkeys(found))
+
+
+def _merged_with(
+    session: Session, patient_id: str, issuer: str | None, identities: Sequence[StudyIdentity]
+) -> list[Patient]:
+    """List the IDs on either side of a patient's merges, apart from the one by which she is named."""
+    rows = merges.of(session, [patient_id]).into(_named(patient_id, issuer, identities))
+    sides = {Patient(row.former_id, row.former_issuer) for row in rows}
+    sides |= {Patient(row.surviving_id, row.surviving_issuer) for row in rows}
+    return sorted(each for each in sides if each.id != patient_id or (issuer and each.issuer != issuer))
+
+
+def _named(patient_id: str, issuer: str | None, identities: Sequence[StudyIdentity]) -> Patient:
+    """Return the patient who is to be erased, with the issuer that her studies state if none was given."""
+    stated = (each.values.stated_issuer for each in identities if each.patient_id == patient_id)
+    return Patient(patient_id, issuer or next(filter(None, stated), ""))
+
+
+def _identities_with_id(session: Session, patient_id: str, issuer: str | None) -> list[StudyIdentity]:
+    found = session.scalars(select(StudyIdentity).filter_by(patient_id=patient_id)).all()
     issuers = {each: _issuers(each, found) for each in found}
     if issuer is not None:
         return [each for each in found if issuer in issuers[each] or (issuer == "" and not issuers[each])]
@@ -112,6 +138,8 @@ def erase(
         studies = [session.get_one(Study, each) for each in sorted({each.study_id for each in identities})]
         study_ids = [study.id for study in studies]
         study_uids = [study.study_uid for study in studies]
+        merged_with = _merged_with(session, patient_id, issuer, identities)
+        has_orders_or_merges = _erase_orders_and_merges(session, _named(patient_id, issuer, identities))
         for study in studies:
             _erase_from_study(session, spool, study, identities, actor, erasure)
         erasure.studies = len(studies)
@@ -120,7 +148,12 @@ def erase(
         )
         _erase_clinical_records(session, values, issuer, study_uids, erasure)
         _erase_pseudonym(session, spool, values)
-        if is_known := bool(erasure.studies or erasure.clinical_records):
+        for other in merged_with:
+            hers = [Identity(other.id), *values[1:]]
+            _erase_clinical_records(session, hers, other.issuer or issuer, study_uids, erasure)
+            _erase_pseudonym(session, spool, hers)
+        values += [Identity(other.id) for other in merged_with]
+        if is_known := bool(erasure.studies or erasure.clinical_records or has_orders_or_merges):
             _erase_mentions(session, values)
             typed = reasons.keep(session, _without_patient(reason, values))
             audit.record(
@@ -287,7 +320,19 @@ def _erase_clinical_records(
     is_orphan = ~exists().where(Study.study_uid == ClinicalRecord.study_uid)
     entries = ClinicalRecord.study_uid.in_(study_uids) & (is_orphan | (ClinicalRecord.patient_id == ""))
     deletion = delete(ClinicalRecord).where(ClinicalRecord.id.in_(ids) | entries)
-    erasure.clinical_records = session.connection().execute(deletion).rowcount
+    erasure.clinical_records += session.connection().execute(deletion).rowcount
+
+
+def _erase_orders_and_merges(session: Session, patient: Patient) -> bool:
+    """Remove a patient's orders and merges, and tell whether she had any."""
+    orders = orders_of(session, *patient)
+    issuers = {order.issuer for order in orders if order.issuer and same_id(order.patient_id, patient.id)}
+    if not patient.issuer and len(issuers) > 1:
+        raise _several_issuers(issuers)
+    rows = [*orders, *merges.of(session, [patient.id]).into(patient)]
+    for row in rows:
+        session.delete(row)
+    return bool(rows)
 
 
 def _erase_pseudonym(session: Session, spool: Spool, values: Sequence[Identity]) -> None:

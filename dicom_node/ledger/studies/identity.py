@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from io import BytesIO
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
@@ -35,8 +36,54 @@ def image_counts(session: Session, study: Study) -> dict[int, int]:
 def conflict_with_study(session: Session, study: Study, values: Identity) -> Conflict | None:
     """Compare an identity with the study's, and with that of each image which its report would cover."""
     counted_ids = set(session.scalars(select(Image.identity_id).filter_by(study_id=study.id, conflict=None)))
-    identities = [study.identity, *(each for each in study.identities if each.id in counted_ids)]
-    return next(filter(None, (values.conflict_with(each.values) for each in identities)), None)
+    current = study.identity.values
+    counted = [each.values for each in study.identities if each.id in counted_ids]
+    # Images that a confirmed announcement has overtaken contradict the study, and so no longer count here.
+    identities = [current, *(each for each in counted if not each.conflict_with(current))]
+    return next(filter(None, map(values.conflict_with, identities)), None)
+
+
+def follow_hospital(session: Session, study: Study, values: Identity, actor: str) -> None:
+    """Adopt the identity that the hospital states, or only announce it if it may be another person's."""
+    drop_announced(study)
+    current = study.identity
+    changed = values.differences(current.values)
+    if not changed:
+        return
+    stated = register(session, study, values, lambda: _restated(current, values))
+    if conflict_with_study(session, study, values):
+        stated.announced = True
+        audit.record(
+            session, "study.announced", study.study_uid, actor, changed=changed, identity_sha256=stated.sha256
+        )
+    else:
+        _correct(session, study, stated, actor)
+
+
+def confirm_by_image(session: Session, study: Study, stated: Identity) -> bool:
+    """Adopt the announced identity if an image bears it out, and tell whether it did."""
+    announced = study.announced
+    if not announced or stated.conflict_with(announced.values):
+        return False
+    # An image that fits the study as it is, or that lacks the changed values, confirms nothing.
+    if is_confirmed := bool(conflict_with_study(session, study, stated)):
+        adopt_announced(session, study, "node")
+    return is_confirmed
+
+
+def adopt_announced(session: Session, study: Study, actor: str) -> None:
+    """Make the announced identity the study's own. Its images stay, since they are the same person's."""
+    before = study.identity
+    if announced := study.announced:
+        drop_announced(study)
+        _correct(session, study, announced, actor)
+        before.status = "former"
+
+
+def drop_announced(study: Study) -> None:
+    """Let a study keep the identity that it has."""
+    for each in study.identities:
+        each.announced = False
 
 
 def follow(session: Session, study: Study, stated: StudyIdentity, before: StudyIdentity | None) -> bool:
@@ -71,12 +118,17 @@ def leave_conflicts_out(session: Session, study: Study) -> None:
         image.left_out = image.conflict is not None
 
 
-def adopt_last(session: Session, study: Study, actor: str) -> None:
-    """Let the last image in conflict name the patient, and the last of each SOP Instance UID count."""
+def check_retracted(study: Study) -> None:
+    """Refuse to give a study to what may be another person while any of its reports stands."""
     if not all(report.retraction for report in study.reports):
         raise RefusedActionError(
             f"Study {study.id} has results from before. Retract them first.", "Run `scopenode retract`."
         )
+
+
+def adopt_last(session: Session, study: Study, actor: str) -> None:
+    """Let the last image in conflict name the patient, and the last of each SOP Instance UID count."""
+    check_retracted(study)
     images = _in_order_of_arrival(session, study)
     if not any(image.conflict not in (None, Conflict.MOVED) for image in images):
         raise UserError(f"No corrected image of study {study.id} has arrived. Send it from the PACS first.")
@@ -158,6 +210,25 @@ def _completed(session: Session, study: Study, stated: StudyIdentity, whole: Ide
         whole,
         lambda: patient_study.completed(stated.patient_study, stated.values, whole, earlier),
     )
+
+
+def _restated(known: StudyIdentity, values: Identity) -> bytes:
+    """Return a known identity's DICOM attributes with other values in them."""
+    from dicom_node.results import character_sets, patient_study  # These import pydicom.
+
+    attributes = patient_study.as_keywords(known.patient_study)
+    changed = values.differences(known.values)
+    if not all(getattr(values, field).isascii() for field in changed):
+        if not (converted := character_sets.to_utf8(attributes)):
+            raise UserError("a study's character set is unknown, so it cannot take text beyond ASCII")
+        attributes = converted
+    for field in changed:
+        keyword = "PatientID" if field == "patient_id" else patient_study.IDENTITY_KEYWORDS[field][0]
+        # A merge can only take a universal issuer away.
+        attributes[keyword] = [] if field == "universal_issuer" else getattr(values, field).encode()
+    encoded = BytesIO()
+    patient_study.verbatim(attributes).save_as(encoded, implicit_vr=False, little_endian=True)
+    return encoded.getvalue()
 
 
 def _in_order_of_arrival(session: Session, study: Study) -> Sequence[Image]:

@@ -156,13 +156,14 @@ class _Intake:
         """Enter the image, and tell whether its file is needed."""
         counted = next((earlier for earlier in self.same_uid_in_study if not earlier.conflict), None)
         rivals = [counted] if counted else [earlier for earlier in self.same_uid if not earlier.conflict]
+        is_confirmed = identity.confirm_by_image(self.session, self.study, self.identity.values)
         conflict = identity.conflict_with_study(self.session, self.study, self.identity.values)
         if not conflict and not all(map(self._is_same_picture, rivals)):
             conflict = Conflict.PIXELS
         if conflict:
             self._admit_conflicting(conflict, disputes_patient=bool(counted) and conflict != Conflict.PIXELS)
         else:
-            self._admit_own(counted)
+            self._admit_own(counted, is_confirmed)
         self._flag_other_patients()
         return self.needs_file
 
@@ -183,10 +184,11 @@ class _Intake:
             image.left_out = False
             lifecycle.hold(self.session, self.study, Hold.CONFLICT)
 
-    def _admit_own(self, counted: Image | None) -> None:
+    def _admit_own(self, counted: Image | None, is_confirmed: bool) -> None:
         """Store an image of the study's own patient, and reopen the study if that changes its results.
 
         `counted` is the known image with the same SOP Instance UID that the study's report covers, if any.
+        `is_confirmed` says that the image has just confirmed an identity which the hospital announced.
         """
         session = self.session
         study = self.study
@@ -207,7 +209,8 @@ class _Intake:
             and not study.hold
             and (origins.recipients(session, study, self.settings.destinations) - recipients)
         )
-        if not counted or is_corrected or is_owed_elsewhere or (self.needs_file and was_stopped):
+        is_news = not counted or is_corrected or is_confirmed
+        if is_news or is_owed_elsewhere or (self.needs_file and was_stopped):
             quiet_period.restart(study, self.settings.quiet_period)
             lifecycle.reopen(session, study)
         elif study.state == State.RECEIVING:  # A sender that starts over has not finished yet.

@@ -109,6 +109,10 @@ HOLDS = {
     Hold.CHANGED_IN_PACS: "since the backup, the PACS may have changed it or its results. Check it there",
 }
 
+ROUTED_BY_PERSON = "by an administrator"
+MERGE_ANNOUNCED = "the hospital has merged its patient, and the PACS has not confirmed the new Patient ID"
+CHANGE_ANNOUNCED = "the hospital has changed two of name, birth date and sex, so it may be another patient's"
+
 _SINCE = bindparam("since", type_=DateTime)
 _IS_WAITING = Job.lease.is_(None) & (Job.due_at > _SINCE)
 _KEEP_JOB = (
@@ -176,9 +180,22 @@ def obstacle(session: Session, study: Study) -> str | None:
         return ", and ".join(conflict.sentence for conflict in conflicts)
     if study.hold:
         return HOLDS[study.hold]
+    if study.announced:
+        return MERGE_ANNOUNCED if is_merge_announced(study) else CHANGE_ANNOUNCED
     if study.route not in PIPELINES:
         return study.route_reason
     return missing_images(session, study)
+
+
+def is_merge_announced(study: Study) -> bool:
+    """Tell whether the hospital has announced another Patient ID or issuer for a study."""
+    announced = study.announced
+    return bool(announced and announced.values.conflict_with(study.identity.values) == Conflict.PATIENT)
+
+
+def has_ended(study: Study) -> bool:
+    """Tell whether only its images or a person can bring a study back, so that other news leaves it alone."""
+    return study.purged or study.state in (State.EXPIRED, State.DISCARDED) or study.hold == Hold.RETRACTED
 
 
 def open_conflicts(session: Session, study: Study) -> list[Conflict]:

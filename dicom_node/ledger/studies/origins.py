@@ -11,12 +11,21 @@ from dicom_node.settings.peers import Destination
 
 
 def destination_for(origin: str, destinations: Sequence[Destination]) -> str | None:
-    """Return the destination that an origin's results go back to: itself, or else the only one there is."""
-    itself = [each for each in destinations if _is_called(origin, each.ae_title)]
-    match itself or destinations:
+    """Return the destination that an origin's results go back to: itself, or else the only one there is.
+
+    An HL7 destination counts only where there is no other, so that adding one takes nothing from a PACS.
+    """
+    archives = [each for each in destinations if not each.hl7]
+    itself = [each for each in archives if _is_called(origin, each.ae_title)]
+    match itself or archives or destinations:
         case [destination]:
             return destination.ae_title
     return None
+
+
+def lacks_origins(destination: Destination, destinations: Sequence[Destination]) -> bool:
+    """Tell whether an HL7 destination gets nothing: no study comes from it, and it names no origin."""
+    return destination.hl7 and not destination.origins and len(destinations) > 1
 
 
 def destinations_for(origin: str, destinations: Sequence[Destination]) -> set[str]:

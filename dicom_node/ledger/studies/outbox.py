@@ -96,10 +96,22 @@ def due(
 ) -> list[Delivery]:
     """List a batch of the destination's deliveries that are due and in this state, oldest first."""
     query = _DUE
+    if destination.hl7:
+        report = joinedload(Delivery.result).joinedload(Result.report)
+        query = query.options(
+            report.selectinload(Report.results), report.joinedload(Report.study).selectinload(Study.reports)
+        )
     if except_studies:
         excepted = select(Result.id).join(Report).where(Report.study_id.in_(except_studies))
         query = query.where(Delivery.result_id.not_in(excepted))
     return list(session.scalars(query, {"destination": destination.ae_title, "state": state, "now": now()}))
+
+
+def enclosure(destination: Destination, result: Result) -> Result | None:
+    """Return the PDF that goes to an HL7 destination in one message with this SR, if any does."""
+    if not destination.hl7 or "PDF" not in destination.results or result.is_notice:
+        return None
+    return next((each for each in result.report.results if each.kind == "PDF" and not each.is_notice), None)
 
 
 def pause(postponements: int) -> timedelta:

@@ -79,10 +79,10 @@ def waiting(session: Session, with_files: bool = False) -> list[Study]:
 def destinations_to_ask(
     session: Session, study: Study, destinations: Sequence[Destination]
 ) -> list[Destination]:
-    """List the destinations that are owed, or were sent, results of the study."""
+    """List the destinations that are owed, or were sent, results of the study, and that can be asked."""
     titles = origins.recipients(session, study, destinations)
     titles.update(session.scalars(select(Delivery.destination).where(deliveries.of_study(study))))
-    return [each for each in destinations if each.ae_title in titles and each.results]
+    return [each for each in destinations if each.ae_title in titles and each.results and not each.hl7]
 
 
 def reconcile(session: Session, study: Study, stored: Mapping[Destination, StoredStudy]) -> Hold | None:

@@ -24,10 +24,13 @@ def note_damaged_images(session: Session, study: Study, paths: Collection[str]) 
         lifecycle.reopen(session, study)
 
 
-def rebuild_result(session: Session, spool: Spool, result_id: int, path: str) -> None:
-    """Have a lost result written again. The rest of its report waits, since the SR must arrive last."""
+def rebuild_result(session: Session, spool: Spool, result_id: int, path: str, owed_id: int) -> None:
+    """Have a lost result written again. The rest of its report waits, since the SR must arrive last.
+
+    `owed_id` is the result that was about to leave: this one, or the SR whose message encloses it.
+    """
     result = session.get(Result, result_id)
-    is_owed = deliveries.any_exists(session, Delivery.result_id == result_id, deliveries.IS_OPEN)
+    is_owed = deliveries.any_exists(session, Delivery.result_id == owed_id, deliveries.IS_OPEN)
     if result is None or result.path != path or not is_owed:  # It was replaced or deleted on purpose.
         return
     study = result.report.study

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from dicom_node.ledger import audit, node_status
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import deliveries, findings, lifecycle
+from dicom_node.ledger.studies import deliveries, findings, lifecycle, orders
 from dicom_node.ledger.studies.lifecycle import STATES
 from dicom_node.ledger.tables import (
     Delivery,
@@ -45,6 +45,12 @@ def purge(ledger: Ledger, spool: Spool, settings: Settings) -> None:
                 for study in session.scalars(_overdue(session, state, days).limit(BATCH)).all():
                     _expire(session, spool, study)
             report_progress()
+
+
+def expire_orders(ledger: Ledger, settings: Settings) -> None:
+    """Forget old orders. They last a day at least, since their images come after them."""
+    with ledger.write() as session:
+        orders.expire(session, max(settings.expire_after_days, 1) * DAY_SECONDS)
 
 
 def days_left(session: Session, settings: Settings, study: Study) -> float | None:

@@ -11,7 +11,17 @@ from dicom_node.ledger import audit
 from dicom_node.ledger.audit import reasons
 from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import deliveries, dispatch, findings, lifecycle, reports
-from dicom_node.ledger.tables import Conclusion, Delivery, Hold, Report, Result, State, Study, TypedReason
+from dicom_node.ledger.tables import (
+    Conclusion,
+    Delivery,
+    Hold,
+    Report,
+    Result,
+    State,
+    Study,
+    StudyIdentity,
+    TypedReason,
+)
 from dicom_node.results.assessment import StudyAssessment
 from dicom_node.results.encoder import ResultEncoder, ResultFile
 from dicom_node.results.sr import rejection
@@ -91,7 +101,7 @@ def _add_withdrawal(session: Session, study: Study, typed: TypedReason) -> None:
     withdrawal = Report(
         kind="withdrawal",
         version=study.last_version,
-        identity=filed.identity,
+        identity=_filed_under(study, filed),
         summary=WITHDRAWAL_SUMMARY,
         retraction=typed,
     )
@@ -99,6 +109,13 @@ def _add_withdrawal(session: Session, study: Study, typed: TypedReason) -> None:
     study.hold = Hold.RETRACTED
     findings.forget(session, study)
     session.flush()
+
+
+def _filed_under(study: Study, report: Report) -> StudyIdentity:
+    """Return the identity under which the PACS has a report. A confirmed merge has moved it."""
+    own = report.identity
+    is_merged = own.status == "former" and own.values.conflict_with(study.identity.values)
+    return study.identity if is_merged else own
 
 
 def _notify(
@@ -171,7 +188,7 @@ def _notices(
         input_sha256=secrets.token_hex(32),
         version=last.version,
         predecessors=reports.predecessors(study, last.version),
-        patient_study=last.identity.patient_study,
+        patient_study=_filed_under(study, last).patient_study,
         is_withdrawal=True,
     )
     title = rejection.WRONG if last.kind == "withdrawal" else rejection.SUPERSEDED

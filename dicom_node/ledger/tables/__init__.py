@@ -4,6 +4,7 @@ from dicom_node.ledger.tables.accounts import Account, Credential
 from dicom_node.ledger.tables.audit import AuditEvent, TypedReason
 from dicom_node.ledger.tables.base import Base, now
 from dicom_node.ledger.tables.clinical import ClinicalRecord
+from dicom_node.ledger.tables.hl7 import AppliedMessage, Merge, Order
 from dicom_node.ledger.tables.outbox import Delivery, TrainingPull
 from dicom_node.ledger.tables.registry import Activation, InstalledBundle, ShadowRun, Validation
 from dicom_node.ledger.tables.review import Conclusion, Pseudonym, ReportedFrame, Review
@@ -14,6 +15,7 @@ from dicom_node.ledger.tables.work import Heartbeat, Job, NodeStatus
 __all__ = [
     "Account",
     "Activation",
+    "AppliedMessage",
     "Arrival",
     "AuditEvent",
     "Base",
@@ -26,7 +28,9 @@ __all__ = [
     "Image",
     "InstalledBundle",
     "Job",
+    "Merge",
     "NodeStatus",
+    "Order",
     "Pseudonym",
     "Report",
     "ReportedFrame",

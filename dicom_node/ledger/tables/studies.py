@@ -86,6 +86,8 @@ class Study(Base):
     """No report of the study has had a higher version, erased ones included."""
     reconciled: Mapped[bool] = mapped_column(server_default=true(), index=True)
     """It is false after a restore, until the study is compared with the PACS. Nothing is sent meanwhile."""
+    patient_updated_at: Mapped[datetime | None]
+    """The hospital issued its latest HL7 message about the patient at this time."""
 
     identities: Mapped[list["StudyIdentity"]] = relationship(order_by="StudyIdentity.id")
     reports: Mapped[list["Report"]] = relationship(back_populates="study", order_by="Report.version")
@@ -94,6 +96,11 @@ class Study(Base):
     def identity(self) -> "StudyIdentity":
         """Return the identity under which the study's next report is filed."""
         return next(each for each in self.identities if each.status == "current")
+
+    @property
+    def announced(self) -> "StudyIdentity | None":
+        """Return the identity that the hospital has announced, and that nobody has confirmed yet."""
+        return next((each for each in self.identities if each.announced), None)
 
     @property
     def explanation(self) -> str | None:
@@ -120,6 +127,8 @@ class StudyIdentity(Base):
     study_id: Mapped[int] = mapped_column(ForeignKey("study.id"), index=True)
     status: Mapped[Literal["current", "former", "other"]] = mapped_column(String)
     """A former identity is the current patient's too. Any other may be somebody else's."""
+    announced: Mapped[bool] = mapped_column(server_default=false(), default=False, index=True)
+    """An HL7 message has named it. The study gets no report until the PACS or a person confirms it."""
     patient_id: Mapped[str] = mapped_column(index=True)
     issuer: Mapped[str]
     universal_issuer: Mapped[str]

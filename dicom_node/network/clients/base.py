@@ -1,4 +1,4 @@
-"""This module defines what the node needs of a peer, whether it speaks DIMSE or DICOMweb."""
+"""This module defines what the node needs of a peer, whether it speaks DIMSE, DICOMweb or HL7."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence

@@ -16,7 +16,11 @@ def probe(settings: Settings, destination: Destination) -> str | None:
 
 
 def client_for(settings: Settings, peer: Destination) -> Client:
-    """Return the DICOMweb or DIMSE client. Only the library that it needs is imported."""
+    """Return the HL7, DICOMweb or DIMSE client. Only the library that it needs is imported."""
+    if peer.hl7:
+        from dicom_node.network.clients.mllp import Hl7Client
+
+        return Hl7Client(settings, peer)
     if peer.url:
         from dicom_node.network.clients.dicomweb import DicomWebClient
 

@@ -16,6 +16,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from dicom_node.errors import cause, log_bug
 from dicom_node.ledger.studies.intake import Origin
 from dicom_node.network import commitment, messages, tls
+from dicom_node.network.hosts import addresses
 from dicom_node.network.ingest import PROCESSING_FAILURE, SUCCESS, Ingest
 from dicom_node.network.messages import Assembler, Message, ProtocolError
 from dicom_node.network.scp.association import IncomingAssociation, Rejection
@@ -26,7 +27,6 @@ MAX_ASSOCIATIONS = 100
 MAX_SILENT_CONNECTIONS = 200
 SILENCE_SECONDS = 10
 DRAIN_SECONDS = 10
-TLS_HANDSHAKE = b"\x16"
 
 # These rejections come from PS3.8 table 9-21.
 CALLING_AE_UNKNOWN = (1, 1, 3)
@@ -95,7 +95,7 @@ class Receiver(ThreadingTCPServer):
             stack.callback(self.silent.pop, client_address, None)
             try:
                 request.settimeout(SILENCE_SECONDS)
-                if request.recv(1, socket.MSG_PEEK) == TLS_HANDSHAKE and self.tls:
+                if request.recv(1, socket.MSG_PEEK) == tls.HANDSHAKE and self.tls:
                     request = self.tls.wrap_socket(request, server_side=True, do_handshake_on_connect=False)
                     self.silent[client_address] = stack.enter_context(request)
                     request.do_handshake()
@@ -144,7 +144,7 @@ class Receiver(ThreadingTCPServer):
         RefusedError.
         """
         own_titles = [self.settings.ae_title, *self.settings.pipeline_ae_titles]
-        peers: list[Sender | Destination] = [*self.settings.destinations, *self.settings.senders]
+        peers: list[Sender | Destination] = [*self.settings.dicom_destinations, *self.settings.senders]
         peer = next(
             (
                 each
@@ -220,13 +220,3 @@ def _shut_down(connection: socket.socket) -> None:
     """Shut a connection down from another thread, which also frees the thread that waits on it."""
     with suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
-
-
-def addresses(host: str | None) -> set[str]:
-    """Return a host's IP addresses, each also as an IPv6 socket would report it."""
-    try:
-        found = {str(info[4][0]) for info in socket.getaddrinfo(host, None)} if host else set()
-    except socket.gaierror:
-        log.warning("Cannot look up the peer %s. Check its name in the settings.", host)
-        return set()
-    return found | {f"::ffff:{address}" for address in found}
