@@ -93,6 +93,16 @@ class Architecture(Section):
     """The layers that follow the encoder have this many channels."""
     input_dropout: float = Field(0, ge=0, lt=1)
     """Training hid each input of a case classifier this often. Above zero, it copes with missing ones."""
+    additive: bool = False
+    """A case classifier adds a term for each picture to a model of the clinical data alone."""
+    inputs: tuple[str, ...] | None = None
+    """A case classifier learnt these inputs, and uses no others. None stands for all."""
+    targets: tuple[str, ...] | None = None
+    """A case classifier learnt these outputs. None stands for its main output alone."""
+    sensitivity: float | None = Field(None, gt=0, le=1)
+    """A case classifier's thresholds gave this sensitivity on training's own validation cases."""
+    excludes_cancer: bool = False
+    """Cases with cancer or glandular cytology were left out of training."""
 
 
 class Figure(Section):

@@ -11,9 +11,9 @@ from torch.nn import functional
 from models.colposcopy import stain_classifier, wording
 from models.colposcopy.case import conclude_case
 from models.colposcopy.cervix import Colpophotograph, find_colpophotograph
-from models.colposcopy.classifier import STAINS, CaseClassifier
+from models.colposcopy.classifier import STAINS, CaseClassifier, case_classifier
 from models.colposcopy.detector import Detector
-from models.colposcopy.outputs import AREAS, HSIL_SITES, PPV, REGION_KINDS
+from models.colposcopy.outputs import HSIL_SITES, PPV, REGION_KINDS, SIL_AREAS, area_words
 from models.colposcopy.segmenter import Segmenter
 from models.colposcopy.sites import detected_sites
 from models.colposcopy.stain import AssignedStain, assign_stains
@@ -52,7 +52,7 @@ class ColposcopyPipeline(Pipeline):
         "Segmenters and detectors see the lit field without its borders; the classifier sees the cervix."
     )
     network_types = {  # noqa: RUF012
-        "classifier": CaseClassifier,
+        "classifier": case_classifier,
         "acetic_segmenter": Segmenter,
         "iodine_segmenter": Segmenter,
         "acetic_detector": Detector,
@@ -71,6 +71,9 @@ class ColposcopyPipeline(Pipeline):
     @property
     def classifier(self) -> CaseClassifier | None:
         return cast(CaseClassifier | None, self.networks.get("classifier"))
+
+    def _classifies(self, stain: Stain) -> bool:
+        return self.classifier is not None and stain in self.classifier.encoders
 
     def admit(self, picture: Picture) -> MaskedPicture | NotAssessed:
         """Tell the stain from this picture alone, so that work can start. `reconsider` settles it."""
@@ -123,7 +126,7 @@ class ColposcopyPipeline(Pipeline):
         stain, basis = assigned
         if stain not in STAINS:
             reason = f"no model reads {stain} images"
-        elif not any(name == "classifier" or name.startswith(stain) for name in self.networks):
+        elif not (self._classifies(stain) or any(name.startswith(stain) for name in self.networks)):
             reason = f"{NO_MODEL} for {stain} images"
         else:
             return None
@@ -161,6 +164,8 @@ class ColposcopyPipeline(Pipeline):
         if not isinstance(segmenter := self.networks.get(f"{stain}_segmenter"), Segmenter):
             return
         views, feature_maps, _ = batch.encode(segmenter.encoder, rows)
+        opening, within = area_words(stain, self.outputs)
+        kind = "sil" if SIL_AREAS[stain] in self.outputs else REGION_KINDS[stain]
         threshold = segmenter.threshold.logit().cpu()
         logit_maps = functional.interpolate(segmenter(feature_maps), views[0].tissue.shape, mode="bilinear")
         for row, view, logits in zip(rows, views, logit_maps[:, 0].cpu(), strict=True):
@@ -171,16 +176,16 @@ class ColposcopyPipeline(Pipeline):
             share = float(outlined.sum() / (outlined | cervix).sum())
             peak = float(logits.numpy()[view.tissue].max())
             if share < MIN_SHARE or peak < float(segmenter.min_peak):
-                statement = f"No {AREAS[stain].lower()} outlined"
+                statement = f"No {within} outlined"
                 findings[row] = findings[row].with_changes(
                     statement=statement, positive=False, measurements={"lesion_share": 0.0}
                 )
                 continue
             findings[row] = findings[row].with_changes(
-                statement=f"{AREAS[stain]} outlined",
+                statement=f"{opening} outlined",
                 positive=True,
                 measurements={"lesion_share": share},
-                region=Region.from_scores(REGION_KINDS[stain], view.box, scores[view.window]),
+                region=Region.from_scores(kind, view.box, scores[view.window]),
             )
 
     def _detect(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
@@ -194,7 +199,7 @@ class ColposcopyPipeline(Pipeline):
             findings[row] = findings[row].with_changes(sites=self._with_ppv(sites, HSIL_SITES[stain]))
 
     def _embed(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
-        if self.classifier is None:
+        if self.classifier is None or not self._classifies(stain):
             return
         close_ups = Batch([cast(Colpophotograph, batch.pictures[row]).close_up for row in rows], self.runtime)
         _, feature_maps, cervix = close_ups.encode(self.classifier.encoders[stain], range(len(rows)))

@@ -42,6 +42,10 @@ SPEC = PipelineSpec(
     measurements={
         "lesion_share": private("LESION-SHARE", "Outlined share of the cervix"),
         "lsil_probability": private("LSIL-PROBABILITY", "Probability of LSIL or worse, for the whole case"),
+        "hsil_probability": private("HSIL-PROBABILITY", "Probability of HSIL or worse, for the whole case"),
+        "invasion_probability": private(
+            "INVASION-PROB", "Probability of invasive cancer, for the whole case"
+        ),
     },
     traits={
         "stain": private("STAIN", "Stain"),
@@ -50,6 +54,7 @@ SPEC = PipelineSpec(
     segments={
         "acetowhite": _lesion("ACETOWHITE", "Acetowhite area"),
         "iodine_negative": _lesion("IODINE-NEGATIVE", "Iodine-negative area"),
+        "sil": _lesion("SIL-AREA", "Suspected SIL"),
     },
     biopsy_sites={
         "hsil": private("HSIL-SITE", "Suspected HSIL site"),

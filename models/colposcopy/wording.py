@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from models.colposcopy.classifier import STAINS
-from models.colposcopy.outputs import AREAS, HSIL_SITES
+from models.colposcopy.outputs import HSIL_SITES, area_output, area_words
 from models.findings import NO_MODEL, Finding, counted
 
 MAY_PRECEDE_ACID = "Not assessed for lesions: it may precede the acetic acid"
@@ -16,12 +16,13 @@ def outlines(findings: Mapping[int, Finding], outputs: Collection[str]) -> str:
     sentences = []
     for stain in STAINS:
         calls = [each.positive for each in findings.values() if each.traits["stain"] == stain]
-        if calls and AREAS[stain] in outputs:
+        if calls and area_output(stain, outputs) in outputs:
             images = counted(len(calls), IMAGES[stain])
-            found = f"{AREAS[stain]} outlined in {sum(map(bool, calls))} of {images}."
-            sentences.append(found if any(calls) else f"No {AREAS[stain].lower()} outlined in {images}.")
+            opening, within = area_words(stain, outputs)
+            found = f"{opening} outlined in {sum(map(bool, calls))} of {images}."
+            sentences.append(found if any(calls) else f"No {within} outlined in {images}.")
     if not sentences:
-        learnt = " or ".join(IMAGES[stain] for stain in STAINS if AREAS[stain] in outputs)
+        learnt = " or ".join(IMAGES[stain] for stain in STAINS if area_output(stain, outputs) in outputs)
         reason = f"no usable {learnt}" if learnt else NO_MODEL
         return f"Lesion outlines: not assessed ({reason})."
     for index, finding in findings.items():

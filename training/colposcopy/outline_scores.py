@@ -63,7 +63,7 @@ def compare(examined: Sequence[Examined], stain: Stain) -> list[Comparison]:
     return [image for each in examined for image in _compared[id(each)] if image.sample.stain == stain]
 
 
-def outline_figures(compared: Sequence[Comparison], stain: Stain) -> list[Figure]:
+def outline_figures(compared: Sequence[Comparison], output: str) -> list[Figure]:
     """Score a segmenter, with the best fixed central disc as its baseline."""
     if not compared:
         return []
@@ -73,7 +73,7 @@ def outline_figures(compared: Sequence[Comparison], stain: Stain) -> list[Figure
     ).T
     # The baseline may pick its best radius on these very images; the model gets no such help.
     blob = max(map(metrics.ratio, np.array([each.blobs for each in compared]).swapaxes(0, 1)))
-    area = Scorer(AREAS[stain], patients)
+    area = Scorer(output, patients)
     area.share("pooled Dice", 2 * overlap, outlined + lesion, baseline=blob)
     area.share("pixel recall", overlap, lesion)
     area.share("pixel precision", overlap, outlined)

@@ -7,12 +7,14 @@ import numpy as np
 
 from models.card import Figure
 from models.colposcopy.classifier import STAINS
-from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
+from models.colposcopy.outputs import AREAS, HSIL, HSIL_SITES, INVASION, LSIL, SIL_AREAS, TARGETS, area_output
 from models.findings import Finding, percent
 from training import plots
+from training.colposcopy.case_scores import case_figures, threshold_of
+from training.colposcopy.classifier_task import ClassifierTask
 from training.colposcopy.outline_scores import MATCH, compare, detection_figures, outline_figures
 from training.colposcopy.stain_task import StainTask
-from training.colposcopy.tasks import ClassifierTask, DetectorTask, SegmenterTask
+from training.colposcopy.tasks import DetectorTask, SegmenterTask
 from training.data.manifest import Sample
 from training.fit.task import Plan
 from training.scoring import metrics
@@ -24,12 +26,12 @@ CALLS = {False: "normal", True: "LSIL+"}
 
 def figures(examined: Sequence[Examined], outputs: Sequence[str]) -> list[Figure]:
     """Score each of `outputs`, and the colposcopists' own impressions where the manifest has them."""
-    result = _case_figures(examined) if LSIL in outputs else []
+    result = [figure for target in TARGETS if target in outputs for figure in case_figures(examined, target)]
     result += _colposcopist_figures(examined)
     for stain in STAINS:
         compared = compare(examined, stain)
-        if AREAS[stain] in outputs:
-            result += outline_figures(compared, stain)
+        if (area := area_output(stain, outputs)) in outputs:
+            result += outline_figures(compared, area)
         if HSIL_SITES[stain] in outputs:
             result += detection_figures(compared, stain)
     if set(HSIL_SITES.values()).intersection(outputs):
@@ -56,17 +58,6 @@ def _classified(examined: Sequence[Examined]) -> list[tuple[Sample, bool, float]
     ]
 
 
-def _case_figures(examined: Sequence[Examined]) -> list[Figure]:
-    cases = _classified(examined)
-    scorer = Scorer(LSIL, [sample.patient for sample, _, _ in cases])
-    if cases:
-        truth, probability = np.array([case[1:] for case in cases], float).T
-        metrics.add_probability(scorer, truth, probability)
-    coverage = Scorer(LSIL, [each.samples[0].patient for each in examined])
-    coverage.share("cases assessed", [bool(each.summary.measurements) for each in examined])
-    return scorer.figures + coverage.figures
-
-
 def _colposcopist_figures(examined: Sequence[Examined]) -> list[Figure]:
     firsts = [each.samples[0] for each in examined]
     cases = [case for case in firsts if case.is_lsil_or_worse is not None and case.impression]
@@ -84,7 +75,8 @@ def illustrations(examined: Sequence[Examined], outputs: Sequence[str]) -> Illus
     truth = [case[1] for case in cases]
     probabilities = [case[2] for case in cases]
     if len(set(truth)) > 1:
-        calls = [(CALLS[positive], CALLS[probability >= 0.5]) for _, positive, probability in cases]
+        threshold = threshold_of(examined[0], LSIL)
+        calls = [(CALLS[positive], CALLS[probability >= threshold]) for _, positive, probability in cases]
         charts += [plots.roc(truth, probabilities), plots.calibration(truth, probabilities)]
         charts.append(plots.confusion("Case", calls, list(CALLS.values())))
     mistakes = [
@@ -96,9 +88,10 @@ def illustrations(examined: Sequence[Examined], outputs: Sequence[str]) -> Illus
     ]
     for stain in STAINS:
         compared = compare(examined, stain)
-        if AREAS[stain] in outputs and (marked := [each for each in compared if each.outlined + each.lesion]):
+        area = area_output(stain, outputs)
+        if area in outputs and (marked := [each for each in compared if each.outlined + each.lesion]):
             dice = [2 * each.overlap / (each.outlined + each.lesion) for each in marked]
-            charts.append(plots.histogram(AREAS[stain], "Dice of each image that is not empty", dice))
+            charts.append(plots.histogram(area, "Dice of each image that is not empty", dice))
             mistakes += [
                 Mistake(
                     (each.outlined + each.lesion - 2 * each.overlap) / each.pixels,
@@ -124,6 +117,11 @@ PLAN = Plan(
     upright=True,
     meanings={
         LSIL: "the calibrated probability that histology shows LSIL or worse.",
+        HSIL: "the calibrated probability that histology shows HSIL or worse.",
+        INVASION: "the calibrated probability that histology shows invasive cancer. It cannot exclude one.",
+        **dict.fromkeys(
+            SIL_AREAS.values(), "where the picture looks like lesions that were graded LSIL or HSIL."
+        ),
         AREAS["acetic"]: "where the epithelium appears white after acetic acid.",
         AREAS["iodine"]: "where the epithelium does not take up iodine.",
         **dict.fromkeys(
@@ -132,7 +130,7 @@ PLAN = Plan(
         ),
     },
     limits=(
-        "The model cannot recognise cancer or glandular lesions, or see into the cervical canal.",
+        "The model cannot exclude cancer, recognise glandular lesions, or see into the cervical canal.",
         "Colour cannot tell saline from acetic acid. Without a description, each white-light image but the "
         "first of several is taken to follow acetic acid.",
         "The rim of the cervix is an estimate, so the outlined share is too.",

@@ -1,4 +1,4 @@
-"""This module trains the case classifier, the segmenters and the detectors."""
+"""This module trains the segmenters and the detectors."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,143 +12,22 @@ from torchvision.ops import box_iou, masks_to_boxes, sigmoid_focal_loss
 
 from dicom_node.errors import UserError
 from models.colposcopy.cervix import find_colpophotograph
-from models.colposcopy.classifier import STAINS, CaseClassifier, clinical_code
 from models.colposcopy.detector import Detector
-from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
+from models.colposcopy.outputs import AREAS, HSIL_SITES, SIL_AREAS
 from models.colposcopy.segmenter import Segmenter
-from models.findings import Clinical, NotAssessed, Stain
+from models.findings import NotAssessed, Stain
 from models.nets.encoder import coarsen
 from models.runtime import Runtime
-from training.data.manifest import Sample, examinations
+from training.data.manifest import Sample
 from training.data.pictures import lesions_of, picture_of
 from training.data.splits import VALIDATION_EVERY, Split
 from training.fit.loop import optimise
 from training.fit.prepared_images import PreparedImage, PreparedImages
-from training.fit.task import Task, calibrate, chunks, draw, initialised
+from training.fit.task import Task, chunks, draw, initialised
 from training.recipe import Augmentation, NetworkRecipe
-from training.scoring import metrics
 
 THRESHOLDS = torch.arange(0.15, 0.8, 0.05)
 INNER_FOLDS = 3
-
-Case = dict[Stain, list[int]]
-"""A case lists the rows of each of its stains."""
-
-
-class ClassifierTask(Task):
-    """This task trains the case classifier on the cases that have histology."""
-
-    def __init__(
-        self, name: str, samples: Sequence[Sample], recipe: NetworkRecipe, scratch: Path, runtime: Runtime
-    ) -> None:
-        def prepare(sample: Sample) -> PreparedImage | None:
-            if sample.is_lsil_or_worse is None or sample.stain not in STAINS:
-                return None
-            found = find_colpophotograph(picture_of(sample))
-            return None if isinstance(found, NotAssessed) else (found.close_up.view(recipe), None)
-
-        self.samples = samples
-        self.recipe = recipe
-        self.runtime = runtime
-        self.images = PreparedImages(samples, prepare, recipe, upright=True, scratch=scratch, runtime=runtime)
-
-    @staticmethod
-    def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]:
-        stains = {each.stain for each in samples if each.is_lsil_or_worse is not None}
-        return [LSIL] if stains >= set(STAINS) else []
-
-    def fit(self, split: Split, seed: int, folder: Path) -> CaseClassifier:
-        recipe = self.recipe
-        network = initialised(lambda: CaseClassifier(recipe.architecture), seed, self.runtime)
-        train = self._cases(network, split.train)
-        validation = self._cases(network, split.validation)
-        truth = self._labels(validation).cpu().numpy()
-
-        def losses(_: int) -> dict[str, Tensor]:
-            cases = draw(train, recipe.batch_size)
-            logits = self._logits(network, cases, recipe.augmentation, recipe.input_dropout)
-            weight = torch.tensor(recipe.positive_weight, device=self.runtime.device)
-            return {
-                "case": functional.binary_cross_entropy_with_logits(
-                    logits, self._labels(cases), pos_weight=weight
-                )
-            }
-
-        @torch.no_grad()
-        def validation_logits() -> np.ndarray:
-            return (
-                torch.cat([self._logits(network, each, "none", 0) for each in chunks(validation, 16)])
-                .cpu()
-                .numpy()
-            )
-
-        optimise(
-            network,
-            losses,
-            lambda: metrics.auc(np.c_[truth, validation_logits()]),
-            recipe,
-            len(train),
-            seed,
-            folder,
-            self.runtime,
-        )
-        calibrate(network.calibration, validation_logits(), truth, recipe.balanced)
-        return network
-
-    def _cases(self, network: CaseClassifier, rows: Sequence[int]) -> list[Case]:
-        """Group rows into cases, and keep those that the served classifier would assess."""
-        cases = []
-        for case in examinations(self.samples, self.images.usable(rows)):
-            stained = {stain: [row for row in case if self.samples[row].stain == stain] for stain in STAINS}
-            stained = {stain: rows for stain, rows in stained.items() if rows}
-            if not network.reason_to_decline(list(stained), self.samples[case[0]].clinical):
-                cases.append(stained)
-        if len(self._labels(cases).unique()) < 2:
-            raise UserError(
-                "A part of the split lacks complete normal or LSIL+ cases. Add cases, or use the recipe "
-                "tolerant, which takes cases with a stain or clinical values missing."
-            )
-        return cases
-
-    def _sample(self, case: Case) -> Sample:
-        return self.samples[next(iter(case.values()))[0]]
-
-    def _labels(self, cases: Sequence[Case]) -> Tensor:
-        return torch.tensor(
-            [float(bool(self._sample(case).is_lsil_or_worse)) for case in cases], device=self.runtime.device
-        )
-
-    def _logits(
-        self, network: CaseClassifier, cases: Sequence[Case], level: Augmentation, dropout: float
-    ) -> Tensor:
-        # At most one stain of a case is hidden, since a case without pictures is never served.
-        hidden = [
-            draw(STAINS, 1)[0] if len(case) > 1 and torch.rand(()) < 2 * dropout else None for case in cases
-        ]
-        embeddings = []
-        for stain in STAINS:
-            embedding = torch.zeros(len(cases), network.width + 1, device=self.runtime.device)
-            shown = [index for index, case in enumerate(cases) if stain in case and hidden[index] != stain]
-            if shown:
-                rows = [self._pick(cases[index][stain], level) for index in shown]
-                feature_maps, planes = self.images.feature_maps(network.encoders[stain], rows, level)
-                embedding[shown] = network.embed(stain, feature_maps, planes[:, :1]).float()
-            embeddings.append(embedding)
-        codes = [clinical_code(_partly_hidden(self._sample(case).clinical, dropout)) for case in cases]
-        logits: Tensor = network(
-            embeddings, torch.tensor(codes, dtype=torch.float32, device=self.runtime.device)
-        )
-        return logits
-
-    def _pick(self, rows: list[int], level: Augmentation) -> int:
-        return max(rows, key=self.images.sharpness.__getitem__) if level == "none" else draw(rows, 1)[0]
-
-
-def _partly_hidden(clinical: Clinical, dropout: float) -> Clinical:
-    nothing_known = torch.rand(()) < dropout / 2
-    return Clinical(
-        **{name: value for name, value in clinical if not nothing_known and torch.rand(()) >= dropout}
-    )
 
 
 class OutlinedTask(Task):
@@ -197,7 +76,13 @@ class SegmenterTask(OutlinedTask):
     @staticmethod
     def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]:
         stain = _stain(name)
-        return [AREAS[stain]] if any(each.region and each.stain == stain for each in samples) else []
+        outlined = [each for each in samples if each.region and each.stain == stain]
+        if not outlined:
+            return []
+        # An empty mask names no grade, and says nothing about what the other outlines show.
+        annotations = (lesions_of(each) for each in outlined)
+        grades = {each.graded for each in annotations if each and each.mask.any()}
+        return [SIL_AREAS[stain] if grades == {True} else AREAS[stain]]
 
     def fit(self, split: Split, seed: int, folder: Path) -> Segmenter:
         train, validation = self.rows(split)

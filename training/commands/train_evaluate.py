@@ -32,6 +32,11 @@ from training.recipe import About, Recipe
 @click.option("--recipe", default="small-data", show_default=True, help="A recipe's name, or a file.")
 @click.option("--seed", type=click.IntRange(0, 10**6), help="In place of the recipe's.")
 @click.option(
+    "--sensitivity",
+    type=click.FloatRange(0, 1, min_open=True),
+    help="Set a colposcopy classifier's thresholds for this sensitivity, such as 0.95.",
+)
+@click.option(
     "--decline",
     multiple=True,
     type=EXISTING,
@@ -48,6 +53,7 @@ def train(
     out: Path,
     recipe: str,
     seed: int | None,
+    sensitivity: float | None,
     decline: tuple[Path, ...],
     stain_colours: Path | None,
     about: Path | None,
@@ -59,7 +65,14 @@ def train(
     with explaining_faults(f"Bad values in {about}", "It may hold name, version, sources and limits."):
         defaults = {"name": f"{pipeline}-site", "version": f"{datetime.now(UTC):%Y.%m.%d.%H%M}"}
         described = About.model_validate(defaults | (read_toml(about) if about else {}))
-    chosen = Recipe.read(pipeline, recipe, **({} if seed is None else {"seed": seed}))
+    changes: dict[str, object] = {} if seed is None else {"seed": seed}
+    chosen = Recipe.read(pipeline, recipe, **changes)
+    if sensitivity:
+        if pipeline != "colposcopy" or "classifier" not in chosen.networks:
+            raise UserError("Only a colposcopy's case classifier takes --sensitivity. Leave it out.")
+        chosen = Recipe.read(
+            pipeline, recipe, networks={"classifier": {"sensitivity": sensitivity}}, **changes
+        )
     samples = read_manifests(data)
     others = read_manifests(decline)
     runtime = _runtime(config)

@@ -42,6 +42,11 @@ class Task(ABC):
     def outputs(name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> list[str]:
         """List what the labels allow this network to learn, starting with its main output."""
 
+    @classmethod
+    def adapted(cls, name: str, samples: Sequence[Sample], recipe: NetworkRecipe) -> NetworkRecipe:
+        """Return the recipe with whatever parts of the architecture follow from the labels."""
+        return recipe
+
     @abstractmethod
     def fit(self, split: Split, seed: int, folder: Path) -> nn.Module: ...
 

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from dicom_node.errors import UserError
 from models.card import CARD_FILE, WEIGHTS_FILE, Card, Figure, TrainingData, check_installed, file_sha256
+from models.colposcopy.classifier import GLANDULAR
 from models.findings import Pixels
 from models.pipeline import Pipeline, pipeline_type
 from models.plugins import TRAINABLE_PIPELINES, PipelineName
@@ -45,7 +46,6 @@ class Trainer:
         """Prepare the images. `others` show other anatomy, which the bundle learns to decline."""
         self.pipeline = pipeline
         self.plan = plan_for(pipeline)
-        self.recipe = recipe
         self.out = out
         self.runtime = runtime
         if stain_colours and not self.plan.stain_task:
@@ -54,6 +54,8 @@ class Trainer:
             raise UserError(
                 f"There is no network {unknown.pop()}. A recipe may name {', '.join(self.plan.tasks)}."
             )
+        if any(each.excludes_cancer for each in recipe.networks.values()):
+            samples = _without_cancer(samples)
         learnable = {
             name: self.plan.tasks[name].outputs(name, samples, each) for name, each in recipe.networks.items()
         }
@@ -62,6 +64,11 @@ class Trainer:
             raise UserError(f"The manifest has no labels for the {pipeline} networks. See docs/datasets.md.")
         for name in learnable.keys() - self.outputs.keys():
             click.echo(f"The manifest has no labels for the {name}, which is left out.", err=True)
+        adapted = {
+            name: self.plan.tasks[name].adapted(name, samples, recipe.networks[name]) for name in self.outputs
+        }
+        recipe = recipe.model_copy(update={"networks": adapted})
+        self.recipe = recipe
         parts = [recipe.screen, *(recipe.networks[name] for name in self.outputs)]
         check_installed(part.backbone for part in parts if part.backbone)
 
@@ -245,6 +252,13 @@ class Trainer:
     def _scored(self, rows: Sequence[int]) -> list[int]:
         """Return the rows that count in figures. Generated images never count beside real ones."""
         return [row for row in rows if self._generated_only or not self.samples[row].generated]
+
+
+def _without_cancer(samples: Sequence[Sample]) -> list[Sample]:
+    kept = [each for each in samples if each.histology != "cancer" and each.cytology not in GLANDULAR]
+    if left_out := len(samples) - len(kept):
+        click.echo(f"The recipe leaves out {left_out} images of cancer or with glandular cytology.", err=True)
+    return kept
 
 
 def _renamed(figures: Iterable[Figure], suffix: str) -> list[Figure]:

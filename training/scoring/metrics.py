@@ -55,7 +55,7 @@ class Scorer:
         groups = [self.owner]
         if measure is ratio:
             groups = [self.owner[rows[:, 1] > 0]]
-        elif measure is auc:
+        elif measure in (auc, auc_gain):
             groups = [self.owner[rows[:, 0] == label] for label in (0, 1)]
         return min(len(set(group)) for group in groups)
 
@@ -100,10 +100,10 @@ def add_binary(scorer: Scorer, truth: ArrayLike, called: ArrayLike) -> None:
     scorer.add("F1", ratio, measures["F1"], baseline=ratio(binary_measures(truth, np.ones_like(truth))["F1"]))
 
 
-def add_probability(scorer: Scorer, truth: Table, probability: Table) -> None:
+def add_probability(scorer: Scorer, truth: Table, probability: Table, threshold: Table | float = 0.5) -> None:
     """Add the figures of a probability. AUC is first, since the first decides whether an output is served."""
     scorer.add("AUC", auc, np.c_[truth, probability], baseline=0.5)
-    add_binary(scorer, truth, probability >= 0.5)
+    add_binary(scorer, truth, probability >= threshold)
     scorer.share("Brier score", np.square(probability - truth))
 
 
@@ -118,6 +118,11 @@ def auc(rows: Table) -> float:
         return np.nan
     below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
     return float(below.mean() / (2 * negatives.size))
+
+
+def auc_gain(rows: Table) -> float:
+    """Return how far one score's AUC exceeds another's, from rows of label and the two scores."""
+    return auc(rows[:, [0, 1]]) - auc(rows[:, [0, 2]])
 
 
 def quadratic_kappa(rows: Table) -> float:

@@ -58,6 +58,8 @@ def _analysed(
         "clinical": _clinical(study.clinical),
         "hpv_genotypes": list(records.combined(stated.record, given).hpv_genotypes),
         "lsil_probability": study.summary.measurements.get("lsil_probability"),
+        "hsil_probability": study.summary.measurements.get("hsil_probability"),
+        "invasion_probability": study.summary.measurements.get("invasion_probability"),
         "model": study.bundle and study.bundle.card.title,
         "not_assessed": study.summary.not_assessed,
         "results": names,

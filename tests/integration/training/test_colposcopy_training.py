@@ -11,7 +11,7 @@ from PIL import Image
 
 from dicom_node.results.codes import MEASURED_PPV
 from models.card import Bundle
-from models.colposcopy.outputs import AREAS, HSIL_SITES, LSIL
+from models.colposcopy.outputs import HSIL_SITES, LSIL, SIL_AREAS
 from models.colposcopy.stain_classifier import CLASSES, colour_percentiles
 from models.findings import Clinical, Picture
 from models.pipeline import load
@@ -84,7 +84,7 @@ def test_all_five_networks_recover_the_planted_answers(bundle):
     assert len(bundle.card.networks) == 5
     assert figures[LSIL, "AUC"] > 0.9
     for stain in "acetic", "iodine":
-        assert figures[AREAS[stain], "pooled Dice"] > 0.7
+        assert figures[SIL_AREAS[stain], "pooled Dice"] > 0.7
         assert figures[HSIL_SITES[stain], "recall"] > 0.7
 
 
@@ -107,7 +107,7 @@ def test_missing_inputs_are_named_and_never_filled_in(bundle):
     partial = summary(pipeline, photographs[:1], Clinical(age=80))
     assert partial.measurements["lsil_probability"] > 0.5
     assert "no iodine image, age 80, HPV unknown, cytology unknown" in partial.details[0]
-    assert partial.not_assessed[AREAS["iodine"]] == "no usable iodine image"
+    assert partial.not_assessed[SIL_AREAS["iodine"]] == "no usable iodine image"
 
     glandular = summary(pipeline, photographs, ROUTINE.model_copy(update={"cytology": "AGC"}))
     assert not glandular.measurements
@@ -193,7 +193,7 @@ def test_the_node_serves_them_and_reports_anew_when_clinical_data_follow(bundle,
     assert report_text(updated).count("ALERT: type 3 transformation zone") == 1
     assert MEASURED_PPV.meaning in str(report)
     labels = {seg.SegmentSequence[0].SegmentLabel for seg in of_kind(first, "SEG")}
-    assert labels == {"Acetowhite area", "Iodine-negative area"}
+    assert labels == {"Suspected SIL"}
     circles = [
         item.GraphicData
         for group in report.ContentSequence[-2].ContentSequence
