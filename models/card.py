@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -41,13 +41,17 @@ class Backbone(Section):
     revision: str
     sha256: Sha256
     licence: str
+    repository: str | None = None
+    """The weights are from this hub repository, if not from timm's own. A local file has no revision."""
+    normalisation: tuple[tuple[float, float, float], tuple[float, float, float]] | None = None
+    """These are the means and deviations of red, green and blue, if not ImageNet's."""
 
     @property
     def path(self) -> Path:
         return backbone_cache() / f"{self.sha256}.safetensors"
 
 
-BACKBONES = {
+PINNED_BACKBONES = {
     backbone.name: backbone
     for backbone in [
         Backbone(
@@ -70,6 +74,37 @@ BACKBONES = {
         ),
     ]
 }
+
+
+class KnownBackbones(Mapping[str, Backbone]):
+    """This mapping has the pinned backbones, and those that were added to the user's cache, by name."""
+
+    def __getitem__(self, name: str) -> Backbone:
+        if name in PINNED_BACKBONES:
+            return PINNED_BACKBONES[name]
+        if name not in list(self):
+            raise KeyError(name)
+        return Backbone.model_validate_json(self._record(name).read_bytes())
+
+    def __iter__(self) -> Iterator[str]:
+        yield from PINNED_BACKBONES
+        yield from sorted(path.stem for path in (backbone_cache() / "backbones").glob("*.json"))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def add(self, backbone: Backbone) -> None:
+        record = self._record(backbone.name)
+        record.parent.mkdir(exist_ok=True)
+        partial = record.with_name(f".{uuid.uuid4().hex}")
+        partial.write_text(backbone.model_dump_json())
+        partial.replace(record)
+
+    def _record(self, name: str) -> Path:
+        return backbone_cache() / "backbones" / f"{name}.json"
+
+
+BACKBONES = KnownBackbones()
 
 
 class Architecture(Section):
@@ -148,6 +183,13 @@ class TrainingData(Section):
     """These are the patients' pseudonyms, where ScopeNode gave them. Other names may identify a person."""
 
 
+class Inheritance(Section):
+    """An inheritance says from which bundle a network was taken over unchanged, and what it serves."""
+
+    bundle: str
+    outputs: tuple[str, ...]
+
+
 class Card(Section):
     """A model card describes a bundle: its networks, its training data and how well it did."""
 
@@ -164,6 +206,8 @@ class Card(Section):
     screen: Architecture | None = None
     """This network declines unsuitable pictures. A plug-in that builds its own networks may name none."""
     networks: dict[str, Architecture] = {}
+    inherited: dict[str, Inheritance] = {}
+    """These networks, and their figures, come from other bundles."""
     thresholds: dict[str, float]
     """These are only for the reader: the weights hold the values that are used."""
     weights_sha256: Sha256
@@ -184,6 +228,27 @@ class Card(Section):
     @property
     def title(self) -> str:
         return f"{self.name} {self.version}"
+
+    @property
+    def separable_outputs(self) -> list[tuple[str, ...]]:
+        """List the groups of outputs that the others can do without: inherited ones, and further targets."""
+        further = [target for each in self.networks.values() for target in (each.targets or ())[1:]]
+        groups = [each.outputs for each in self.inherited.values()]
+        return groups + [(target,) for target in further if target in self.outputs]
+
+    def without_outputs(self, outputs: Collection[str]) -> Self:
+        """Return the card of the same weights under another name, less some of the separable outputs."""
+        dropped = {name for name, each in self.inherited.items() if set(each.outputs) <= set(outputs)}
+        tag = hashlib.sha256(repr(sorted(outputs)).encode()).hexdigest()[:4]
+        changes = {
+            "name": f"{self.name[:30]}-part-{tag}",
+            "outputs": {name: meaning for name, meaning in self.outputs.items() if name not in outputs},
+            "figures": tuple(each for each in self.figures if each.output not in outputs),
+            "limits": (*self.limits, f"It is {self.title} without {' and '.join(sorted(outputs))}."),
+            "networks": {name: each for name, each in self.networks.items() if name not in dropped},
+            "inherited": {name: each for name, each in self.inherited.items() if name not in dropped},
+        }
+        return self.model_copy(update=changes)
 
     def without_fingerprints(self) -> Self:
         data = self.training_data.model_copy(update={"fingerprints": (), "pseudonyms": ()})

@@ -212,7 +212,10 @@ def as_trained(bundle: Bundle, runtime: Runtime) -> Pipeline:
             for name, value in pipeline.weights.state_dict().items()
             if any(fnmatch(name, pattern) for pattern in kind.optional_weights)
         }
-        pipeline.weights.load_state_dict(defaults | load_file(bundle.folder / WEIGHTS_FILE))
+        # A card may serve only some of the networks whose weights the file holds.
+        stored = load_file(bundle.folder / WEIGHTS_FILE)
+        served = {name: value for name, value in stored.items() if name.partition(".")[0] in pipeline.weights}
+        pipeline.weights.load_state_dict(defaults | served)
     except torch.OutOfMemoryError as error:
         raise BundleError(f"The GPU has too little free memory for {card.title}. Free some.") from error
     except (KeyError, RuntimeError, SafetensorError) as error:

@@ -12,8 +12,11 @@ MIN_PER_CLASS = 10
 MIN_PATIENTS = 2 * MIN_PER_CLASS
 GAIN = "AUC gain over "
 """A measure with this beginning compares an output with a clinical value, on the same patients."""
-CLASS_MEASURES = {"pooled Dice": ("images with a lesion outlined", "images without a lesion left empty")}
-"""A main measure that needs only one class is given here with a measure of each class."""
+CLASS_MEASURES = {
+    "pooled Dice": ("images with a lesion outlined", "images without a lesion left empty"),
+    "balanced accuracy by examination": ("sensitivity by examination", "specificity by examination"),
+}
+"""A main measure that does not count its rarer class is given here with a measure of each class."""
 UNMEASURED = "these cases' labels cannot show it"
 MEASURED = re.compile(r"lower bound (-?[\d.]+), from (\d+) patients")
 
@@ -37,7 +40,7 @@ def minimum_checks(outputs: Iterable[str], figures: Sequence[Figure]) -> list[di
         requirement = f"at least {MIN_PER_CLASS} patients in each class"
         checks.append(_check(output, requirement, f"{fewest} patients", fewest >= MIN_PER_CLASS))
         for figure in [main, *(each for each in own.values() if each.name.startswith(GAIN))]:
-            bound = min(figure.low, proven(main.patients))
+            bound = min(figure.low, proven(fewest or 1))
             baseline = figure.baseline or 0
             requirement = f"{figure.name} above the trivial baseline of {baseline:g}"
             measured = f"{figure.value:.3f}, lower bound {bound:.3f}"

@@ -30,9 +30,17 @@ class FeatureExtractor(nn.Module):
         return feature_maps
 
 
+def is_published(name: str) -> bool:
+    """Tell whether timm publishes weights under this architecture and tag."""
+    return "." in name and bool(timm.is_model_pretrained(name))
+
+
 def create_network(name: str, size: Shape, **options: Any) -> Any:
     """Build a timm network without its classifier."""
-    if name.startswith("vit"):  # timm then resamples the position embedding once, as it loads the weights.
+    if not is_published(name):  # The tag of a site's own weights means nothing to timm.
+        name = name.partition(".")[0]
+    if name.startswith("vit") or getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+        # timm then resamples the position embedding once, as it loads the weights.
         options["img_size"] = size
     return timm.create_model(name, num_classes=0, **options).to(memory_format=torch.channels_last)
 

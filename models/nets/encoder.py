@@ -15,6 +15,7 @@ from models.runtime import Runtime
 from models.view import View
 
 COLOUR_FEATURES = 12
+IMAGENET = IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 Extract = Callable[[Tensor], list[Tensor]]
 
@@ -29,6 +30,7 @@ class Encoder(ConvertibleNetwork):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
+        self.normalisation = (architecture.backbone and architecture.backbone.normalisation) or IMAGENET
         self.frozen_backbone = architecture.backbone if architecture.frozen else None
         if self.frozen_backbone:
             check_installed([self.frozen_backbone])
@@ -60,8 +62,7 @@ class Encoder(ConvertibleNetwork):
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
         """Return a feature map for each chosen block. `pictures` is batch x RGB x rows x columns, 0 to 1."""
-        mean = pictures.new_tensor(IMAGENET_DEFAULT_MEAN).view(3, 1, 1)
-        deviation = pictures.new_tensor(IMAGENET_DEFAULT_STD).view(3, 1, 1)
+        mean, deviation = pictures.new_tensor(self.normalisation).view(2, 3, 1, 1)
         normalised = ((pictures - mean) / deviation).contiguous(memory_format=torch.channels_last)
         extract = self._extract or self._extractor(pictures.device, torch.float32)
         if self.training and self.fine_tunes_in_bfloat16:

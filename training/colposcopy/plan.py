@@ -143,4 +143,9 @@ PLAN = Plan(
         "No clinical data": lambda sample: replace(sample, age=None, hpv=None, cytology=None, zone=None),
     },
     stain_task=StainTask,
+    outputs_of={
+        "classifier": TARGETS,
+        **{f"{stain}_segmenter": (AREAS[stain], SIL_AREAS[stain]) for stain in STAINS},
+        **{f"{stain}_detector": (HSIL_SITES[stain],) for stain in STAINS},
+    },
 )

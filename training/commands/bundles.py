@@ -17,6 +17,7 @@ from models.plugins import PIPELINES, PipelineName, reference_folder
 if TYPE_CHECKING:
     from training.commands.node_bundles import NodeBundles
 
+HUB_PREFIX = "hf-hub:"
 bundle_argument = click.argument("name", metavar="BUNDLE")
 
 
@@ -73,16 +74,24 @@ def show(settings: Settings, name: str) -> None:
 
 @models.command()
 @click.argument("sources", metavar="[FOLDER|ZIP|BACKBONE]...", nargs=-1)
+@click.option(
+    "--as", "name", metavar="ARCHITECTURE.TAG", help="Install a safetensors file as this timm backbone."
+)
 @with_settings
-def install(settings: Settings, sources: tuple[str, ...]) -> None:
+def install(settings: Settings, sources: tuple[str, ...], name: str | None) -> None:
     """Add a trained or exported bundle to the node, or download a public backbone.
 
+    BACKBONE is a timm name, such as resnet18.a1_in1k, or hf-hub:OWNER/REPOSITORY.
     With no argument, download the backbones that the reference bundles need.
     """
-    if unknown := [source for source in sources if source not in BACKBONES and not Path(source).exists()]:
-        raise UserError(
-            f"{unknown[0]} is no folder or file, nor one of the backbones {', '.join(BACKBONES)}."
-        )
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Read when the hub's client is imported.
+    if name:
+        from models.nets.added_backbones import add_file
+
+        if len(sources) != 1:
+            raise UserError("With --as, name one safetensors file.")
+        sources = (add_file(Path(sources[0]), name).name,)
+    sources = tuple(each if each in BACKBONES or Path(each).exists() else _from_hub(each) for each in sources)
     references = [] if sources else [Bundle.open(reference_folder(pipeline)) for pipeline in PIPELINES]
     backbones = {backbone for bundle in references for backbone in bundle.card.backbones}
     backbones |= {BACKBONES[source] for source in sources if source in BACKBONES}
@@ -141,14 +150,22 @@ def thresholds(settings: Settings, name: str) -> None:
 def validate(settings: Settings, name: str, data: Path, file: Path, approver: str, out: Path | None) -> None:
     """Score a BUNDLE on patients that are new to it. Passing lifts "research use"; failing exits 1."""
     from training.commands.node_bundles import describe_checks
-    from training.data.manifest import VALIDATION_FILE, read_manifest
+    from training.data.manifest import read_manifest
+    from training.data.set_aside import manifest_to_score
     from training.evaluate import validation
     from training.scoring.thresholds import Thresholds
 
     node_bundles = _node_bundles(settings)
     bundle = node_bundles.open(name)
     required = Thresholds.read(file, bundle.card)
-    samples = read_manifest(data / VALIDATION_FILE if (data / VALIDATION_FILE).is_file() else data)
+    samples = read_manifest(manifest_to_score(data))
+    if left_out := required.left_out(bundle.card):
+        whole = bundle.card.title
+        bundle = node_bundles.install_without(bundle, left_out)
+        click.echo(
+            f"The thresholds leave out {' and '.join(sorted(left_out))}, so they cannot validate {whole}. "
+            f"The rest of it is installed and scored as {bundle.card.name}:{bundle.card.version}."
+        )
     scored = validation.validate(
         settings, node_bundles.ledger, bundle, samples, required, approver, node_bundles.actor, out
     )
@@ -198,6 +215,21 @@ def shadow(settings: Settings, name: str, past: int, stop: bool) -> None:
     click.echo(node_bundles.stop_shadow(name) if stop else node_bundles.start_shadow(name, past))
 
 
+def _from_hub(source: str) -> str:
+    """Download a backbone that this machine does not know yet, and return its name for recipes."""
+    from models.nets.backbones import is_published
+
+    if not source.startswith(HUB_PREFIX) and not is_published(source):
+        raise UserError(
+            f"{source} is no folder or file, nor one of the backbones {', '.join(BACKBONES)} "
+            "or another that timm publishes."
+        )
+    from models.install import install_from_hub
+
+    repository = source.removeprefix(HUB_PREFIX) if source.startswith(HUB_PREFIX) else f"timm/{source}"
+    return install_from_hub(repository).name
+
+
 def _install_bundle(settings: Settings, source: Path) -> None:
     from training.bundle_files import BACKBONE_FOLDER, unpacked
 
@@ -221,7 +253,6 @@ def _try_out(bundle: Bundle) -> None:
 
 
 def _download(backbones: Iterable[Backbone]) -> None:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Read when the hub's client is imported.
     from models.install import install
 
     for backbone in backbones:

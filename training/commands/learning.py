@@ -12,9 +12,12 @@ import click
 from dicom_node.commands.options import config_option
 from dicom_node.errors import UserError
 from dicom_node.settings import Settings
+from models.findings import counted
 from models.plugins import PIPELINES, TRAINABLE_PIPELINES, PipelineName
 from training.commands.bundles import with_settings
 from training.data.manifest import VALIDATION_FILE, Sample, read_manifest, write_manifest
+from training.data.requirements import lacking_columns
+from training.data.set_aside import patients_to_set_aside
 from training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -41,7 +44,7 @@ def experiment(data: Path, out: Path, recipe: str, labelled: float, seeds: int, 
     """Compare the order-guided UC method with its baselines and ablations, on a share of the labels."""
     chosen = Recipe.read("uc", recipe)
     samples = read_manifest(data)
-    runtime = _runtime(config)
+    runtime = runtime_of(config)
 
     from training.uc.experiment import Experiment
 
@@ -111,13 +114,49 @@ def export(
 
 @dataset.command()
 @click.argument("manifest", type=EXISTING)
-def check(manifest: Path) -> None:
+@click.option(
+    "--for",
+    "pipeline",
+    type=click.Choice(TRAINABLE_PIPELINES),
+    help="Name the columns that its recipe lacks.",
+)
+@click.option("--recipe", default="small-data", show_default=True, help="With --for: a name, or a file.")
+def check(manifest: Path, pipeline: PipelineName | None, recipe: str) -> None:
     """Open every image and outline of MANIFEST, name each bad row, and count the labels."""
     from training.data.pictures import lesions_of, read_picture
 
-    _describe(
-        read_manifest(manifest, lambda each: lesions_of(each, read_picture(each.image, each.frame).shape))
+    chosen = Recipe.read(pipeline, recipe) if pipeline else None
+    samples = read_manifest(
+        manifest, lambda each: lesions_of(each, read_picture(each.image, each.frame).shape)
     )
+    _describe(samples)
+    if pipeline and chosen:
+        lacking = lacking_columns(pipeline, chosen, samples)
+        for network, columns in lacking.items():
+            click.echo(f"The {network} of {recipe} finds no {', no '.join(columns)}.")
+        if not lacking:
+            click.echo(f"The recipe {recipe} lacks no column.")
+
+
+@dataset.command("set-aside")
+@click.argument("manifest", type=EXISTING)
+@out_option
+@click.option(
+    "--share", default=0.25, type=click.FloatRange(0, 1, min_open=True, max_open=True), show_default=True
+)
+def set_aside_patients(manifest: Path, out: Path, share: float) -> None:
+    """Divide MANIFEST into patients for training and patients for validation, as an export does."""
+    samples = read_manifest(manifest)
+    reserved = patients_to_set_aside(samples, share)
+    if not reserved:
+        raise UserError(f"A share of {share:g} of these patients is none. Add patients, or raise --share.")
+    if (out / VALIDATION_FILE).exists():
+        raise UserError(f"{out / VALIDATION_FILE} exists. Choose another folder, or remove it.")
+    for path, is_reserved in (_new_manifest(out), False), (out / VALIDATION_FILE, True):
+        part = [each for each in samples if (each.patient in reserved) == is_reserved]
+        write_manifest(path, part)
+        click.echo(f"In {path}: ", nl=False)
+        _describe(part)
 
 
 @dataset.command("import")
@@ -162,7 +201,7 @@ def generate(pipeline: PipelineName, out: Path, patients: int, rows: int, seed: 
     _describe(samples)
 
 
-def _runtime(config: Path | None) -> "Runtime":
+def runtime_of(config: Path | None) -> "Runtime":
     settings = Settings.load(config)
 
     from models.runtime import Runtime
@@ -179,11 +218,15 @@ def _new_manifest(folder: Path) -> Path:
 def _describe(samples: list[Sample]) -> None:
     click.echo(f"{len(samples)} images of {len({each.patient for each in samples})} patients")
     for column in COUNTED_COLUMNS:
-        values = (getattr(each, column) for each in samples)
-        if counts := Counter(value for value in values if value not in (None, "")):
-            click.echo(
-                f"  {column}: {', '.join(f'{value} {count}' for value, count in sorted(counts.items()))}"
-            )
+        labels = [(getattr(each, column), each.patient) for each in samples]
+        images = Counter(value for value, _ in labels if value not in (None, ""))
+        patients = Counter(value for value, _ in set(labels))
+        counts = [
+            f"{value} {count} ({counted(patients[value], 'patient')})"
+            for value, count in sorted(images.items())
+        ]
+        if counts:
+            click.echo(f"  {column}: {', '.join(counts)}")
     if outlined := sum(each.region is not None for each in samples):
         click.echo(f"  region: {outlined}")
     if drafts := sum(each.draft for each in samples):

@@ -1,7 +1,10 @@
 """This module does what `scopenode models` asks of a node's bundles."""
 
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from sqlalchemy.orm import Session
 
@@ -12,7 +15,7 @@ from dicom_node.ledger.registry import bundle_store, bundles, shadow
 from dicom_node.ledger.registry.bundles import ShadowSummary
 from dicom_node.ledger.tables import InstalledBundle, Validation
 from dicom_node.settings import Settings
-from models.card import Bundle
+from models.card import CARD_FILE, Bundle
 from models.findings import percent
 from models.plugins import PIPELINES, PipelineName
 from training.bundle_files import patients_of, write_patients
@@ -21,7 +24,7 @@ from training.bundle_files import patients_of, write_patients
 class NodeBundles:
     """This class manages the bundles that are installed in a node.
 
-    Each method but `open` returns what to tell the user.
+    Each method that returns no bundle returns what to tell the user.
     """
 
     def __init__(self, settings: Settings, create: bool = False) -> None:
@@ -56,14 +59,26 @@ class NodeBundles:
             message = f"{card.title} is installed, {entry.status}."
             if bundles.active(session, card.pipeline) is entry:
                 return f"{message} It is active."
-        return f"{message} To serve it, run `scopenode models activate {card.name}:{card.version}`."
+            message += f" To serve it, run `scopenode models activate {card.name}:{card.version}`."
+            return " ".join([message, *_losses(session, entry, "would")])
+
+    def install_without(self, bundle: Bundle, outputs: Collection[str]) -> Bundle:
+        """Install a copy of a bundle that does not serve some of its outputs, and return it."""
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = shutil.copytree(bundle.folder, Path(scratch, "bundle"))
+            card = bundle.card.without_outputs(outputs)
+            (folder / CARD_FILE).write_text(card.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            copy = Bundle.open(folder)
+            self.install(copy)
+        return self.open(copy.checksum)
 
     def activate(self, name: str) -> str:
         checksum = self.open(name).checksum
         with self.ledger.write() as session:
             bundle = session.get_one(InstalledBundle, checksum)
+            losses = _losses(session, bundle, "will")
             bundles.activate(session, bundle, self.actor)
-            return _now_active(bundle)
+            return " ".join([_now_active(bundle), *losses])
 
     def roll_back(self, pipeline: PipelineName) -> str:
         with self.ledger.write() as session:
@@ -116,6 +131,7 @@ class NodeBundles:
                 _heading(session, bundle): [
                     f"Installed on {bundle.installed_at:%Y-%m-%d} by {bundle.installed_by}",
                     str(bundle_store.folder(self.spool, bundle.checksum)),
+                    *_losses(session, bundle, "would"),
                 ],
                 "Serves": [f"{output}: {meaning}" for output, meaning in card.outputs.items()],
                 "Limits": list(card.limits),
@@ -145,6 +161,11 @@ def _heading(session: Session, bundle: InstalledBundle) -> str:
     role = "active" if bundles.active(session, bundle.pipeline) is bundle else "installed"
     role = "in shadow" if bundle.shadow else role
     return f"{bundle.pipeline}: {bundle.title} [{bundle.checksum[:12]}], {role}, {bundle.status}"
+
+
+def _losses(session: Session, bundle: InstalledBundle, verb: str) -> list[str]:
+    lost = bundles.lost_outputs(session, bundle)
+    return [f"With it, new reports {verb} lack: {'; '.join(lost)}."] if lost else []
 
 
 def _now_active(bundle: InstalledBundle) -> str:

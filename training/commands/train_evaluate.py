@@ -13,9 +13,10 @@ from dicom_node.errors import UserError
 from dicom_node.settings.toml_file import explaining_faults, read_toml
 from models.card import CARD_FILE, Bundle
 from models.plugins import PIPELINES, PipelineName, reference_folder
-from training.bundle_files import write_patients
-from training.commands.learning import EXISTING, _runtime, data_option, out_option, pipeline_argument
-from training.data.manifest import read_manifest, read_manifests
+from training.bundle_files import patients_of, write_patients
+from training.commands.learning import EXISTING, data_option, out_option, pipeline_argument, runtime_of
+from training.data.manifest import VALIDATION_FILE, read_manifest, read_manifests
+from training.data.set_aside import manifest_to_score
 from training.recipe import About, Recipe
 
 
@@ -37,6 +38,13 @@ from training.recipe import About, Recipe
     help="Set a colposcopy classifier's thresholds for this sensitivity, such as 0.95.",
 )
 @click.option(
+    "--from",
+    "start",
+    metavar="BUNDLE",
+    help="Fine-tune this bundle's networks, and keep those without labels: a folder, reference, or none. "
+    "Without it, networks start afresh, and the reference bundle's others are kept.",
+)
+@click.option(
     "--decline",
     multiple=True,
     type=EXISTING,
@@ -54,6 +62,7 @@ def train(
     recipe: str,
     seed: int | None,
     sensitivity: float | None,
+    start: str | None,
     decline: tuple[Path, ...],
     stain_colours: Path | None,
     about: Path | None,
@@ -73,14 +82,21 @@ def train(
         chosen = Recipe.read(
             pipeline, recipe, networks={"classifier": {"sensitivity": sensitivity}}, **changes
         )
+    folder = reference_folder(pipeline) if start in (None, "reference") else Path(str(start))
+    earlier = None if start == "none" else Bundle.open(folder)
+    if earlier and earlier.card.pipeline != pipeline:
+        raise UserError(f"{start} is a {earlier.card.pipeline} bundle. Start from a {pipeline} one.")
     samples = read_manifests(data)
     others = read_manifests(decline)
-    runtime = _runtime(config)
+    runtime = runtime_of(config)
 
+    from training.fit.parent import Parent
     from training.fit.trainer import Trainer
 
-    card = Trainer(pipeline, samples, others, chosen, out, runtime, stain_colours).train(described)
-    write_patients(out, {each.patient for each in samples} - set(card.training_data.pseudonyms))
+    parent = Parent(earlier, fine_tunes=start is not None) if earlier else None
+    card = Trainer(pipeline, samples, others, chosen, out, runtime, stain_colours, parent).train(described)
+    patients = {each.patient for each in samples} | (patients_of(earlier) if earlier else set())
+    write_patients(out, patients - set(card.training_data.pseudonyms))
     click.echo(
         "\n".join([f"{card.title} is in {out}. {card.method}", *(f"  {each}" for each in card.figures)])
     )
@@ -99,8 +115,14 @@ def evaluate(bundle: str, data: Path, out: Path, stress: bool, config: Path | No
     BUNDLE is a folder, or uc or colposcopy for a reference bundle.
     """
     opened = Bundle.open(reference_folder(bundle) if bundle in PIPELINES else Path(bundle))
-    samples = read_manifest(data)
-    runtime = _runtime(config)
+    manifest = manifest_to_score(data)
+    samples = read_manifest(manifest)
+    if manifest.name == VALIDATION_FILE:
+        click.echo(
+            f"{manifest} lists the patients set aside. Agree on thresholds before you see their scores.",
+            err=True,
+        )
+    runtime = runtime_of(config)
 
     from models.pipeline import load
     from training.evaluate import evaluation

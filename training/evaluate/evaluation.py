@@ -23,6 +23,8 @@ from models.pipeline import Pipeline
 from training.data.augment import recolour
 from training.data.manifest import Sample
 from training.data.pictures import lesions_of, read_picture
+from training.evaluate.predictions import write_predictions
+from training.evaluate.subgroups import subgroups
 from training.fit.task import plan_for
 from training.run_folder import hashes_of
 from training.scoring.prediction import Examined, Mistake, examine, outcomes, share_assessed
@@ -41,7 +43,7 @@ COLOUR_SHIFTS = {
 def evaluate(
     bundle: Bundle, pipeline: Pipeline, samples: Sequence[Sample], stress: bool, out: Path
 ) -> list[Figure]:
-    """Measure a bundle's pipeline, write index.html and figures.json, and return the overall figures."""
+    """Measure a bundle's pipeline, write the page and its tables, and return the overall figures."""
     card = bundle.card
     plan = plan_for(card.pipeline)
     outputs = list(card.outputs)
@@ -73,7 +75,10 @@ def evaluate(
     overall = figures(examined)
     illustrations = plan.illustrations(examined, outputs)
     worst = sorted(illustrations.mistakes, key=lambda mistake: -mistake.size)[:MISTAKES_SHOWN]
-    tables = {"Figures": {"All images": overall}, "By device": by_device, "Under stress": stressed}
+    tables = {"Figures": {"All images": overall}, "By device": by_device}
+    for title, groups in subgroups(examined).items():
+        tables[title] = {name: figures(group) for name, group in groups.items()}
+    tables["Under stress"] = stressed
     page = Environment(loader=PackageLoader("training", "evaluate"), autoescape=True).get_template(
         "evaluation.html"
     )
@@ -98,6 +103,7 @@ def evaluate(
         for name, each in table.items()
     }
     (out / "figures.json").write_text(json.dumps(columns, indent=2) + "\n")
+    write_predictions(examined, out)
     return overall
 
 

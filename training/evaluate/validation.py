@@ -130,8 +130,9 @@ def _refuse_scored(
     for other in bundles.installed(session):
         if other.card.weights_sha256 != bundle.card.weights_sha256:
             continue
+        unshared = other.card.outputs.keys() ^ bundle.card.outputs.keys()
         for earlier in other.validations:
-            if _limits(earlier.thresholds) != _limits(thresholds.model_dump()) and (
+            if _limits(earlier.thresholds, unshared) != _limits(thresholds.model_dump(), unshared) and (
                 scored := _shared(session, samples, hashes, earlier.patients, earlier.fingerprints)
             ):
                 raise UserError(
@@ -140,9 +141,12 @@ def _refuse_scored(
                 )
 
 
-def _limits(thresholds: dict[str, Any]) -> list[object]:
+def _limits(thresholds: dict[str, Any], ignored: Collection[str]) -> list[object]:
     """Return the limits on measures. The number of patients is none, as it cannot be fitted to a score."""
-    return [thresholds["at_least"], thresholds["at_most"]]
+    return [
+        {output: limits for output, limits in thresholds[side].items() if output not in ignored}
+        for side in ("at_least", "at_most")
+    ]
 
 
 def _shared(

@@ -1,7 +1,9 @@
 """This module defines how a network is trained, and what else a pipeline supplies for training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 Module = TypeVar("Module", bound=nn.Module)
 Item = TypeVar("Item")
+
+_STARTING_WEIGHTS = ContextVar[Mapping[str, torch.Tensor]]("starting_weights")
 
 
 class Task(ABC):
@@ -81,11 +85,23 @@ class Plan:
     obstructions: Mapping[str, Callable[[Pixels], Pixels]] = field(default_factory=dict)
     """Each obstruction draws something that may come into view, and should not change the answer."""
     stain_task: Callable[[Sequence[Sample], Path | None], StainLearner] | None = None
+    outputs_of: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """Each network that a new bundle can keep from another is given with the outputs that it may serve."""
 
 
 def plan_for(pipeline: PipelineName) -> Plan:
     plan: Plan = import_module(f"{training_package(pipeline)}.plan").PLAN
     return plan
+
+
+@contextmanager
+def starting_from(weights: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """Have `initialised` give networks these weights, in place of public or random ones."""
+    token = _STARTING_WEIGHTS.set(weights)
+    try:
+        yield
+    finally:
+        _STARTING_WEIGHTS.reset(token)
 
 
 def initialised(build: Callable[[], Module], seed: int, runtime: Runtime) -> Module:
@@ -95,6 +111,12 @@ def initialised(build: Callable[[], Module], seed: int, runtime: Runtime) -> Mod
     for module in network.modules():
         if isinstance(module, Encoder):
             module.start_training(runtime)
+    # Scalars are thresholds and calibrations, which each training sets anew.
+    shapes = {name: value.shape for name, value in network.state_dict().items() if value.ndim}
+    given = _STARTING_WEIGHTS.get({})
+    network.load_state_dict(
+        {name: given[name] for name in given if given[name].shape == shapes.get(name)}, strict=False
+    )
     return network.to(runtime.device)
 
 

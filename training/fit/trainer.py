@@ -16,8 +16,9 @@ from models.plugins import TRAINABLE_PIPELINES, PipelineName
 from models.runtime import Runtime
 from training.data.manifest import Sample, pseudonyms_of
 from training.data.splits import Split, Splitter
+from training.fit.parent import Parent
 from training.fit.screening import ScreenTask
-from training.fit.task import plan_for
+from training.fit.task import plan_for, starting_from
 from training.recipe import About, Recipe
 from training.run_folder import claim, hashes_of
 from training.scoring.prediction import Examined, examine, share_assessed
@@ -42,6 +43,7 @@ class Trainer:
         out: Path,
         runtime: Runtime,
         stain_colours: Path | None = None,
+        parent: Parent | None = None,
     ) -> None:
         """Prepare the images. `others` show other anatomy, which the bundle learns to decline."""
         self.pipeline = pipeline
@@ -54,6 +56,17 @@ class Trainer:
             raise UserError(
                 f"There is no network {unknown.pop()}. A recipe may name {', '.join(self.plan.tasks)}."
             )
+        self.parent = parent
+        if parent:
+            if not parent.bundle.card.training_data.real_images and not all(
+                each.generated for each in samples
+            ):
+                raise UserError(
+                    f"{parent.bundle.card.title} learnt only from generated images, so a bundle for real "
+                    "ones cannot start from it."
+                )
+            shaped = {name: parent.shaped(name, each) for name, each in recipe.networks.items()}
+            recipe = recipe.model_copy(update={"networks": shaped})
         if any(each.excludes_cancer for each in recipe.networks.values()):
             samples = _without_cancer(samples)
         learnable = {
@@ -76,7 +89,17 @@ class Trainer:
         self.hashes = hashes_of(samples)
         self.folder = out / RUN_FOLDER
         self.splitter = Splitter(samples, self.hashes, recipe)
-        claim(self.folder, recipe.model_dump_json(), samples, self.hashes)
+        settings = recipe.model_dump_json()
+        self.known_patients = set[str]()
+        if parent and any(map(parent.tunes, self.outputs)):
+            settings += parent.bundle.checksum
+            self.known_patients = parent.known_patients(samples, self.hashes)
+            if self.known_patients == {each.patient for each in samples}:
+                raise UserError(
+                    f"{parent.bundle.card.title} was trained with all of these patients, so none can measure "
+                    "what is fine-tuned from it. Add new patients, or leave out --from."
+                )
+        claim(self.folder, settings, samples, self.hashes)
         # Generated cases let a generated study test an installation. They are never held out.
         generated = self.folder / "generated"
         self.samples = [
@@ -111,9 +134,12 @@ class Trainer:
         """Fit the screen and every network on one split."""
         split = replace(split, train=[*split.train, *range(len(self.given), len(self.samples))])
         seed = self.recipe.seed
-        networks = {
-            name: task.fit(split, seed, self.folder / split.name / name) for name, task in self.tasks.items()
-        }
+        networks = {}
+        for name, task in self.tasks.items():
+            with starting_from(
+                self.parent.weights_of(name) if self.parent and self.parent.tunes(name) else {}
+            ):
+                networks[name] = task.fit(split, seed, self.folder / split.name / name)
         if self.stains:
             networks[self.stains.name] = self.stains.fit(split.train + split.validation, seed)
         outputs = [output for each in self.outputs.values() for output in each]
@@ -205,6 +231,9 @@ class Trainer:
             for key, value in pipeline.weights.state_dict().items()
             if key.partition(".")[0] in parts
         }
+        kept = self.parent.kept(served, self.plan.outputs_of) if self.parent else {}
+        if self.parent:
+            weights |= self.parent.stored_weights(kept)
         save_file(weights, self.out / WEIGHTS_FILE)
         real = sum(not each.generated for each in self.given)
         limits = [*self.plan.limits, *about.limits]
@@ -242,6 +271,8 @@ class Trainer:
                 fingerprints=tuple(sorted(self.hashes[row] for row in seen)),
             ),
         )
+        if self.parent:
+            card = self.parent.bequeath(card, kept)
         (self.out / CARD_FILE).write_text(card.model_dump_json(indent=2) + "\n", encoding="utf-8")
         return card
 
@@ -250,8 +281,12 @@ class Trainer:
         return all(each.generated for each in self.given)
 
     def _scored(self, rows: Sequence[int]) -> list[int]:
-        """Return the rows that count in figures. Generated images never count beside real ones."""
-        return [row for row in rows if self._generated_only or not self.samples[row].generated]
+        """Return the rows that count in figures.
+
+        Generated images never count beside real ones, nor do patients that a fine-tuned parent knows.
+        """
+        unseen = [row for row in rows if self.samples[row].patient not in self.known_patients]
+        return [row for row in unseen if self._generated_only or not self.samples[row].generated]
 
 
 def _without_cancer(samples: Sequence[Sample]) -> list[Sample]:

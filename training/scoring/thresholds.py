@@ -52,12 +52,19 @@ class Thresholds(BaseModel):
             at_most = _spelt(written.at_most, card)
         except ValueError as fault:
             raise UserError(f"Bad thresholds in {path}: {fault}.") from fault
-        if missing := [output for output in (*card.outputs, SCREEN) if output not in at_least]:
+        thresholds = cls(patients=written.patients, at_least=at_least, at_most=at_most)
+        covered = {*at_least, *thresholds.left_out(card)}
+        if missing := [output for output in (*card.outputs, SCREEN) if output not in covered]:
             raise UserError(
                 f"{path} sets nothing under [at_least] for {' or '.join(missing)}. "
                 f"Validation lifts 'research use' from all that {card.title} serves, so each needs one."
             )
-        return cls(patients=written.patients, at_least=at_least, at_most=at_most)
+        return thresholds
+
+    def left_out(self, card: Card) -> set[str]:
+        """Return the separable outputs of a bundle for which these thresholds set nothing."""
+        limited = {*self.at_least, *self.at_most}
+        return {output for group in card.separable_outputs if limited.isdisjoint(group) for output in group}
 
     def checks(self, figures: Sequence[Figure]) -> list[dict[str, Any]]:
         """Return, for each limit, what is required, what was measured, and whether it is met."""
@@ -82,6 +89,8 @@ def template(card: Card) -> str:
         "",
         f"patients = ?  # The fewest labelled patients to accept, from {MIN_PATIENTS}",
     ]
+    if separable := [output for group in card.separable_outputs for output in group]:
+        lines.insert(2, f"# These may go without, and then stay for research use: {'; '.join(separable)}.")
     for output, names in _measures(card).items():
         for side in "at_least", "at_most":
             if own := [name for name in names if _lower_is_better(name) == (side == "at_most")]:

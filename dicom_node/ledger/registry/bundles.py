@@ -119,6 +119,12 @@ def make_default(session: Session, bundle: InstalledBundle, actor: str) -> None:
         record(session, "default", bundle, actor)
 
 
+def lost_outputs(session: Session, bundle: InstalledBundle) -> list[str]:
+    """List the outputs that the pipeline's active bundle serves, and this one does not."""
+    current = active(session, bundle.pipeline)
+    return [each for each in current.card.outputs if each not in bundle.card.outputs] if current else []
+
+
 def activate(session: Session, bundle: InstalledBundle, actor: str) -> None:
     """Make a bundle active. Workers use it from their next batch, and existing reports stay as they are."""
     before = active(session, bundle.pipeline)

@@ -1,16 +1,24 @@
 """A site's own classifier, on generated cases whose HPV result is strong and whose images add a little."""
 
+import csv
+import json
+import re
+
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load_file
 
-from models.card import Bundle
-from models.colposcopy.outputs import HSIL, INVASION, LSIL
+from models.card import WEIGHTS_FILE, Bundle
+from models.colposcopy.outputs import AREAS, HSIL, INVASION, LSIL
 from models.findings import Clinical, Picture
 from models.pipeline import load
+from models.plugins import reference_folder
+from tests.support.sites import Site
 from training.colposcopy import stacking
 from training.colposcopy.generate import Lesion, photograph
-from training.data.manifest import Sample, write_manifest
+from training.data.manifest import Sample, read_manifest, write_manifest
 from training.fit.trainer import _without_cancer
 from training.recipe import Recipe
 from training.scoring import metrics
@@ -86,13 +94,19 @@ def test_the_images_add_to_strong_clinical_data(bundle):
     assert figures["AUC"] > max(figures["AUC of the clinical data alone"], figures["AUC of HPV alone"]) + 0.02
 
 
-def test_a_trained_encoder_adds_to_them_too(scopenode, data, tmp_path):
+@pytest.fixture(scope="module")
+def trained(scopenode, data, tmp_path_factory):
     recipe = RECIPE.replace("defaults =", "#") + (
         "[networks.classifier]\n"
         'encoder = "resnet10t"\nfrozen = false\noptions = { channels = [8, 8, 8, 8], stem_width = 8 }\n'
         'blocks = [1]\ninput_size = [24, 32]\nsteps = 60\nlearning_rate = 1e-2\naugmentation = "none"'
     )
-    figures = figures_of(train(scopenode, data, tmp_path, recipe), LSIL)
+    return train(scopenode, data, tmp_path_factory.mktemp("trained"), recipe, "--from", "none")
+
+
+@pytest.mark.slow
+def test_a_trained_encoder_adds_to_them_too(trained):
+    figures = figures_of(trained, LSIL)
     assert figures["AUC"] > figures["AUC of HPV alone"]
 
 
@@ -142,3 +156,72 @@ def test_only_the_papers_recipe_leaves_out_cancer_and_glandular_lesions(tmp_path
     kept = Sample(tmp_path, "1", histology="HSIL")
     others = [Sample(tmp_path, "2", histology="cancer"), Sample(tmp_path, "3", cytology="AGC")]
     assert _without_cancer([kept, *others]) == [kept]
+
+
+def test_the_reference_outline_is_kept_and_does_not_block_validation(scopenode, bundle, tmp_path):
+    assert bundle.card.inherited["acetic_segmenter"].outputs == (AREAS["acetic"],)
+    name = "acetic_segmenter.threshold"
+    reference = load_file(reference_folder("colposcopy") / WEIGHTS_FILE)
+    assert load_file(bundle.folder / WEIGHTS_FILE)[name] == reference[name]
+    assert "lesion_share" in summary(load(bundle), "HSIL").outcomes[0].measurements
+
+    site = Site(scopenode, tmp_path / "node")
+    assert "lack" not in site.run("models", "install", bundle.folder)
+    (thresholds := tmp_path / "thresholds.toml").write_text(
+        f'patients = 20\n[at_least]\n"{LSIL}".AUC = 0.7\nScreening."images assessed" = 0.5'
+    )
+    cases = write_cases(tmp_path / "cases", range(1000, 1112))
+    options = ["--data", cases, "--thresholds", thresholds, "--approver", "The lead"]
+    verdict = site.run("models", "validate", "colposcopy-site", *options)
+    assert "met      LSIL+ probability, AUC gain over HPV alone" in verdict
+    part = re.search(r"scored as (\S+):", verdict)[1]
+
+    activated = site.run("models", "activate", part)
+    assert "approved by The lead" in activated
+    assert "will lack: Acetowhite area." in activated
+    served = summary(site.worker.models.active("colposcopy")[0].model, "cancer", hpv="positive")
+    assert list(served.measurements) == ["lsil_probability"]
+    assert not served.outcomes[0].measurements
+    assert "for research use" in site.run("models", "activate", "colposcopy-site")
+
+
+@pytest.mark.slow
+def test_fine_tuning_starts_from_the_parent_and_is_measured_on_new_patients(
+    scopenode, data, trained, tmp_path
+):
+    refused = scopenode("train", "colposcopy", "--data", data, "--from", trained.folder, "--out", tmp_path)
+    assert "trained with all of these patients" in refused.stderr
+
+    cases = write_cases(tmp_path / "cases", range(136, 200))
+    recipe = RECIPE + "networks.classifier = { steps = 1, learning_rate = 1e-6 }"
+    tuned = train(scopenode, cases, tmp_path, recipe, "--from", trained.folder)
+    name = "classifier.towers.0.trained.conv1.0.weight"
+    before, after = (load_file(each.folder / WEIGHTS_FILE)[name] for each in (trained, tuned))
+    assert torch.allclose(before, after, atol=1e-4)
+    assert tuned.card.figures[0].patients == 20
+    assert list(tuned.card.networks) == ["classifier"]
+    assert len((tmp_path / "patients.txt").read_text().split()) == 200
+
+
+def test_patients_of_ones_own_manifest_are_set_aside_and_evaluated_by_subgroup(scopenode, bundle, tmp_path):
+    cases = write_cases(tmp_path / "cases", range(2000, 2032))
+    checked = scopenode("dataset", "check", cases, "--for", "colposcopy").stdout
+    assert "cancer 4 (4 patients)" in checked
+    assert "The classifier of small-data finds no stain iodine, no age, no cytology." in checked
+
+    parts = tmp_path / "parts"
+    assert scopenode("dataset", "set-aside", cases, "--out", parts, "--share", 0.5).exit_code == 0
+    kept, reserved = (
+        {each.patient for each in read_manifest(path)} for path in (parts, parts / "validation.csv")
+    )
+    assert (len(kept), len(reserved), len(kept | reserved)) == (16, 16, 32)
+
+    assert scopenode("evaluate", bundle.folder, "--data", parts, "--out", tmp_path).exit_code == 0
+    rows = list(csv.DictReader((tmp_path / "examinations.csv").read_text().splitlines()))
+    assert {row["patient"] for row in rows} == reserved
+    assert sum(row["histology"] == "cancer" for row in rows) == 2
+    columns = json.loads((tmp_path / "figures.json").read_text())
+    assert {"HPV positive", "HPV negative", "Histology HSIL"} <= columns.keys()
+    assessed = [row for row in rows if row["lsil_probability"]]
+    table = np.array([(row["histology"] != "normal", float(row["lsil_probability"])) for row in assessed])
+    assert columns["All images"][0]["value"] == pytest.approx(metrics.auc(table), abs=1e-3)
