@@ -52,7 +52,10 @@ class NetworkRecipe(Architecture):
         """Add the public weights that an encoder's tag asks for, as in resnet50.a1_in1k."""
         if isinstance(values, dict) and "." in str(values.get("encoder")) and not values.get("backbone"):
             if values["encoder"] not in BACKBONES:
-                raise ValueError(f"the encoders with public weights are {', '.join(BACKBONES)}")
+                raise ValueError(
+                    f"the encoders with public weights are {', '.join(BACKBONES)}, "
+                    "and `scopenode models install` adds others"
+                )
             return values | {"backbone": BACKBONES[values["encoder"]]}
         return values
 

@@ -85,9 +85,9 @@ class CaseClassifier(nn.Module, ABC):
         self, embeddings: Mapping[Stain, Sequence[float]], clinical: Clinical
     ) -> dict[str, float]:
         """Return one case's probability of each target, from the embeddings of the pictures that it has."""
-        as_tensor = next(self.parameters()).new_tensor  # It gives float32, on the network's device.
+        device = next(self.parameters()).device
         absent = [0.0] * (self.width + 1)
-        stacked = [as_tensor([embeddings.get(stain, absent)]) for stain in STAINS]
+        stacked = [torch.tensor([embeddings.get(stain, absent)], device=device) for stain in STAINS]
         [values] = nested_probabilities(self.calibrated_logits(stacked, [self.learnt(clinical)])).tolist()
         return dict(zip(self.targets, values, strict=True))
 

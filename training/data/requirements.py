@@ -22,7 +22,10 @@ def _lacking_for_uc(name: str, recipe: NetworkRecipe, samples: Sequence[Sample])
         "location": recipe.location_weight,
         "order": recipe.order_weight,
     }
-    return _empty([column for column, weight in weights.items() if weight], samples)
+    wanted = [column for column, weight in weights.items() if weight]
+    if not _empty(["examination_mayo"], samples):  # It stands in for the labels of single images.
+        wanted = [column for column in wanted if column not in ("uc", "mayo")]
+    return _empty(wanted, samples)
 
 
 def _lacking_for_colposcopy(name: str, recipe: NetworkRecipe, samples: Sequence[Sample]) -> list[str]:

@@ -17,7 +17,7 @@ def patients_to_set_aside(samples: Sequence[Sample], share: float) -> set[str]:
     """Pick a share of the patients at random, evenly by diagnosis. The same samples give the same ones."""
     diagnoses = defaultdict(set)
     for each in samples:
-        diagnoses[each.patient].add(f"{each.histology} {each.uc}")
+        diagnoses[each.patient].add(f"{each.histology} {each.uc} {each.examination_mayo}")
     patients = sorted(diagnoses)
     random.Random(0).shuffle(patients)
     patients.sort(key=lambda patient: sorted(diagnoses[patient]))

@@ -23,10 +23,11 @@ def subgroups(examined: Sequence[Examined]) -> dict[str, dict[str, list[Examined
 
 def _values(samples: Sequence[Sample]) -> dict[str, object]:
     first = samples[0]
+    grades = [first.examination_mayo, *(each.mayo for each in samples)]
     return {
         "HPV": first.hpv,
         "zone": first.zone,
         "age": None if first.age is None else AGE_GROUPS[bisect(AGE_LIMITS, first.age)],
         "histology": first.histology,
-        "worst Mayo grade": max((each.mayo for each in samples if each.mayo is not None), default=None),
+        "worst Mayo grade": max((grade for grade in grades if grade is not None), default=None),
     }

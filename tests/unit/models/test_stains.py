@@ -70,6 +70,7 @@ def test_the_first_of_several_white_light_pictures_gets_no_outline():
     assert iodine.reason == "no model installed for iodine images (told by colour)"
     assert reference("colposcopy").summarise(outcomes, Clinical()).statement == (
         "Acetowhite area outlined in 1 of 1 acetic-acid image. "
+        "Image 2 may precede the acetic acid, and was not examined. "
         "An outline tells nothing about grade or cancer."
     )
 
