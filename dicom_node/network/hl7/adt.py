@@ -47,9 +47,10 @@ def by_patient(message: Message) -> list[list[Segment]]:
     return patients
 
 
-def read_updates(message: Message, own_issuer: str) -> list[PatientUpdate]:
-    """Return what an update says of its patient."""
-    return [_update(message, pid, own_issuer) for pid, *_ in by_patient(message)]
+def read_updates(message: Message, own_issuer: str) -> Iterator[PatientUpdate]:
+    """Yield what an update says of each of its patients."""
+    for pid, *_ in by_patient(message):
+        yield _update(message, pid, own_issuer)
 
 
 def read_merges(message: Message, own_issuer: str) -> Iterator[tuple[Patient, PatientUpdate]]:

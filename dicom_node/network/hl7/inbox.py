@@ -2,10 +2,11 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
@@ -67,7 +68,7 @@ class Inbox:
     def _enter(self, block: bytes, actor: str) -> None:
         message = read(block, self.ledger.settings.laboratory.encoding or "utf-8")
         _check_header(message)
-        changes = self._changes(message, actor)
+        changes = list(islice(self._changes(message, actor), MAX_CHANGES + 1))
         if len(changes) > MAX_CHANGES:
             raise MessageError(
                 Condition.DATA_TYPE_ERROR, f"it has over {MAX_CHANGES} results, orders or patients"
@@ -83,32 +84,32 @@ class Inbox:
                 kind = message.header.text(9)
                 audit.record(session, "hl7.stored", actor=actor, type=kind, sha256=sha256, changed=changed)
 
-    def _changes(self, message: Message, actor: str) -> list[Change]:
-        """Read a message whole, before any transaction begins."""
+    def _changes(self, message: Message, actor: str) -> Iterable[Change]:
+        """Read the changes that a message asks for, one at a time."""
         settings = self.ledger.settings
         issuer = settings.laboratory.issuer
         kind = message.header.text(9)
         event = message.header.text(9, 2) or next((each.text(1) for each in message.named("EVN")), "")
         if kind == "ORU":
-            return [
+            return (
                 partial(laboratory.enter, stated=each, laboratory=settings.laboratory, actor=actor)
                 for each in laboratory.read_results(message, settings.laboratory)
-            ]
+            )
         if kind in ("ORM", "OMI"):
-            return [
+            return (
                 partial(orders.enter, spool=self.spool, settings=settings, update=each, actor=actor)
                 for each in read_orders(message, issuer)
-            ]
+            )
         if event in adt.UPDATES:
-            return [
+            return (
                 partial(patients.update, change=each, own_issuer=issuer, actor=actor)
                 for each in adt.read_updates(message, issuer)
-            ]
+            )
         if event in adt.MERGES:
-            return [
+            return (
                 partial(patients.merge, former=former, change=each, own_issuer=issuer, actor=actor)
                 for former, each in adt.read_merges(message, issuer)
-            ]
+            )
         return []
 
 

@@ -6,6 +6,7 @@ import socket
 import ssl
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 from hl7.mllp.streams import START_BLOCK, MLLPStreamReader, MLLPStreamWriter
@@ -42,6 +43,8 @@ class Listener:
         self.connections: dict[asyncio.Task[None], float | None] = {}
         """Each connection's task has the time since which it is silent, or None while it is answered."""
         self.turn = asyncio.Lock()
+        self.entering = ThreadPoolExecutor(1, "hl7")
+        """It is always the same thread, since the allocator keeps each thread's freed memory apart."""
         self.next_turn = 0.0
         self.loop = asyncio.new_event_loop()
         self.stopping = asyncio.Event()
@@ -56,6 +59,7 @@ class Listener:
         """Close all connections. A message that is not yet acknowledged will be sent again."""
         self.loop.call_soon_threadsafe(self.stopping.set)
         self.thread.join()
+        self.entering.shutdown()
 
     def _run(self) -> None:
         async def until_stopped() -> None:
@@ -164,10 +168,12 @@ class Listener:
             await asyncio.sleep(self.next_turn - time.monotonic())
             self.next_turn = time.monotonic() + 1 / MAX_MESSAGES_PER_SECOND
             if is_whole:
-                answers = await asyncio.to_thread(self.inbox.receive, block, actor)
+                answers = await self.loop.run_in_executor(self.entering, self.inbox.receive, block, actor)
             else:
                 error = RejectedError(Condition.DATA_TYPE_ERROR, f"its size is over {MAX_BYTES // 10**6} MB")
-                answers = await asyncio.to_thread(self.inbox.refuse, block, actor, error)
+                answers = await self.loop.run_in_executor(
+                    self.entering, self.inbox.refuse, block, actor, error
+                )
         writer.transport.resume_reading()
         for answer in answers:
             writer.writeblock(answer)

@@ -12,7 +12,7 @@ from hl7.mllp.streams import CARRIAGE_RETURN, END_BLOCK
 
 END = END_BLOCK + CARRIAGE_RETURN
 MAX_BYTES = 4 * 10**6
-MAX_DELIMITERS = 50_000
+MAX_DELIMITERS = 20_000
 """Each delimiter becomes an object in memory."""
 MAX_HEADER_BYTES = 4096
 NULL = '""'
@@ -135,14 +135,21 @@ class Message:
     def __init__(self, text: str, encoding: str) -> None:
         self.encoding = encoding
         self.parsed = hl7.parse("\r".join(line for line in re.split("[\r\n]", text) if line.strip()))
-        self.segments = [Segment(each, self) for each in self.parsed]
-        self.header = self.segments[0]
         mark = re.escape(self.parsed.esc)
         self._escapes = re.compile(
             rf"{mark}(?P<plain>[FSTREHN]|\.(br|ce|fi|nf)){mark}"
             rf"|{mark}\.(?P<spacing>sp|in|ti|sk) ?[+-]?\d*{mark}"
             rf"|(?P<bytes>({mark}X([0-9A-Fa-f]{{2}})+{mark})+)|{mark}(?P<switch>[CM][0-9A-Fa-f]{{4,6}}){mark}"
         )
+
+    # Segments refer to their message. Keeping them here would make a cycle, which frees its memory late.
+    @property
+    def segments(self) -> list[Segment]:
+        return [Segment(each, self) for each in self.parsed]
+
+    @property
+    def header(self) -> Segment:
+        return Segment(self.parsed[0], self)
 
     def named(self, name: str) -> list[Segment]:
         return [each for each in self.segments if each.name == name]

@@ -1,6 +1,8 @@
 """The listener's framing, acknowledgements, character sets and limits."""
 
+import gc
 import socket
+import weakref
 from contextlib import ExitStack
 
 import pytest
@@ -100,6 +102,7 @@ def test_a_bad_message_is_told_the_cause(node):
         (oru(LSIL, charset="EBCDIC"), "AR", "MSH-18"),
         (oru(LSIL) + oru(LSIL), "AR", "several messages"),
         (oru(LSIL, "NTE" + "|" * MAX_DELIMITERS), "AR", "delimiters"),
+        (message("ADT^A08", *[pid()] * 201), "AE", "over 200"),
         (oru(LSIL, patient=""), "AE", "PID-3"),
         (oru(LSIL, day="20260230"), "AE", "OBR-7"),
         (oru(LSIL, day="2026"), "AE", "OBR-7"),
@@ -138,6 +141,15 @@ def test_delimiters_escapes_and_character_sets(node, caplog):
     assert "OBR-31 is not in the character set" in tell(node, orm("^Müll"), "AE", "latin-1")
     tell(node, oru(LSIL, "NTE|1||Müll"), encoding="latin-1")
     assert "temp" not in caplog.text
+
+
+def test_a_message_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        reference = weakref.ref(read(oru(LSIL).encode()))
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_written_text_stays_text():
