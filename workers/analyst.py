@@ -154,6 +154,7 @@ class Analyst:
         reviewed: ReviewedStains | None = None,
         progress: Callable[[], None] = lambda: None,
         laboratory: Laboratory = records.DEFAULTS,
+        ordered_indication: str = "",
     ) -> StudyAssessment:
         """Answer for a study. A laboratory's `exported` values override those in the headers.
 
@@ -166,7 +167,9 @@ class Analyst:
         checksums = {image.path: image.sha256 for image in images}
         places = enumerate((checksums[still.path], still.frame) for still in stills)
         stains = {index: reviewed[place] for index, place in places if reviewed and place in reviewed}
-        summary = self._summarise(stills, known, stains, progress)
+        headers = [still.header for still in stills]
+        other_disease = other_colitis(headers, ordered_indication) if self.pipeline == "uc" else None
+        summary = self._summarise(stills, known, stains, other_disease, progress)
         if stated.not_understood and SPECS[self.pipeline].takes_clinical_data:
             note = f"Not understood in the images' headers, and not used: {'; '.join(stated.not_understood)}."
             summary = summary.with_changes(details=[*summary.details, note])
@@ -179,6 +182,7 @@ class Analyst:
             self.pipeline,
             self.checksum,
             known.model_dump_json(),
+            *([other_disease] if other_disease else []),
             *sorted(f"{image.sha256} {[each.frame for each in image.frames]}" for image in images),
             *sorted(f"{image.sha256} crashed" for image in images if image.frames[0].crashed),
             *(
@@ -197,13 +201,14 @@ class Analyst:
         stills: Sequence[Still],
         clinical: Clinical,
         stains: Mapping[int, Stain],
+        other_disease: str | None,
         progress: Callable[[], None],
     ) -> Summary:
         outcomes = [still.outcome for still in stills]
         if not (model := self.model):
             return Summary(NOTHING_ASSESSED, outcomes)
-        if self.pipeline == "uc" and (disease := other_colitis(still.header for still in stills)):
-            reason = f"the indication names {disease}, which the model never learnt"
+        if other_disease:
+            reason = f"the indication names {other_disease}, which the model never learnt"
             declined: list[Outcome] = [
                 NotAssessed(reason=reason) if isinstance(each, Finding) else each for each in outcomes
             ]

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from dicom_node.ledger import audit
 from dicom_node.ledger.registry.shadow import follow_report
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import clinical, findings, lifecycle, reports
+from dicom_node.ledger.studies import clinical, findings, lifecycle, orders, reports
 from dicom_node.ledger.studies.jobs import Lease, LeaseLostError
 from dicom_node.ledger.tables import Image, Report, Result, State, Study
 from dicom_node.results.assessment import FRAMES, StudyAssessment
@@ -48,6 +48,7 @@ class ReportInputs(NamedTuple):
     images: list[ImageRow]
     patient_study: bytes
     exported: Clinical
+    ordered_indication: str
     reviewed: ReviewedStains
     active: ActiveBundle
     last_version: int
@@ -130,7 +131,13 @@ class Reporter:
             for row in rows
         ]
         assessment = analyst.conclude(
-            images, inputs.exported, inputs.patient_study, inputs.reviewed, self.watchdog.progress, laboratory
+            images,
+            inputs.exported,
+            inputs.patient_study,
+            inputs.reviewed,
+            self.watchdog.progress,
+            laboratory,
+            inputs.ordered_indication,
         )
         return _validated(assessment) if inputs.active.validated and analyst.bundle else assessment
 
@@ -241,6 +248,7 @@ def inputs_of(session: Session, study: Study, analyst: Analyst) -> ReportInputs:
         ],
         study.identity.patient_study,
         clinical.on_file(session, study),
+        orders.indication_of(session, study),
         findings.reviewed_stains(session, study),
         model_cache.active_bundle(session, analyst.pipeline),
         study.last_version,

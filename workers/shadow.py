@@ -10,7 +10,7 @@ from sqlalchemy import select, update
 from dicom_node.errors import cause
 from dicom_node.ledger.registry import bundles, shadow
 from dicom_node.ledger.spool import Spool
-from dicom_node.ledger.studies import clinical, findings, jobs
+from dicom_node.ledger.studies import clinical, findings, jobs, orders
 from dicom_node.ledger.tables import Image, ShadowRun, Study, now
 from dicom_node.results.assessment import FRAMES, StudyAssessment
 from models.plugins import PipelineName
@@ -71,6 +71,7 @@ class ShadowComparison:
             images = session.scalars(select(Image).filter_by(study_id=run.study_id, conflict=None)).all()
             study = session.get_one(Study, run.study_id)
             exported = clinical.on_file(session, study)
+            indication = orders.indication_of(session, study)
             patient = study.identity.patient_study
             reviewed = findings.reviewed_stains(session, study)
         active, _ = models.active(self.pipeline)
@@ -100,8 +101,12 @@ class ShadowComparison:
             tried += [image._replace(frames=frames) for image, frames in zip(batch, assessed, strict=True)]
         laboratory = self.models.ledger.settings.laboratory
         return compare(
-            active.conclude(stored, exported, patient, reviewed, self.watchdog.progress, laboratory),
-            candidate.conclude(tried, exported, patient, reviewed, self.watchdog.progress, laboratory),
+            active.conclude(
+                stored, exported, patient, reviewed, self.watchdog.progress, laboratory, indication
+            ),
+            candidate.conclude(
+                tried, exported, patient, reviewed, self.watchdog.progress, laboratory, indication
+            ),
         )
 
     def record(self, **values: Any) -> None:

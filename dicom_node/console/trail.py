@@ -46,6 +46,8 @@ TITLES: dict[Topic, dict[str, str]] = {
     "analysis": {
         "inference": "Analysed an image",
         "image.failed": "Gave up on an image",
+        "order.changed": "Changed the ordered indication",
+        "study.announced": "Announced other patient details, which await confirmation",
         "study.closed": "Stopped waiting for more images",
         "analysis.failed": "Failed to analyse the study",
         "analysis.postponed": "Put the analysis off",

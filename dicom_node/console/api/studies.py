@@ -239,7 +239,7 @@ def read_a_study(study_id: Id, visitor: Viewer) -> StudyDetail:
             **dict(row),
             route_reason=study.route_reason,
             conflicts=[conflict.sentence for conflict in session.scalars(conflicts) if conflict],
-            needs_choice=bool(lifecycle.open_conflicts(session, study)),
+            needs_choice=bool(lifecycle.open_conflicts(session, study) or study.announced),
             identities=_identities(session, study),
             origins=sorted(origins.of_study(session, study)),
             expires_in_days=retention.days_left(session, visitor.settings, study),

@@ -10,8 +10,9 @@ from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
 from dicom_node.errors import UserError
+from dicom_node.imaging.indication import other_colitis
 from dicom_node.ledger import audit
-from dicom_node.ledger.studies import clinical, findings, lifecycle
+from dicom_node.ledger.studies import clinical, findings, lifecycle, orders
 from dicom_node.ledger.tables import Account, Conclusion, Image, Report, SignOff, State, Study, now
 from dicom_node.results.assessment import FRAMES, FrameAssessment
 from dicom_node.results.verification import Decision, Drawing, Verification
@@ -226,6 +227,8 @@ def _check_drawings(session: Session, study: Study, drawings: Sequence[Drawing])
 def _inputs_sha256(session: Session, study: Study) -> str:
     images = session.scalars(select(Image.sha256).filter_by(study_id=study.id, conflict=None))
     inputs = [study.route, study.identity.sha256, clinical.on_file(session, study).model_dump_json()]
+    if study.route == "uc":  # Of an order, only this can change what a report says.
+        inputs.append(other_colitis([], orders.indication_of(session, study)) or "")
     return hashlib.sha256(" ".join([*inputs, *sorted(images)]).encode()).hexdigest()
 
 

@@ -1,7 +1,5 @@
 """An order's indication counts, before or after the images."""
 
-import pytest
-
 from dicom_node.imaging.indication import other_colitis
 from dicom_node.ledger.studies import actions, erasure, orders, retention
 from dicom_node.ledger.tables import AppliedMessage, Order, Study
@@ -62,7 +60,6 @@ def test_another_colitis_is_read_from_an_order(node):
     assert other_colitis([], indication(node)) is None
 
 
-@pytest.mark.xfail(strict=True, reason="The worker does not yet read the order's indication.")
 def test_a_late_order_for_crohns_disease_gives_a_new_report(node, pacs):
     node.run(colonoscopy())
     tell(node, orm("K50.1^^I10"))
