@@ -19,13 +19,14 @@ PATIENTS = 48
 SET_ASIDE = 28
 STILLS = 6
 
-# The default recipe, on smaller and fewer copies of each picture.
+# The default recipe, on smaller and fewer copies of each picture. A fold has only ten patients, and a screen
+# of the usual tolerance would decline so many others that no examination could be cleared.
 RECIPE = """
 extends = "small-data"
 folds = 2
 across_devices = false
 generated_images = 0
-screen = { input_size = [64, 64], copies = 1 }
+screen = { input_size = [64, 64], copies = 1, tolerance = 3 }
 networks.classifier = { input_size = [96, 96], copies = 2 }
 """
 # Validation needs ten patients of each class, so a few more are set aside, whom the screen may decline.
