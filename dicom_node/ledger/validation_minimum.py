@@ -40,7 +40,7 @@ def minimum_checks(outputs: Iterable[str], figures: Sequence[Figure]) -> list[di
         requirement = f"at least {MIN_PER_CLASS} patients in each class"
         checks.append(_check(output, requirement, f"{fewest} patients", fewest >= MIN_PER_CLASS))
         for figure in [main, *(each for each in own.values() if each.name.startswith(GAIN))]:
-            bound = min(figure.low, proven(fewest or 1))
+            bound = min(figure.low, proven(fewest or main.patients))
             baseline = figure.baseline or 0
             requirement = f"{figure.name} above the trivial baseline of {baseline:g}"
             measured = f"{figure.value:.3f}, lower bound {bound:.3f}"
