@@ -19,6 +19,9 @@ WEIGHTS_FILE = "weights.safetensors"
 PATIENTS_FILE = "patients.txt"
 """This file has the training manifest's patient names. They may identify people, so no export holds it."""
 
+PUT_TOGETHER = ", put together from stills"
+"""A measure with this ending rests on no real examinations. No threshold is checked against it."""
+
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 # A label fits a DICOM long string and a file name.
 Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,39}$")]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from models.card import Architecture
+from models.card import PUT_TOGETHER, Architecture
 from models.findings import (
     NO_MODEL,
     Clinical,
@@ -119,7 +119,9 @@ class UcPipeline(Pipeline):
             },
             inflammation=inflammation,
         )
-        measured = [each for each in self.figures if each.name.startswith(EXAMINATION_ACCURACY)]
+        # The figures of stress tests, such as those with a drawn inset, have longer names and do not decide.
+        names = EXAMINATION_ACCURACY, EXAMINATION_ACCURACY + PUT_TOGETHER
+        measured = [each for each in self.figures if each.name in names]
         if not measured:
             return summary.with_changes(statement=f"{summary.statement} {wording.NOT_MEASURED}")
         if measured[-1].clears_baseline:

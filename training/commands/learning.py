@@ -23,7 +23,19 @@ from training.recipe import Recipe
 if TYPE_CHECKING:
     from models.runtime import Runtime
 
-COUNTED_COLUMNS = "uc", "mayo", "location", "stain", "histology", "hpv", "cytology", "zone", "split", "device"
+COUNTED_COLUMNS = (
+    "uc",
+    "mayo",
+    "examination_mayo",
+    "location",
+    "stain",
+    "histology",
+    "hpv",
+    "cytology",
+    "zone",
+    "split",
+    "device",
+)
 EXISTING = click.Path(exists=True, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 pipeline_argument = click.argument("pipeline", type=click.Choice(TRAINABLE_PIPELINES))

@@ -113,7 +113,8 @@ class Splitter:
 
     def _kind(self, rows: list[int]) -> str:
         samples = [self.samples[row] for row in rows]
-        return f"{max(each.histology or '' for each in samples)} {any(each.uc for each in samples)}"
+        has_uc = any(each.uc or each.examination_mayo for each in samples)
+        return f"{max(each.histology or '' for each in samples)} {has_uc}"
 
     def _clusters(self, patients: list[list[int]]) -> list[int]:
         """Cluster by appearance with K-means, as Yuan et al. do.

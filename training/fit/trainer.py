@@ -8,7 +8,16 @@ import click
 from safetensors.torch import save_file
 
 from dicom_node.errors import UserError
-from models.card import CARD_FILE, WEIGHTS_FILE, Card, Figure, TrainingData, check_installed, file_sha256
+from models.card import (
+    CARD_FILE,
+    PUT_TOGETHER,
+    WEIGHTS_FILE,
+    Card,
+    Figure,
+    TrainingData,
+    check_installed,
+    file_sha256,
+)
 from models.colposcopy.classifier import GLANDULAR
 from models.findings import Pixels
 from models.pipeline import Pipeline, pipeline_type
@@ -23,7 +32,6 @@ from training.recipe import About, Recipe
 from training.run_folder import claim, hashes_of
 from training.scoring.prediction import Examined, examine, share_assessed
 from training.scoring.stains import stain_figures
-from training.scoring.thresholds import PUT_TOGETHER
 from training.synthetic.generated import write_counter_examples, write_plain_cases
 
 RUN_FOLDER = "training-run"
@@ -241,6 +249,10 @@ class Trainer:
             limits.append(
                 "Its call was tested on examinations put together from stills, for want of real ones."
             )
+        if any(each.examination_mayo is not None for each in self.given) and all(
+            each.uc is None for each in self.given
+        ):
+            limits.append("Its answers for single images were not measured.")
         if any(self.recipe.networks[name].balanced for name in served):
             limits.append("Its probabilities hold where positive and negative cases are equally common.")
         if not real:

@@ -10,12 +10,10 @@ from dicom_node.clinical.spreadsheet import simplified
 from dicom_node.errors import UserError
 from dicom_node.ledger.validation_minimum import MIN_PATIENTS, UNMEASURED, proven
 from dicom_node.settings.toml_file import explaining_faults, read_toml
-from models.card import Card, Figure
+from models.card import PUT_TOGETHER, Card, Figure
 
 SCREEN = "Screening"
 STAIN = "Stain"
-PUT_TOGETHER = ", put together from stills"
-"""A measure with this ending rests on no real examinations. No threshold is checked against it."""
 IN_COLOUR_TABLE = " in the colour table"
 """A stain measure with this ending comes from training. Site cases give the same measure without it."""
 COUNTS = {"biopsies per case"}

@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from models.card import Figure
+from models.card import PUT_TOGETHER, Figure
 from models.findings import Grade, Outcome
 from models.uc.examination import Grader
 from models.uc.pipeline import EXAMINATION_ACCURACY, MAYO, UC, UcPipeline
@@ -14,7 +14,6 @@ from training.data.manifest import Sample
 from training.scoring import metrics
 from training.scoring.metrics import Measure, Scorer, Table
 from training.scoring.prediction import Examined
-from training.scoring.thresholds import PUT_TOGETHER
 from training.uc.examinations import LabelledExamination, has_enough, put_together, recorded
 
 DRAWN = 2000

@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path
+from pydantic import Field
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -65,6 +66,8 @@ class Model(Answer):
     active: bool = False
     replaced: str | None = None
     """A roll-back returns to the bundle of this title."""
+    would_lose: list[str] = Field([])
+    """The active bundle serves these outputs, and this one does not."""
     shadow: bool
     comparison: Comparison | None = None
     """It covers the studies of all origins, so a limited account gets none."""
@@ -151,6 +154,7 @@ def _model(session: Session, visitor: Visitor, bundle: InstalledBundle) -> Model
     history = bundles.activation_history(session, bundle.pipeline)
     model.etag = etags.of_pipeline(session, bundle.pipeline)
     model.validated = bundle.validation is not None
+    model.would_lose = bundles.lost_outputs(session, bundle)
     model.active = history[:1] == [bundle]
     if model.active and len(history) > 1:
         model.replaced = history[1].title
