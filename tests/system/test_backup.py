@@ -27,7 +27,7 @@ def databases(stack):
     return [{"SCOPENODE_DATABASE_URL": each} for each in (url, f"{url.removesuffix('postgres')}restored")]
 
 
-@pytest.mark.parametrize("database", ["SQLite", "PostgreSQL"])
+@pytest.mark.parametrize("database", ["SQLite", pytest.param("PostgreSQL", marks=pytest.mark.slow)])
 def test_a_restored_node_finishes_the_work_of_a_lost_one(tmp_path, database):
     port, kept = free_port(), tmp_path / "backup"
     flags = ["--destination", f"PACS@127.0.0.1:{port}", "--allow-research"]

@@ -35,7 +35,7 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_the_demo(origin, repository, tmp_path):
     source = f"git+file://{repository}"
     if origin == "wheel":

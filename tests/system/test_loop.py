@@ -59,6 +59,7 @@ def hospital(tmp_path):
             yield pacs, node, destination, browser
 
 
+@pytest.mark.slow
 def test_a_hospital_goes_from_its_pacs_to_its_own_validated_model(hospital, scopenode, tmp_path):
     pacs, node, destination, browser = hospital
     data, bundle = tmp_path / "data", tmp_path / "bundle"

@@ -275,6 +275,7 @@ def test_a_port_in_use_is_named_with_its_remedy(site, flag, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_results_outlast_a_killed_node_and_a_pacs_that_is_down_and_then_silent(tmp_path):
     images = study()
     uid = images[0].StudyInstanceUID
@@ -300,6 +301,7 @@ def test_results_outlast_a_killed_node_and_a_pacs_that_is_down_and_then_silent(t
     assert node.command("audit", "verify").returncode == 0
 
 
+@pytest.mark.slow
 def test_research_results_stay_on_the_node_until_a_destination_opts_in(tmp_path):
     images, port = study(), free_port()
     uid, destination = images[0].StudyInstanceUID, ["--destination", f"PACS@127.0.0.1:{port}"]
@@ -345,6 +347,7 @@ def test_each_destination_gets_what_it_accepts(tmp_path):
     assert of_kind(implicit(), "SEG")[0].pixel_array.any()
 
 
+@pytest.mark.slow
 def test_a_pacs_that_is_full_and_then_breaks_off_on_one_result_gets_the_others(tmp_path):
     answers, stored = [0xA700, 0x0110], []
 
@@ -373,6 +376,7 @@ def test_a_pacs_that_is_full_and_then_breaks_off_on_one_result_gets_the_others(t
     assert sorted(stored) == ["OT", "OT", "SR", "SR"]
 
 
+@pytest.mark.slow
 def test_a_result_that_the_pacs_does_not_commit_to_is_sent_again(tmp_path):
     stored, port = [], free_port()
 

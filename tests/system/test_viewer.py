@@ -16,6 +16,8 @@ DICOMWEB = "/usr/share/orthanc/plugins/libOrthancDicomWeb.so"
 GREYS = [40, 70, 100, 130, 160]
 """Each still and frame has its own, which tells what is on the screen."""
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def viewer(tmp_path_factory):

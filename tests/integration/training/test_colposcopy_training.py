@@ -205,6 +205,7 @@ def test_the_node_serves_them_and_reports_anew_when_clinical_data_follow(bundle,
     assert [error for result in first for error in validation_errors(result.filename)] == []
 
 
+@pytest.mark.slow
 def test_evaluate_compares_devices_colposcopists_and_stresses(scopenode, bundle, data, tmp_path):
     samples = [
         replace(each, impression="HSIL", device="<b>old" if each.patient[-1] < "5" else "new")
@@ -221,6 +222,7 @@ def test_evaluate_compares_devices_colposcopists_and_stresses(scopenode, bundle,
     assert "&lt;b&gt;old" in (tmp_path / "index.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_full_size_networks_take_steps_and_serve(scopenode, data, tmp_path):
     assert scopenode("models", "install", "resnet50.a1_in1k").exit_code == 0
     paper = Recipe.read("colposcopy", "paper")

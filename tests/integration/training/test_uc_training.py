@@ -53,6 +53,7 @@ def bundle(scopenode, data, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_bundle_learns_uc_grade_and_location(bundle):
     card = Bundle.open(bundle).card
     assert list(card.outputs) == ["UC probability", "Mayo grade", "Location"]
@@ -60,6 +61,7 @@ def test_the_bundle_learns_uc_grade_and_location(bundle):
     assert "generated images only" in card.method
 
 
+@pytest.mark.slow
 def test_serve_loads_it_and_reports_extent_but_only_on_generated_studies(bundle, tmp_path):
     stills = write_examinations("uc", 1, 128, seed=7, folder=tmp_path / "images")
     generated, real = (
@@ -81,6 +83,7 @@ def test_serve_loads_it_and_reports_extent_but_only_on_generated_studies(bundle,
     assert report_text(reports[real[0].StudyInstanceUID]).count("and this one is real") == len(real)
 
 
+@pytest.mark.slow
 def test_evaluate_leaves_out_what_the_bundle_learnt_from(scopenode, bundle, data, tmp_path):
     evaluated = scopenode("evaluate", bundle, "--data", data, "--out", tmp_path)
     assert "Left out 48 patients" in evaluated.stderr
@@ -106,6 +109,7 @@ def test_a_model_that_learns_nothing_is_not_shipped(scopenode, data, tmp_path):
     assert not (tmp_path / "card.json").exists()
 
 
+@pytest.mark.slow
 def test_the_probe_cross_validates_dicom_files(scopenode, data, tmp_path):
     samples = read_manifest(data)[::12]
     files = save(as_study((read_picture(each.image) for each in samples), "uc"), tmp_path / "dicom")
