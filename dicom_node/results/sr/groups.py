@@ -20,10 +20,12 @@ def measurement_groups(encoder: ResultEncoder) -> Iterator[sr.ContentItem]:
     of_study = (
         {} if verification and verification.decision != "accepted" else encoder.study.summary.measurements
     )
-    # Stills come first, since OHIF opens on the first group's image and cannot draw on a video.
-    for still, finding in sorted(
-        encoder.study.endorsed_findings, key=lambda pair: bool(pair[0].frame_reference)
-    ):
+    # OHIF opens on the first group's image and cannot draw on a video, so a still with a finding comes first.
+    findings = sorted(
+        encoder.study.endorsed_findings,
+        key=lambda pair: (bool(pair[0].frame_reference), not pair[1].positive),
+    )
+    for still, finding in findings:
         yield _image_group(encoder, still, finding, finding.measurements | of_study)
         of_study = {}
         for site in finding.sites:
