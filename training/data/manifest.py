@@ -229,7 +229,8 @@ def _sample(folder: Path, row: dict[str, str]) -> Sample:
     if signed is not None and values.setdefault("examination_mayo", signed) != signed:
         raise ValueError(f"examination_mayo {values['examination_mayo']} contradicts signed_mayo {signed}")
     if "region" in values and is_draft(values["region"]):
-        values["region"], values["draft"] = None, True
+        values["region"] = None
+        values["draft"] = True
     return Sample(**values)
 
 

@@ -46,7 +46,8 @@ async def claims(oidc: Oidc, redirect_uri: str, code: str, nonce: str, code_veri
     with _explaining_faults():
         client = await _client(oidc)
         token = await client.fetch_access_token(redirect_uri, code=code, code_verifier=code_verifier)
-        verified = token["userinfo"] = await client.parse_id_token(token, nonce)
+        verified = await client.parse_id_token(token, nonce)
+        token["userinfo"] = verified
         if not verified:
             raise ProviderError("it sent no ID token")
         # Some providers keep groups and names out of the ID token.
