@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 
+import pytest
 from pydicom.uid import UID
 
 from dicom_node import IMPLEMENTATION_UID
@@ -65,6 +66,7 @@ def test_the_tables_match_the_code():
     assert documented == Destination.model_fields.keys()
 
 
+@pytest.mark.slow
 def test_the_orthanc_guide_works_as_written(tmp_path):
     port = free_port()
     added = json.loads(

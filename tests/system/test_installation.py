@@ -68,6 +68,7 @@ def test_an_installed_copy_runs_the_demo(origin, repository, tmp_path):
     assert str(packages) in run(tmp_path / "venv/bin/scopenode", "models", "list", cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_the_demo_takes_the_users_pictures_and_keeps_its_console_up_at_a_terminal(tmp_path):
     Image.fromarray(picture("uc", True).pixels).convert("RGBA").save(tmp_path / "mine.PNG")
     assert "--as uc" in run(BIN / "scopenode", "demo", "--images", tmp_path).stderr

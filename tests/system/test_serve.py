@@ -318,6 +318,7 @@ def test_research_results_stay_on_the_node_until_a_destination_opts_in(tmp_path)
     assert "v1" in report.SeriesDescription
 
 
+@pytest.mark.slow
 def test_each_destination_gets_what_it_accepts(tmp_path):
     profile, config = tmp_path / "profile.cfg", tmp_path / "scopenode.toml"
     profile.write_text(

@@ -79,6 +79,7 @@ def summary(pipeline, photographs, clinical=ROUTINE):
     return pipeline.summarise(outcomes, clinical)
 
 
+@pytest.mark.slow
 def test_all_five_networks_recover_the_planted_answers(bundle):
     figures = {(each.output, each.name): each.value for each in bundle.card.figures}
     assert len(bundle.card.networks) == 5
@@ -89,6 +90,7 @@ def test_all_five_networks_recover_the_planted_answers(bundle):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_the_answer_may_lie_in_the_iodine_image_or_the_clinical_code_alone(bundle, seed):
     pipeline = load(bundle)
 
@@ -102,6 +104,7 @@ def test_the_answer_may_lie_in_the_iodine_image_or_the_clinical_code_alone(bundl
     assert probability([], cytology="HSIL") > 0.5
 
 
+@pytest.mark.slow
 def test_missing_inputs_are_named_and_never_filled_in(bundle):
     pipeline, photographs = load(bundle), case(["acetic", "iodine"])
     partial = summary(pipeline, photographs[:1], Clinical(age=80))
@@ -124,6 +127,7 @@ def test_missing_inputs_are_named_and_never_filled_in(bundle):
     )
 
 
+@pytest.mark.slow
 def test_what_no_network_answered_is_not_assessed(bundle):
     pipeline = load(bundle)
     pipeline.networks = {"classifier": pipeline.classifier}
@@ -155,6 +159,7 @@ def test_a_sites_reviews_teach_the_stains_of_its_own_colposcope(tmp_path):
     assert told([replace(each, stain_guessed=True) for each in samples])[2] == "acetic"
 
 
+@pytest.mark.slow
 def test_evaluate_withholds_the_stain(bundle, data):
     swapped = {"acetic": "iodine", "iodine": "acetic"}
     samples = [replace(each, stain=swapped[each.stain]) for each in read_manifest(data)[:8]]
@@ -165,6 +170,7 @@ def test_evaluate_withholds_the_stain(bundle, data):
     assert (stain_figures(examined)[0].name, stain_figures(examined)[0].value) == ("accuracy", 0)
 
 
+@pytest.mark.slow
 def test_the_node_serves_them_and_reports_anew_when_clinical_data_follow(bundle, tmp_path):
     photographs = case(["acetic", "iodine"], rows=560)
     images = as_study((each.pixels for each in photographs), "colposcopy", generated=True)

@@ -70,6 +70,7 @@ def unseen(tmp_path_factory):
     return planted(tmp_path_factory.mktemp("unseen"), 24, seed=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_subscores_alone_train_a_bundle_that_passes_validation(scopenode, data, unseen, tmp_path, recipe):
     (tmp_path / "recipe.toml").write_text(RECIPES[recipe])
