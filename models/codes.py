@@ -14,6 +14,9 @@ class Code(NamedTuple):
     meaning: str
 
 
+ABNORMAL_STRUCTURE = Code("49755003", "SCT", "Morphologically Abnormal Structure")
+
+
 def private(value: str, meaning: str) -> Code:
     """Return a code of ScopeNode's own scheme."""
     return Code(value, PRIVATE_SCHEME, meaning)

@@ -23,6 +23,8 @@ Activity = Literal["active", "none", "indeterminate"]
 Extent = Literal["E1", "E2", "E3"]
 
 Location = Literal["right colon", "left colon", "rectum"]
+EXTENT_UP_TO: dict[Location, Extent] = {"right colon": "E3", "left colon": "E2", "rectum": "E1"}
+"""The most proximal inflamed segment gives this Montreal extent."""
 Stain = Literal["saline", "acetic", "iodine", "green filter"]
 Hpv = Literal["negative", "positive"]
 Cytology = Literal["NILM", "ASC-US", "LSIL", "ASC-H", "HSIL", "SCC", "AGC", "AIS"]

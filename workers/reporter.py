@@ -74,9 +74,10 @@ class PreparedReport:
 class Reporter:
     """A reporter writes one worker's reports, ahead of time where it can, and records them."""
 
-    def __init__(self, spool: Spool, watchdog: Watchdog) -> None:
+    def __init__(self, spool: Spool, watchdog: Watchdog, laboratory: Laboratory) -> None:
         self.spool = spool
         self.watchdog = watchdog
+        self.laboratory = laboratory
         self.waiting: dict[int, PreparedReport] = {}
         """These reports wait for their study's quiet period to end, by the study's id."""
 
@@ -106,7 +107,7 @@ class Reporter:
 
     def try_writing(self, analyst: Analyst, inputs: ReportInputs, image: ImageRow) -> None:
         """Write the results of one image as if it were the whole study, and keep nothing."""
-        for _ in write_results(self._conclude(analyst, inputs, [image], Laboratory())):
+        for _ in write_results(self._conclude(analyst, inputs, [image])):
             self.watchdog.progress()
 
     def _take_waiting(self, inputs: ReportInputs) -> PreparedReport | None:
@@ -117,14 +118,12 @@ class Reporter:
                 self._discard(self.waiting.pop(study_id).written)
         return self.waiting.pop(inputs.study_id, None)
 
-    def _conclude(
-        self, analyst: Analyst, inputs: ReportInputs, rows: Sequence[ImageRow], laboratory: Laboratory
-    ) -> StudyAssessment:
+    def _conclude(self, analyst: Analyst, inputs: ReportInputs, rows: Sequence[ImageRow]) -> StudyAssessment:
         image_files.check(self.spool, self.watchdog, rows)
         if inputs.signed:
             paths = {row.sha256: self.spool.root / row.path for row in rows}
             return inputs.signed.assessment(
-                analyst.pipeline, paths, inputs.patient_study, inputs.exported, laboratory, self.spool
+                analyst.pipeline, paths, inputs.patient_study, inputs.exported, self.laboratory, self.spool
             )
         images = [
             AssessedImage(self.spool.root / row.path, row.sha256, FRAMES.validate_json(row.assessment))
@@ -136,14 +135,14 @@ class Reporter:
             inputs.patient_study,
             inputs.reviewed,
             self.watchdog.progress,
-            laboratory,
+            self.laboratory,
             inputs.ordered_indication,
         )
         return _validated(assessment) if inputs.active.validated and analyst.bundle else assessment
 
     def _prepare(self, lease: Lease, analyst: Analyst, inputs: ReportInputs) -> PreparedReport:
         """Write a new version of the report or, if it would say the same, only the files that are lost."""
-        assessment = self._conclude(analyst, inputs, inputs.images, lease.ledger.settings.laboratory)
+        assessment = self._conclude(analyst, inputs, inputs.images)
         with lease.ledger.read() as session:
             if not (study := session.get(Study, lease.study_id)):
                 raise LeaseLostError

@@ -53,7 +53,7 @@ class Worker:
         self.spool = self.ledger.open_spool()
         self.watchdog = Watchdog()
         self.models = ModelCache(settings, self.ledger)
-        self.reporter = Reporter(self.spool, self.watchdog)
+        self.reporter = Reporter(self.spool, self.watchdog, settings.laboratory)
 
     def analyst(self, pipeline: PipelineName) -> Analyst:
         return self.models.active(pipeline)[0]

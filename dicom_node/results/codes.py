@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pydicom.sr.coding import Code
 
 from dicom_node.results.verification import DRAWN
-from models.codes import PRIVATE_SCHEME
+from models.codes import ABNORMAL_STRUCTURE, PRIVATE_SCHEME
 from models.findings import Finding
 from models.plugins import SPECS
 from models.uc import codes as uc_codes
@@ -48,7 +48,7 @@ SEGMENTS = {
 SITES[DRAWN] = Code("DRAWN-SITE", SCHEME, "Biopsy site chosen by the clinician")
 SEGMENTS[DRAWN] = SegmentCodes(
     "Lesion outlined by the clinician",
-    Code("49755003", "SCT", "Morphologically Abnormal Structure"),
+    Code(*ABNORMAL_STRUCTURE),
     Code("52988006", "SCT", "Lesion"),
     (255, 235, 60),
     is_lesion=True,

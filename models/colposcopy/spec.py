@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import get_args
 
-from models.codes import Code, private
+from models.codes import ABNORMAL_STRUCTURE, Code, private
 from models.colposcopy.report_form import FORM
 from models.findings import SALINE_OR_ACETIC, Finding, Outcome, Stain
 from models.spec import Choice, Labels, PipelineSpec, Question, SegmentDescription
 
-ABNORMAL_STRUCTURE = Code("49755003", "SCT", "Morphologically Abnormal Structure")
 LESION_COLOUR = (0, 230, 160)
 
 

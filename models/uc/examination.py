@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from models.findings import Activity, Extent, Finding, Grade, Inflammation, Location, Outcome
+from models.findings import EXTENT_UP_TO, Activity, Finding, Grade, Inflammation, Location, Outcome
 
 WINDOW = 5
 MIN_VIEWS = 3
@@ -26,7 +26,6 @@ SAME_VIEW = 1.5
 """Two thumbnails show the same view if they differ by less than this many grey levels on average."""
 
 NOT_SEEN = "no image was placed there"
-EXTENTS: dict[Location, Extent] = {"right colon": "E3", "left colon": "E2", "rectum": "E1"}
 
 Evidence = NDArray[np.float64]
 
@@ -65,7 +64,7 @@ class Grader:
         if grade.activity == "active" and grade.mayo is not None:  # It is that of the worst segment.
             grade = Grade("active", max([grade.mayo, *(each.mayo or 0 for each in segments.values())]))
         inflamed = [place for place, each in segments.items() if each.activity == "active"]
-        extent = EXTENTS[inflamed[0]] if inflamed and grade.activity == "active" else None
+        extent = EXTENT_UP_TO[inflamed[0]] if inflamed and grade.activity == "active" else None
         return Inflammation(grade, segments, extent)
 
     def _segments(self, views: Sequence[Finding]) -> dict[Location, Grade]:

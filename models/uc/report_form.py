@@ -1,7 +1,7 @@
 """A gastroenterologist grades a colonoscopy by the Mayo subscore, the Montreal extent and the UCEIS."""
 
 from models.codes import private
-from models.findings import Extent, Location, Summary
+from models.findings import EXTENT_UP_TO, Location, Summary
 from models.report_form import Entries, FormError, Item, Option, ReportForm, Score, graded
 from models.uc import codes
 
@@ -10,7 +10,6 @@ SEGMENT_ITEMS: dict[Location, str] = {
     "left colon": "mayo_left_colon",
     "rectum": "mayo_rectum",
 }
-EXTENT_UP_TO: dict[Location, Extent] = {"right colon": "E3", "left colon": "E2", "rectum": "E1"}
 MAYO_OPTIONS = [Option(grade, code) for grade, code in enumerate(codes.MAYO_GRADES)]
 
 

@@ -87,15 +87,6 @@ class EarlierExamination(Answer):
     """These are the caption and the address of each examination's most affected image, where it is kept."""
 
 
-class AcceptanceRow(Answer):
-    bundle_checksum: str | None
-    device: str
-    month: str
-    accepted: int
-    amended: int
-    rejected: int
-
-
 @router.get("/studies/{study_id}/sign-off")
 def read_the_report_to_sign(study_id: Id, visitor: Viewer) -> ReportToSign:
     """Return the model's answers as the values of the report form, and any signature that the report has."""
@@ -212,11 +203,10 @@ def download_the_report(study_id: Id, visitor: Viewer) -> Response:
 
 
 @router.get("/acceptance")
-def list_decisions_by_month(visitor: Viewer) -> list[AcceptanceRow]:
+def list_decisions_by_month(visitor: Viewer) -> list[sign_offs.Acceptance]:
     """Count how often clinicians accepted, amended and rejected each model's reports, by device and month."""
     with visitor.ledger.read() as session:
-        rows = sign_offs.acceptance(session, *visitor.limit(SignOff.study_id))
-    return [AcceptanceRow.model_validate(row) for row in rows]
+        return sign_offs.acceptance(session, *visitor.limit(SignOff.study_id))
 
 
 def _most_affected_picture(session: Session, study: Study) -> str | None:

@@ -14,7 +14,6 @@ from dicom_node.ledger.studies import findings, lifecycle
 from dicom_node.ledger.studies.consensus import Consensus, completing_labels, consensus_of
 from dicom_node.ledger.studies.findings import ListedFrame
 from dicom_node.ledger.tables import Conclusion, ReportedFrame, Review, Study, now
-from models.findings import BY_REVIEW
 from models.plugins import SPECS
 from models.spec import LabelError, Labels, PipelineSpec
 
@@ -53,7 +52,10 @@ def enter(
         reviewed[place] = consensus_of(spec, [*(each for each in earlier if each is not review), review])
         if changes_answer:
             _update_queue(session, spec, frame, reviewed[place])
-            is_stain_corrected |= _corrects_stain(reviewed[place], frame)
+            if frame.outcome:
+                is_stain_corrected |= findings.corrects_stain(
+                    reviewed[place].labels.get("stain"), frame.outcome
+                )
     conclusion = session.get(Conclusion, study.id)
     if conclusion and conclusion.pipeline == study.route:
         findings.count_agreement(conclusion, reviewed)
@@ -98,7 +100,8 @@ def _compare_with_model(
     spec: PipelineSpec, review: Review, frame: ListedFrame, earlier: Sequence[Review]
 ) -> None:
     """Note whether the reviewer agrees with the model. Nobody agrees with a model that gave no answer."""
-    if _follows_review(frame):  # The report then repeats a reviewer, and not the model.
+    if frame.outcome and findings.follows_review(frame.outcome):
+        # The report then repeats a reviewer, and not the model.
         noted = (each.model_answer for each in earlier if each.model_answer is not None)
         review.model_answer = next(noted, None)
     else:
@@ -111,14 +114,3 @@ def _update_queue(session: Session, spec: PipelineSpec, frame: ListedFrame, cons
     priority = findings.review_priority(spec, frame.outcome, consensus) if frame.outcome else None
     reported = update(ReportedFrame).filter_by(image_id=frame.image.id, frame=frame.frame)
     session.execute(reported.values(doubt=priority))
-
-
-def _follows_review(frame: ListedFrame) -> bool:
-    return bool(frame.outcome and frame.outcome.traits.get("stain_basis") == BY_REVIEW)
-
-
-def _corrects_stain(consensus: Consensus, frame: ListedFrame) -> bool:
-    stain = consensus.labels.get("stain")
-    if not (frame.outcome and (stain or _follows_review(frame))):
-        return False
-    return stain != frame.outcome.traits.get("stain")

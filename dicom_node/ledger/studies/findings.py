@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 
 from dicom_node.ledger.studies.consensus import Consensus, consensus_of
 from dicom_node.ledger.tables import Conclusion, Image, ReportedFrame, Review, Study
-from models.findings import Finding, Inflammation, Measure, Outcome, Stain
+from models.findings import BY_REVIEW, Finding, Inflammation, Measure, Outcome, Stain
 from models.plugins import SPECS
 from models.spec import PipelineSpec
 
@@ -165,6 +165,16 @@ def frames(session: Session, study: Study) -> list[ListedFrame]:
 
 def _images(session: Session, study: Study) -> Sequence[Image]:
     return session.scalars(select(Image).where(Image.study_id == study.id, Image.conflict.is_(None))).all()
+
+
+def follows_review(outcome: Outcome) -> bool:
+    """Tell whether a frame was assessed with a reviewer's stain, in place of the model's own."""
+    return outcome.traits.get("stain_basis") == BY_REVIEW
+
+
+def corrects_stain(reviewed_stain: object, outcome: Outcome) -> bool:
+    """Tell whether the reviewers' stain, or its removal, contradicts the one that an outcome rests on."""
+    return bool(reviewed_stain or follows_review(outcome)) and reviewed_stain != outcome.traits.get("stain")
 
 
 def reviewed_stains(session: Session, study: Study) -> dict[tuple[str, int], Stain]:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from datetime import UTC
-from typing import NamedTuple
+from typing import get_args
 
 from pydantic import BaseModel
 from sqlalchemy import ColumnElement, func, select
@@ -16,7 +16,7 @@ from dicom_node.ledger.studies import clinical, findings, lifecycle, orders
 from dicom_node.ledger.tables import Account, Conclusion, Image, Report, SignOff, State, Study, now
 from dicom_node.results.assessment import FRAMES, FrameAssessment
 from dicom_node.results.verification import Decision, Drawing, Verification
-from models.findings import BY_REVIEW, Finding, Summary
+from models.findings import Finding, Summary
 from models.plugins import SPECS
 from models.report_form import Entries, FormError
 
@@ -55,7 +55,7 @@ class ShownReport(BaseModel):
         )
 
 
-class Acceptance(NamedTuple):
+class Acceptance(BaseModel):
     """An acceptance counts the decisions on one bundle's reports, for one device and month."""
 
     bundle_checksum: str | None
@@ -105,7 +105,8 @@ def sign(
     form = SPECS[study.route].report_form
     complete = form.checked(entries)
     drawings = [each for each in drawings if each.outline is not None or each.sites is not None]
-    _check_drawings(session, study, drawings)
+    if drawings:
+        _check_drawings(session, study, drawings)
     if rejects and not (comment or complete):
         raise FormError("To reject the model's result, enter your own finding, or say why in the comment.")
     is_changed = form.amends(complete, shown.summary)
@@ -200,15 +201,15 @@ def acceptance(session: Session, *conditions: ColumnElement[bool]) -> list[Accep
     """Count each study's latest decision, by bundle, device and month of the examination."""
     latest = select(func.max(SignOff.id)).group_by(SignOff.study_id)
     group = SignOff.bundle_checksum, Conclusion.device, Conclusion.month
-    counts = [func.count().filter(SignOff.decision == each) for each in ("accepted", "amended", "rejected")]
+    counts = [func.count().filter(SignOff.decision == each).label(each) for each in get_args(Decision)]
     rows = select(*group, *counts).join(Conclusion, Conclusion.study_id == SignOff.study_id)
     rows = rows.where(SignOff.id.in_(latest), *conditions)
     rows = rows.group_by(*group).order_by(Conclusion.month.desc(), *group[:2])
-    return [Acceptance._make(row) for row in session.execute(rows)]
+    return [Acceptance(**row) for row in session.execute(rows).mappings()]
 
 
 def _check_drawings(session: Session, study: Study, drawings: Sequence[Drawing]) -> None:
-    if drawings and not SPECS[study.route].outlines_lesions:
+    if not SPECS[study.route].outlines_lesions:
         raise FormError(f"The report of a {SPECS[study.route].title.lower()} takes no drawings.")
     positions = [drawing.position for drawing in drawings]
     if len(set(positions)) < len(positions):
@@ -235,10 +236,9 @@ def _inputs_sha256(session: Session, study: Study) -> str:
 def _has_other_stains(session: Session, study: Study, sign_off: SignOff) -> bool:
     """Tell whether a review has changed a stain that the signed report rests on."""
     reviewed = findings.reviewed_stains(session, study)
-    for checksum, frames in ShownReport.model_validate_json(sign_off.shown).frames.items():
-        for each in frames:
-            traits = each.outcome.traits
-            stain = reviewed.get((checksum, each.frame))
-            if (stain or traits.get("stain_basis") == BY_REVIEW) and stain != traits.get("stain"):
-                return True
-    return False
+    shown = ShownReport.model_validate_json(sign_off.shown)
+    return any(
+        findings.corrects_stain(reviewed.get((checksum, each.frame)), each.outcome)
+        for checksum, frames in shown.frames.items()
+        for each in frames
+    )
