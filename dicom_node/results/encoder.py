@@ -125,7 +125,7 @@ class ResultEncoder:
         # One offset applies to all of an object's times, the study's included.
         offset = self._attributes.get("TimezoneOffsetFromUTC")
         now = datetime.now().astimezone(datetime.strptime(offset, "%z").tzinfo if offset else None)
-        self.time_zone = now.tzinfo
+        self.written_at = now
         self._equipment_and_time.TimezoneOffsetFromUTC = f"{now:%z}"
         for event in "InstanceCreation", "Series", "Content":
             setattr(self._equipment_and_time, f"{event}Date", f"{now:%Y%m%d}")

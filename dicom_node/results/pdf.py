@@ -33,7 +33,7 @@ def encapsulated_pdf(encoder: ResultEncoder, tiles: Sequence[Tile]) -> ResultFil
     title = f"{codes.EXAMINATIONS[study.pipeline].title} report"
     heading = Heading.of(encoder)
     for scale in SCALES:
-        content, pages = _typeset(study, heading, title, tiles[:PICTURES], scale)
+        content, pages = _typeset(encoder, heading, title, tiles[:PICTURES], scale)
         if pages == 1:
             break
     modality, sop_class, _ = FORMATS["PDF"]
@@ -132,12 +132,14 @@ class _Page(FPDF):
 
 
 def _typeset(
-    study: StudyAssessment, heading: Heading, title: str, tiles: Sequence[Tile], scale: float
+    encoder: ResultEncoder, heading: Heading, title: str, tiles: Sequence[Tile], scale: float
 ) -> tuple[bytes, int]:
     """Return the report as a PDF, and its number of pages."""
+    study = encoder.study
     with TemporaryDirectory() as font_folder:
         page = _Page(scale, Path(font_folder))
         page.set_title(title)
+        page.set_creation_date(encoder.written_at)
         page.paragraph(title, 18, bold=True)
         if heading.institution:
             page.paragraph(heading.institution, colour=MUTED)

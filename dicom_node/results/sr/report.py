@@ -51,7 +51,7 @@ def structured_report(encoder: ResultEncoder) -> ResultFile:
     )
     if verification:
         [observer] = document.VerifyingObserverSequence
-        signed_at = verification.signed_at.astimezone(encoder.time_zone)
+        signed_at = verification.signed_at.astimezone(encoder.written_at.tzinfo)
         observer.VerificationDateTime = f"{signed_at:%Y%m%d%H%M%S%z}"
     if not images:
         del document.CurrentRequestedProcedureEvidenceSequence
