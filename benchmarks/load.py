@@ -16,7 +16,7 @@ from benchmarks import inputs
 from benchmarks.campaign.hospital import Hospital
 from benchmarks.campaign.traffic import Traffic
 from benchmarks.console import identity_row
-from benchmarks.serving import images_per_second
+from benchmarks.intake import images_per_second
 from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import (

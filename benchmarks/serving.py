@@ -1,16 +1,12 @@
 """This module times a running node. Each row yields its work, its target and what it measured."""
 
-import os
-import subprocess
-import time
 from statistics import median
 
 import torch
 
 from benchmarks import inputs
-from benchmarks.rig import QUIET_PERIOD, storescu
+from benchmarks.rig import QUIET_PERIOD
 from models.runtime import Runtime
-from tests.support import servers
 from tests.support.programs import children, memory_kib
 
 TITLES = {
@@ -76,28 +72,6 @@ def video(rig):
     )
 
 
-def intake(rig):
-    """Time intake alone.
-
-    The stills name no known examination, so that they are held and nothing else runs.
-    """
-    with rig.scopenode("uc") as node, servers.orthanc(rig.folder()) as orthanc:
-        orthanc.call("/modalities/sender", {"AET": "PACS", "Host": "127.0.0.1", "Port": 1}, "PUT")
-        for senders in 1, 8:
-            rounds = []
-            for _ in range(1 if rig.small else ROUNDS):
-                studies = [inputs.study("uc", (16 if rig.small else 400) // senders) for _ in range(senders)]
-                for image in (image for images in studies for image in images):
-                    del image.BodyPartExamined, image.StudyDescription
-                files = [rig.saved([images]) for images in studies]
-                rounds.append([images_per_second(port, files) for port in (node.port, orthanc.port)])
-            yield (
-                f"Intake with fsync, 1080p stills from {senders} `storescu`",
-                "1x Orthanc",
-                _compared(rounds, "images/s"),
-            )
-
-
 def memory(rig):
     stills = 4 if rig.small else inputs.STILLS["uc"]
     peaks = []
@@ -112,15 +86,6 @@ def memory(rig):
         "2,000 MB",
         f"{peaks[0]} MB after a study of {stills} stills, {peaks[1]} MB after one of {10 * stills}",
     )
-
-
-def images_per_second(port, files):
-    os.sync()  # Or the first fsync would pay for writing the inputs.
-    env = os.environ | {"TCP_NODELAY": "1"}
-    start = time.perf_counter()
-    senders = [subprocess.Popen(storescu(port, each), env=env) for each in files]
-    assert {sender.wait() for sender in senders} == {0}
-    return sum(map(len, files)) / (time.perf_counter() - start)
 
 
 def _compared(rounds, unit):

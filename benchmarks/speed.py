@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import commands, learning, serving, stages
+from benchmarks import commands, intake, learning, serving, stages
 from benchmarks.rig import CORES, Pacs, Rig
 from models.runtime import Runtime
 
@@ -20,7 +20,7 @@ ROWS = {
     **{kind: partial(serving.backlog, kind=kind) for kind in serving.TITLES},
     "wait": serving.wait,
     "video": serving.video,
-    "intake": serving.intake,
+    "intake": intake.intake,
     "gpu": serving.gpu,
     "training": learning.training,
     "memory": serving.memory,
