@@ -79,6 +79,8 @@ class PipelineSpec:
     """This package has the modules `plan` and `generate`, and a folder `recipes`, for `scopenode train`."""
     takes_clinical_data: bool = False
     """If true, the pipeline's studies are matched with HPV, cytology and histology results."""
+    reads_indication: bool = False
+    """If true, a study whose indication names a colitis other than UC is not assessed."""
 
     measurements: Mapping[str, Code] = field(default_factory=dict)
     """Each name in a finding's `measurements` has its code here. Their values run from 0 to 1."""

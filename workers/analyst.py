@@ -168,9 +168,10 @@ class Analyst:
         places = enumerate((checksums[still.path], still.frame) for still in stills)
         stains = {index: reviewed[place] for index, place in places if reviewed and place in reviewed}
         headers = [still.header for still in stills]
-        other_disease = other_colitis(headers, ordered_indication) if self.pipeline == "uc" else None
+        spec = SPECS[self.pipeline]
+        other_disease = other_colitis(headers, ordered_indication) if spec.reads_indication else None
         summary = self._summarise(stills, known, stains, other_disease, progress)
-        if stated.not_understood and SPECS[self.pipeline].takes_clinical_data:
+        if stated.not_understood and spec.takes_clinical_data:
             note = f"Not understood in the images' headers, and not used: {'; '.join(stated.not_understood)}."
             summary = summary.with_changes(details=[*summary.details, note])
         kept = dict(self._recent)

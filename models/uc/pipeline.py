@@ -83,10 +83,11 @@ class UcPipeline(Pipeline):
                 traits["location"] = LOCATIONS[locations[row]]
             if MAYO in self.outputs:
                 traits["mayo"] = str(int(grades[row]))
+            positive = self._is_positive(float(probabilities[row]))  # `conclude` may revise it.
             findings.append(
                 Finding(
-                    statement=wording.IMAGE_STATEMENTS[None],
-                    positive=None,
+                    statement=wording.IMAGE_STATEMENTS[positive],
+                    positive=positive,
                     field_of_view=view.box,
                     measurements={"uc_probability": float(probabilities[row])},
                     traits=traits,
@@ -128,10 +129,13 @@ class UcPipeline(Pipeline):
             return summary
         return summary.with_changes(statement=wording.NOT_GRADED, details=[], inflammation=None)
 
+    def _is_positive(self, probability: float) -> bool | None:
+        if self.network.indeterminate_from <= probability < self.network.indeterminate_to:
+            return None
+        return bool(probability >= self.network.indeterminate_to)
+
     def _decided(self, finding: Finding, inflammation: Inflammation) -> Finding:
-        positive = None
-        if not self.network.indeterminate_from <= finding.value < self.network.indeterminate_to:
-            positive = bool(finding.value >= self.network.indeterminate_to)
+        positive = self._is_positive(finding.value)
         statement = wording.IMAGE_STATEMENTS[positive]
         traits = dict(finding.traits)
         if "mayo" in traits and positive is not None:  # Active disease is Mayo 1 or more: the two must agree.

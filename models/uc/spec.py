@@ -52,6 +52,7 @@ SPEC = PipelineSpec(
     implementation="models.uc.pipeline:UcPipeline",
     reference_bundle=Path(__file__).parent / "reference",
     training_package="training.uc",
+    reads_indication=True,
     measurements={
         "uc_probability": private("UC-PROBABILITY", "Probability of active inflammation"),
         "uc_probability_in_context": private(
