@@ -30,6 +30,11 @@ def is_defined(terms: list[str]) -> bool:
     return all(term in python_encoding and term != "ISO_IR 6" for term in terms)
 
 
+def is_ascii(element: DataElement) -> bool:
+    """Tell whether an element's text, at any depth, is written alike in every character set."""
+    return all(str(each.value).isascii() for each in _text_elements(Dataset({element.tag: element})))
+
+
 def reconcile(result: Dataset, attributes: Attributes) -> tuple[Dataset, Attributes]:
     """Return a result and its patient's attributes in one character set. Neither argument is changed.
 
@@ -77,9 +82,14 @@ def _decoded(value: bytes, terms: list[str], is_name: bool) -> str:
 
 
 def _text_elements(result: Dataset) -> list[DataElement]:
-    """List the elements, at any depth, to which Specific Character Set applies."""
+    """List the elements, at any depth, to which Specific Character Set applies.
+
+    Those that a prototype has encoded are left out, since they are ASCII.
+    """
     found = []
-    for element in result:
+    for element in result.values():
+        if not isinstance(element, DataElement):
+            continue
         if element.VR == "SQ":
             for item in element.value:
                 found += _text_elements(item)
@@ -91,7 +101,9 @@ def _text_elements(result: Dataset) -> list[DataElement]:
 def _encoded(result: Dataset, encode: Callable[[str], bytes]) -> Dataset:
     """Return a copy whose text is bytes, which pydicom writes as they are."""
     copy = deepcopy(result)
-    for element in _text_elements(copy):
+    # Items that are derived from one prototype share its elements, which must be encoded only once.
+    distinct = {id(element): element for element in _text_elements(copy)}
+    for element in distinct.values():
         words = str(element.value)
         element.value = words.encode() if words.isascii() else encode(words)
     return copy

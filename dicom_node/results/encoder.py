@@ -20,6 +20,7 @@ from dicom_node.imaging.headers import MANUFACTURER, dataset, text
 from dicom_node.results import character_sets, patient_study
 from dicom_node.results.assessment import Still, StudyAssessment
 from dicom_node.results.codes import RESEARCH_USE
+from dicom_node.results.prototypes import derived, merged, prototype
 
 NAMESPACE = uuid.UUID("6f1d3c0e-5b7a-4c57-9d0b-2a8e4f61c9b3")
 
@@ -86,13 +87,23 @@ def derived_uid(*parts: object) -> str:
 
 def anonymous_instance(study_uid: str, series_uid: str, sop_class_uid: str, sop_instance_uid: str) -> Dataset:
     """Return as much of an instance as highdicom needs to cite it or to derive a result from it."""
-    return dataset(
+    return derived(
+        _anonymous_patient(),
         StudyInstanceUID=study_uid,
         SeriesInstanceUID=series_uid,
         SOPClassUID=sop_class_uid,
         SOPInstanceUID=sop_instance_uid,
-        **dict.fromkeys(ANONYMOUS_KEYWORDS),
     )
+
+
+@prototype
+def _anonymous_patient() -> Dataset:
+    return dataset(**dict.fromkeys(ANONYMOUS_KEYWORDS))
+
+
+def reference(sop_class_uid: str, sop_instance_uid: str) -> Dataset:
+    """Return the item by which a sequence cites an instance."""
+    return derived(Dataset(), ReferencedSOPClassUID=sop_class_uid, ReferencedSOPInstanceUID=sop_instance_uid)
 
 
 def instance_uids(instance: Dataset) -> tuple[str, str, str]:
@@ -178,7 +189,7 @@ class ResultEncoder:
             SeriesDescription=f"AI {title} v{version}{self._caveat}",
         )
         filed = merged(result, self._equipment_and_time, identifiers)
-        # highdicom lists itself there, with a time of its own. For a cached mask, that would be out of date.
+        # highdicom lists itself there, with a time of its own. For a prototype, that would be out of date.
         filed.pop("ContributingEquipmentSequence", None)
         filed, attributes = character_sets.reconcile(filed, self._attributes)
         content = _encode(merged(filed, patient_study.verbatim(attributes)), transfer_syntax)
@@ -192,14 +203,6 @@ class ResultEncoder:
         if self.study.is_withdrawal:
             return " (WITHDRAWAL)"
         return "" if self.study.validated else f" ({RESEARCH_USE})"
-
-
-def merged(*datasets: Dataset) -> Dataset:
-    """Return a new data set that shares the elements of these. A later one overrides an earlier one."""
-    elements = {}
-    for each in datasets:
-        elements.update(dict(each.items()))
-    return Dataset(elements)
 
 
 def _encode(result: Dataset, transfer_syntax: uid.UID) -> bytes:

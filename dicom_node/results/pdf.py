@@ -1,24 +1,30 @@
 """This module sets a report on one page, and wraps that as an Encapsulated PDF."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import cast
 
 import highdicom as hd
 from fpdf import FPDF
+from pydicom import Dataset
 
 from dicom_node.results import codes, typefaces
 from dicom_node.results.assessment import StudyAssessment
-from dicom_node.results.encoder import FORMATS, PLACEHOLDERS, ResultEncoder, ResultFile
+from dicom_node.results.encoder import FORMATS, PLACEHOLDER_UID, PLACEHOLDERS, ResultEncoder, ResultFile
 from dicom_node.results.heading import Heading
 from dicom_node.results.overlay.tiles import Tile
+from dicom_node.results.prototypes import derived, prototype
 
 SERIES_NUMBER = 9002
 PICTURES = 3
 MARGIN = 16
 GAP = 4
 PICTURE_HEIGHT = 46
+STANDARD_FONT = "Helvetica"
+SMALL_PRINT_SIZE = 8
 SCALES = (1, 0.85, 0.7, 0.55, 0.4, 0.25)
 """A report that overflows its page is set again at the next of these sizes."""
 
@@ -36,18 +42,26 @@ def encapsulated_pdf(encoder: ResultEncoder, tiles: Sequence[Tile]) -> ResultFil
         content, pages = _typeset(encoder, heading, title, tiles[:PICTURES], scale)
         if pages == 1:
             break
+    result = derived(
+        _empty_document(),
+        DocumentTitle=title,
+        VerificationFlag="VERIFIED" if study.verification else "UNVERIFIED",
+        EncapsulatedDocument=content + bytes(len(content) % 2),
+        EncapsulatedDocumentLength=len(content),
+    )
+    return encoder.file("PDF", result, "report PDF", SERIES_NUMBER)
+
+
+@prototype
+def _empty_document() -> Dataset:
     modality, sop_class, _ = FORMATS["PDF"]
-    result = hd.SOPClass(encoder.study_uid, sop_class_uid=sop_class, modality=modality, **PLACEHOLDERS)
+    result = hd.SOPClass(PLACEHOLDER_UID, sop_class_uid=sop_class, modality=modality, **PLACEHOLDERS)
     result.ConversionType = "SYN"
     result.BurnedInAnnotation = "YES"
     result.AcquisitionDateTime = None
-    result.DocumentTitle = title
     result.ConceptNameCodeSequence = []
-    result.VerificationFlag = "VERIFIED" if study.verification else "UNVERIFIED"
     result.MIMETypeOfEncapsulatedDocument = "application/pdf"
-    result.EncapsulatedDocument = content + bytes(len(content) % 2)
-    result.EncapsulatedDocumentLength = len(content)
-    return encoder.file("PDF", result, "report PDF", SERIES_NUMBER)
+    return result
 
 
 class _Page(FPDF):
@@ -63,7 +77,7 @@ class _Page(FPDF):
     def use_font_for(self, words: str, size: float, bold: bool = False) -> None:
         # Embedding a font takes ten times as long as all the rest, so Latin-1 gets a standard one.
         if max(words, default="") <= "\xff":
-            self.set_font("Helvetica", "B" if bold else "", size * self.scale)
+            self.set_font(STANDARD_FONT, "B" if bold else "", size * self.scale)
             self.set_text_shaping(False)
             return
         if "firago" not in self.fonts:
@@ -87,7 +101,13 @@ class _Page(FPDF):
         words = typefaces.settable(words)
         self.use_font_for(words, size, bold)
         self.set_text_color(colour)
-        self.multi_cell(width, 0.47 * size * self.scale, words, align="L", new_x="LEFT", new_y="NEXT")
+        height = 0.47 * size * self.scale
+        room = (width or self.w - self.r_margin - self.x) - 2 * self.c_margin
+        # Breaking lines takes most of a page's time, and most paragraphs need no break.
+        if words.isascii() and words.isprintable() and self.get_string_width(words) <= room:
+            self.cell(width, height, words, new_x="LEFT", new_y="NEXT")
+        else:
+            self.multi_cell(width, height, words, align="L", new_x="LEFT", new_y="NEXT")
 
     def section(self, title: str) -> None:
         self.ln(GAP * self.scale)
@@ -164,8 +184,21 @@ def _typeset(
             if legend := codes.outline_legend(tile.finding for tile in tiles):
                 page.paragraph(legend, 8, MUTED)
         page.section("About this report")
-        page.paragraph(" ".join(study.small_print), 8, MUTED)
+        for line in _lines(" ".join(study.small_print), SMALL_PRINT_SIZE * scale):
+            page.paragraph(line, SMALL_PRINT_SIZE, MUTED)
         return bytes(page.output()), page.pages_count
+
+
+@lru_cache(64)
+def _lines(words: str, size: float) -> list[str]:
+    """Break a paragraph that recurs in every report into lines. Only ASCII is, which needs no font file."""
+    if not words.isascii():
+        return [words]
+    page = FPDF(format="A4")
+    page.set_margin(MARGIN)
+    page.add_page()
+    page.set_font(STANDARD_FONT, size=size)
+    return cast(list[str], page.multi_cell(0, text=words, align="L", dry_run=True, output="LINES"))
 
 
 def _clinicians_part(page: _Page, study: StudyAssessment) -> None:

@@ -1,14 +1,16 @@
 """This module writes SEGs, in the form that both OHIF and highdicom read at any image size."""
 
 import re
+import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple, Self
 
 import highdicom as hd
+import imagecodecs
+import numpy as np
 from pydicom import Dataset
-from pydicom.encaps import encapsulate, generate_frames
+from pydicom.encaps import encapsulate
 from pydicom.tag import Tag
 
 from dicom_node import __version__
@@ -24,10 +26,11 @@ from dicom_node.results.encoder import (
     anonymous_instance,
     instance_uids,
     long_string,
-    merged,
+    reference,
 )
+from dicom_node.results.prototypes import derived, prototype
 from dicom_node.results.verification import DRAWN
-from models.findings import Region
+from models.findings import Region, RegionKind
 from models.plugins import PipelineName
 
 SERIES_NUMBER = 9100
@@ -36,26 +39,14 @@ MAX_FRAMES = 32
 """This bounds a SEG's size once it is decompressed."""
 CACHED_MASKS = 512
 """A worker keeps so many encoded masks between their assessment and their report."""
+RLE_HEADER = struct.pack("<LL56x", 1, 64)
+"""A frame has one segment, which starts after these 64 bytes (PS3.5 G.5)."""
 DESCRIPTION = "Pixel spacing and position are nominal: the image has no scale"
 DIMENSIONS = {
     "ReferencedSegmentNumber": "SegmentIdentificationSequence",
     "FrameLabel": "FrameContentSequence",
 }
 """Frames are indexed by these attributes, each of which stands in the functional group beside it."""
-
-
-class SourceImage(NamedTuple):
-    """A source image is described by all that its SEG takes from its header."""
-
-    uids: tuple[str, str, str]
-    rows: int
-    columns: int
-    is_lossy: bool
-
-    @classmethod
-    def of(cls, header: Dataset) -> Self:
-        is_lossy = text(header, "LossyImageCompression") == "01"
-        return cls(instance_uids(header), number(header, "Rows"), number(header, "Columns"), is_lossy)
 
 
 def segmentations(encoder: ResultEncoder) -> Iterator[ResultFile]:
@@ -79,41 +70,49 @@ def segmentations(encoder: ResultEncoder) -> Iterator[ResultFile]:
 
 
 @lru_cache(CACHED_MASKS)
-def single_frame(
-    source: SourceImage, region: Region, pipeline: PipelineName, model: tuple[str, str]
-) -> Dataset:
-    """Build the SEG of one region, given the model's name and version. It is cached, so do not change it.
+def encoded_mask(region: Region, rows: int, columns: int) -> bytes:
+    """Return a region's mask as a frame in RLE Lossless, which is PackBits row by row (PS3.5 G.3.1).
 
-    It depends on no other image of the study, and can therefore be built as soon as its own is assessed.
+    It depends on no other image of the study, and can therefore be encoded as soon as its own is assessed.
+    pydicom's own encoder, and its plug-in, take ten times as long.
     """
+    mask = region.mask(rows, columns)
+    marked_rows = set(np.flatnonzero(mask.any(axis=1)).tolist())
+    empty_row = imagecodecs.packbits_encode(bytes(columns))
+    packed = [
+        imagecodecs.packbits_encode(mask[row] * np.uint8(255)) if row in marked_rows else empty_row
+        for row in range(rows)
+    ]
+    return b"".join([RLE_HEADER, *packed])
+
+
+@prototype
+def _empty_segmentation(kind: RegionKind, pipeline: PipelineName, model: tuple[str, str]) -> Dataset:
+    """Build all of a SEG that does not depend on its image, given the model's name and version."""
     name, version = map(long_string, model)
-    image = anonymous_instance(PLACEHOLDER_UID, *source.uids)
-    image.Rows = source.rows
-    image.Columns = source.columns
-    image.NumberOfFrames = 1  # highdicom refuses a source with more frames, unless they have positions.
-    nominal_measures = hd.PixelMeasuresSequence(pixel_spacing=[1, 1], slice_thickness=1)
-    # highdicom expects pixel measures of every source whose class can have several frames.
-    image.SharedFunctionalGroupsSequence = [dataset(PixelMeasuresSequence=nominal_measures)]
-    image.LossyImageCompression = "01" if source.is_lossy else "00"
-    segment = codes.SEGMENTS[region.kind]
+    sop_class = FORMATS["overlay"].sop_class
+    image = anonymous_instance(PLACEHOLDER_UID, PLACEHOLDER_UID, sop_class, PLACEHOLDER_UID)
+    image.Rows = 1
+    image.Columns = 1
+    segment = codes.SEGMENTS[kind]
     algorithm = hd.AlgorithmIdentificationSequence(name, codes.ARTIFICIAL_INTELLIGENCE, version)
     description = hd.seg.SegmentDescription(
         segment_number=1,
         segment_label=segment.label,
         segmented_property_category=segment.category,
         segmented_property_type=segment.type,
-        algorithm_type="MANUAL" if region.kind == DRAWN else "AUTOMATIC",
-        algorithm_identification=None if region.kind == DRAWN else algorithm,
+        algorithm_type="MANUAL" if kind == DRAWN else "AUTOMATIC",
+        algorithm_identification=None if kind == DRAWN else algorithm,
         anatomic_regions=[codes.EXAMINATIONS[pipeline].site],
         display_color=hd.color.CIELabColor.from_rgb(*segment.colour),
     )
     seg = hd.seg.Segmentation(
         source_images=[image],
-        pixel_array=region.mask(source.rows, source.columns),
+        pixel_array=np.ones((1, 1), bool),
         segmentation_type="FRACTIONAL",  # OHIF garbles BINARY unless the pixel count divides by 8.
         fractional_type="OCCUPANCY",
         segment_descriptions=[description],
-        content_label=re.sub(r"[^A-Z0-9]", "_", region.kind.upper())[:16],  # This is a code string.
+        content_label=re.sub(r"[^A-Z0-9]", "_", kind.upper())[:16],  # This is a code string.
         content_description=DESCRIPTION,
         omit_empty_frames=False,
         transfer_syntax_uid=FORMATS["SEG"].transfer_syntax,
@@ -126,8 +125,9 @@ def single_frame(
     [shared] = seg.SharedFunctionalGroupsSequence
     shared.PlaneOrientationSequence = hd.PlaneOrientationSequence("PATIENT", [1, 0, 0, 0, 1, 0])
     shared.PlanePositionSequence = hd.PlanePositionSequence("PATIENT", [0, 0, 0])
-    shared.PixelMeasuresSequence = nominal_measures
-    return merged(seg)  # A plain data set does without highdicom's database of frames.
+    shared.PixelMeasuresSequence = hd.PixelMeasuresSequence(pixel_spacing=[1, 1], slice_thickness=1)
+    del seg.PixelData
+    return seg
 
 
 def _segmentation(encoder: ResultEncoder, frames: list[tuple[Still, Region]]) -> ResultFile:
@@ -141,12 +141,19 @@ def _segmentation(encoder: ResultEncoder, frames: list[tuple[Still, Region]]) ->
         ],
         [(still.position, still.frame, region.model_dump_json()) for still, region in frames],
     )
-    source = SourceImage.of(first.header)
-    masks = [
-        single_frame(source, region, encoder.study.pipeline, encoder.study.model) for _, region in frames
-    ]
+    rows = number(first.header, "Rows")
+    columns = number(first.header, "Columns")
+    series_uid, *source = instance_uids(first.header)
     organization_uid = encoder.uid("dimensions", content_sha256=content_sha256)
-    joined = dataset(
+    seg = derived(
+        _empty_segmentation(first_region.kind, encoder.study.pipeline, encoder.study.model),
+        Rows=rows,
+        Columns=columns,
+        LossyImageCompression="01" if text(first.header, "LossyImageCompression") == "01" else "00",
+        SourceImageSequence=[reference(*source)],
+        ReferencedSeriesSequence=[
+            dataset(SeriesInstanceUID=series_uid, ReferencedInstanceSequence=[reference(*source)])
+        ],
         # PS3.3 table A.51-2 allows the nominal geometry only with a frame of reference.
         FrameOfReferenceUID=encoder.uid("frame of reference", content_sha256=content_sha256),
         PositionReferenceIndicator="",
@@ -164,13 +171,13 @@ def _segmentation(encoder: ResultEncoder, frames: list[tuple[Still, Region]]) ->
             _functional_groups(still, index) for index, (still, _) in enumerate(frames, 1)
         ],
     )
-    encoded_frames = [next(generate_frames(mask.PixelData, number_of_frames=1)) for mask in masks]
-    joined.add_new("PixelData", "OB", encapsulate(encoded_frames))
+    masks = [encoded_mask(region, rows, columns) for _, region in frames]
+    seg.add_new("PixelData", "OB", encapsulate(masks))
     purpose = "outline" if codes.SEGMENTS[first_region.kind].is_lesion else "evidence"
     images = f"image {first.position}" if last is first else f"images {first.position} to {last.position}"
     return encoder.file(
         "SEG",
-        merged(masks[0], joined),
+        seg,
         f"{purpose}, {images},",
         SERIES_NUMBER + first.position,
         still=first,
@@ -181,17 +188,22 @@ def _segmentation(encoder: ResultEncoder, frames: list[tuple[Still, Region]]) ->
 def _functional_groups(still: Still, index: int) -> Dataset:
     """Tie the SEG's frame at `index`, counted from 1, to the frame of the source that it outlines."""
     _, sop_class_uid, sop_instance_uid = instance_uids(still.header)
-    source = dataset(
-        ReferencedSOPClassUID=sop_class_uid,
-        ReferencedSOPInstanceUID=sop_instance_uid,
-        SpatialLocationsPreserved="YES",
-        PurposeOfReferenceCodeSequence=[hd.sr.CodedConcept.from_code(codes.SOURCE_FOR_PROCESSING)],
+    source = derived(
+        _source_image(), ReferencedSOPClassUID=sop_class_uid, ReferencedSOPInstanceUID=sop_instance_uid
     )
     if still.frame_reference:
         source.ReferencedFrameNumber = still.frame_reference
-    derivation = dataset(
-        SourceImageSequence=[source],
-        DerivationCodeSequence=[hd.sr.CodedConcept.from_code(codes.SEGMENTATION)],
-    )
+    derivation = derived(_derivation(), SourceImageSequence=[source])
     content = dataset(DimensionIndexValues=[1, index], FrameLabel=f"Image {still.position}")
-    return dataset(FrameContentSequence=[content], DerivationImageSequence=[derivation])
+    return derived(Dataset(), FrameContentSequence=[content], DerivationImageSequence=[derivation])
+
+
+@prototype
+def _source_image() -> Dataset:
+    purpose = hd.sr.CodedConcept.from_code(codes.SOURCE_FOR_PROCESSING)
+    return dataset(SpatialLocationsPreserved="YES", PurposeOfReferenceCodeSequence=[purpose])
+
+
+@prototype
+def _derivation() -> Dataset:
+    return dataset(DerivationCodeSequence=[hd.sr.CodedConcept.from_code(codes.SEGMENTATION)])

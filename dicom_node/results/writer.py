@@ -7,6 +7,7 @@ from pathlib import Path
 import highdicom as hd
 
 from dicom_node.imaging.frames import read_header
+from dicom_node.imaging.headers import number
 from dicom_node.results import codes, seg
 from dicom_node.results.assessment import FrameAssessment, StudyAssessment
 from dicom_node.results.encoder import FORMATS, PLACEHOLDER_UID, PLACEHOLDERS, ResultEncoder, ResultFile
@@ -38,20 +39,20 @@ def prepare_image(
     progress: Callable[[], None],
 ) -> None:
     """Build and cache the part of a study's results that depends on one image alone: its masks."""
-    _load_standard()
+    load_standard()
     outcomes = [frame.outcome for frame in frames]
     found = [outcome.region for outcome in outcomes if isinstance(outcome, Finding) and outcome.region]
     # Which few images get a SEG of mere evidence is not known until the study is whole.
     regions = [region for region in found if codes.SEGMENTS[region.kind].is_lesion]
     if regions:
-        source = seg.SourceImage.of(read_header(path))
+        header = read_header(path)
         for region in regions[: seg.CACHED_MASKS]:
-            seg.single_frame(source, region, pipeline, (bundle.card.name, bundle.card.version))
+            seg.encoded_mask(region, number(header, "Rows"), number(header, "Columns"))
             progress()
 
 
 @cache
-def _load_standard() -> None:
+def load_standard() -> None:
     """Make highdicom load its tables of the standard, which delays the first object that it builds."""
     modality, sop_class, _ = FORMATS["SR"]
     hd.SOPClass(PLACEHOLDER_UID, sop_class_uid=sop_class, modality=modality, **PLACEHOLDERS)

@@ -1,24 +1,32 @@
 """This module writes pages of findings as Secondary Captures, for viewers that show neither SR nor SEG."""
 
 from collections.abc import Container, Generator
+from io import BytesIO
 
 import highdicom as hd
 import numpy as np
 from PIL import Image
+from pydicom import Dataset
+from pydicom.encaps import encapsulate
 
 from dicom_node.results import codes
 from dicom_node.results.assessment import Still, StudyAssessment
-from dicom_node.results.encoder import FORMATS, PLACEHOLDERS, ResultEncoder, ResultFile
+from dicom_node.results.encoder import FORMATS, PLACEHOLDER_UID, PLACEHOLDERS, ResultEncoder, ResultFile
 from dicom_node.results.heading import Heading
 from dicom_node.results.overlay.page import AMBER, BLUE, GAP, INK, INNER_WIDTH, MUTED, PANEL, Page
-from dicom_node.results.overlay.tiles import Tile, make_tile, with_pixels
+from dicom_node.results.overlay.tiles import Tile, tiles_of
+from dicom_node.results.prototypes import derived, prototype
 from dicom_node.results.verification import DRAWN
 from models.findings import Finding, percent
+from models.plugins import PipelineName
 
 SERIES_NUMBER = 9001
+JPEG_QUALITY = 95
 TILES = 6
 TILES_PER_ROW = 3
 TILE_WIDTH = (INNER_WIDTH + GAP) // TILES_PER_ROW - GAP
+SMALL_TILE = (TILE_WIDTH, 4 * TILE_WIDTH // 5)
+LARGE_TILE = (INNER_WIDTH, 2 * INNER_WIDTH // 3)
 CAPTION_HEIGHT = 56
 CHART_HEIGHT = 72
 BAR_COLOURS = {True: AMBER, False: BLUE, None: MUTED}
@@ -32,17 +40,19 @@ def overlays(encoder: ResultEncoder) -> Generator[ResultFile, None, list[Tile]]:
     study = encoder.study
     heading = Heading.of(encoder)
     ranks = {still.position: rank for rank, (still, _) in enumerate(study.most_affected[:TILES])}
-    findings = study.endorsed_findings
-    with_page = {still.position for still, finding in findings if _has_page(still, finding, ranks)}
-    positions = ranks.keys() | with_page
-    shown = [(still, finding) for still, finding in findings if still.position in positions]
+    wanted = []
+    for still, finding in study.endorsed_findings:
+        sizes = [SMALL_TILE] if still.position in ranks else []
+        if _has_page(still, finding, ranks):
+            sizes.append(LARGE_TILE)
+        if sizes:
+            wanted.append((still, finding, sizes))
     tiles = []
-    for still, finding, pixels in with_pixels(shown):
-        if still.position in ranks:
-            tiles.append(make_tile(still, finding, pixels, TILE_WIDTH, 4 * TILE_WIDTH // 5))
-        if still.position in with_page:
-            tile = make_tile(still, finding, pixels, INNER_WIDTH, 2 * INNER_WIDTH // 3)
-            yield _capture(encoder, _still_page(study, heading, tile), still)
+    for by_size in tiles_of(wanted):
+        if small := by_size.get(SMALL_TILE):
+            tiles.append(small)
+        if large := by_size.get(LARGE_TILE):
+            yield _capture(encoder, _still_page(study, heading, large), large.still)
     tiles.sort(key=lambda tile: ranks[tile.still.position])
     yield _capture(encoder, _study_page(study, heading, tiles), None)
     return tiles
@@ -177,13 +187,30 @@ def _row(page: Page, tiles: list[Tile], width: int) -> None:
 
 def _capture(encoder: ResultEncoder, page: Image.Image, still: Still | None) -> ResultFile:
     """Write a page as a Secondary Capture. `still` is None for the page of the whole study."""
+    jpeg = BytesIO()
+    page.save(jpeg, "JPEG", quality=JPEG_QUALITY)
+    pixel_data = encapsulate([jpeg.getvalue()])
+    capture = derived(
+        _empty_capture(encoder.study.pipeline),
+        Rows=page.height,
+        Columns=page.width,
+        ImageComments=still.name if still else encoder.study.statement,
+        LossyImageCompressionRatio=f"{3 * page.width * page.height / len(pixel_data):.1f}",
+    )
+    capture.add_new("PixelData", "OB", pixel_data)
+    instance_number = 1 + (still.position if still else 0)
+    return encoder.file("overlay", capture, "overlay", SERIES_NUMBER, instance_number, still)
+
+
+@prototype
+def _empty_capture(pipeline: PipelineName) -> Dataset:
     capture = hd.sc.SCImage(
-        pixel_array=np.asarray(page),
+        pixel_array=np.zeros((1, 1, 3), np.uint8),
         photometric_interpretation="YBR_FULL_422",
         bits_allocated=8,
         coordinate_system="PATIENT",
         patient_orientation=("L", "F"),
-        study_instance_uid=encoder.study_uid,
+        study_instance_uid=PLACEHOLDER_UID,
         transfer_syntax_uid=FORMATS["overlay"].transfer_syntax,
         **PLACEHOLDERS,
     )
@@ -192,11 +219,9 @@ def _capture(encoder: ResultEncoder, page: Image.Image, still: Still | None) -> 
     capture.ImageType = ["DERIVED", "SECONDARY"]
     # The encoder gives all results one time, which these would contradict.
     del capture.DateOfSecondaryCapture, capture.TimeOfSecondaryCapture
+    del capture.PixelData
     capture.BurnedInAnnotation = "YES"
-    capture.BodyPartExamined = codes.EXAMINATIONS[encoder.study.pipeline].body_part
-    capture.ImageComments = still.name if still else encoder.study.statement
+    capture.BodyPartExamined = codes.EXAMINATIONS[pipeline].body_part
     capture.LossyImageCompression = "01"
     capture.LossyImageCompressionMethod = "ISO_10918_1"
-    capture.LossyImageCompressionRatio = f"{3 * page.width * page.height / len(capture.PixelData):.1f}"
-    instance_number = 1 + (still.position if still else 0)
-    return encoder.file("overlay", capture, "overlay", SERIES_NUMBER, instance_number, still)
+    return capture

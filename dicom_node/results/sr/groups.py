@@ -1,9 +1,8 @@
 """This module builds the report's measurement groups (TID 1410), one for each image, circle and box."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Iterable, Iterator, Mapping
 
-from highdicom import sr
+from pydicom import Dataset
 
 from dicom_node.results import codes
 from dicom_node.results.assessment import Still
@@ -13,7 +12,7 @@ from dicom_node.results.verification import DRAWN
 from models.findings import BiopsySite, Finding, Measure
 
 
-def measurement_groups(encoder: ResultEncoder) -> Iterator[sr.ContentItem]:
+def measurement_groups(encoder: ResultEncoder) -> Iterator[Dataset]:
     """Yield the groups of each assessed image. Each has a region, since OHIF fails on one without."""
     # The study's own measurements have no region, so they join those of the first image.
     verification = encoder.study.verification
@@ -34,44 +33,37 @@ def measurement_groups(encoder: ResultEncoder) -> Iterator[sr.ContentItem]:
 
 def _image_group(
     encoder: ResultEncoder, still: Still, finding: Finding, shares: Mapping[Measure, float]
-) -> sr.ContentItem:
+) -> Dataset:
     measurements = [content.percentage(codes.MEASURES[measure], share) for measure, share in shares.items()]
     # The subscore is a number as well as a text, since OHIF shows only numbers. It shows 0 as a blank.
     if mayo := int(finding.traits.get("mayo", "0")):
-        measurements.append(sr.Measurement(codes.TRAITS["mayo"], mayo, codes.RANGE_0_TO_3))
+        measurements.append(content.score(codes.TRAITS["mayo"], mayo, codes.RANGE_0_TO_3))
     # OHIF writes a group's numbers to the right of its region, which for the whole field is off the screen.
     region = content.corner(finding.field_of_view, still)
-    organ = sr.FindingSite(codes.EXAMINATIONS[encoder.study.pipeline].site)
-    group = _group(encoder, still, still.name, region, finding_sites=[organ], measurements=measurements)
-    group.ContentSequence.append(content.text(codes.FINDING, finding.statement))
-    for trait, words in finding.traits.items():
-        group.ContentSequence.append(content.text(codes.TRAITS[trait], words))
-    return group
+    organ = content.finding_site(codes.EXAMINATIONS[encoder.study.pipeline].site)
+    statement = content.text(codes.FINDING, finding.statement)
+    traits = [content.text(codes.TRAITS[trait], words) for trait, words in finding.traits.items()]
+    return _group(encoder, still, still.name, [organ, *measurements, region, statement, *traits])
 
 
-def _site_groups(encoder: ResultEncoder, still: Still, site: BiopsySite) -> Iterator[sr.ContentItem]:
+def _site_groups(encoder: ResultEncoder, still: Still, site: BiopsySite) -> Iterator[Dataset]:
     kind = codes.SITES[site.kind]
     name = f"{kind.meaning} {site.rank}"
-    measurements = [sr.Measurement(kind, site.rank, codes.RANK)]
+    measurements = [content.score(kind, site.rank, codes.RANK)]
     if site.kind != DRAWN:
         measurements.append(content.percentage(codes.CERTAINTY, site.confidence))
     if site.clock:
-        measurements.append(sr.Measurement(codes.CLOCK_POSITION, site.clock, codes.O_CLOCK))
+        measurements.append(content.score(codes.CLOCK_POSITION, site.clock, codes.O_CLOCK))
     if site.ppv is not None:
         measurements.append(content.percentage(codes.MEASURED_PPV, site.ppv))
     circle = content.circle(site, still)
-    yield _group(
-        encoder, still, f"{name}, biopsy circle", circle, finding_type=kind, measurements=measurements
-    )
+    finding_type = content.code(codes.FINDING, kind)
+    yield _group(encoder, still, f"{name}, biopsy circle", [finding_type, *measurements, circle])
     if site.kind == "hsil":
-        yield _group(encoder, still, f"{name}, box", content.rectangle(site.box, still), finding_type=kind)
+        yield _group(encoder, still, f"{name}, box", [finding_type, content.rectangle(site.box, still)])
 
 
-def _group(
-    encoder: ResultEncoder, still: Still, name: str, region: sr.ImageRegion, **rows: Any
-) -> sr.ContentItem:
-    """Return a group's container. `rows` are further arguments of highdicom's template."""
-    tracking = sr.TrackingIdentifier(encoder.uid("group", still.position, name), name)
-    group = sr.PlanarROIMeasurementsAndQualitativeEvaluations(tracking, region, **rows)[0]
-    group.ContinuityOfContent = "SEPARATE"  # Or a viewer would run its items together as one sentence.
-    return cast(sr.ContentItem, group)
+def _group(encoder: ResultEncoder, still: Still, name: str, rows: Iterable[Dataset]) -> Dataset:
+    """Return a group's container, in which `rows` follow its identifiers."""
+    tracking = content.tracking(encoder.uid("group", still.position, name), name)
+    return content.container(codes.MEASUREMENT_GROUP, [*tracking, *rows], template_id="1410")

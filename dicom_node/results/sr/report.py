@@ -1,6 +1,7 @@
 """This module writes the structured report: a TID 1500 Measurement Report that cites every image."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import highdicom as hd
 from highdicom import sr
@@ -19,6 +20,7 @@ from dicom_node.results.encoder import (
     derived_uid,
     long_string,
 )
+from dicom_node.results.prototypes import derived, encoded, prototype
 from dicom_node.results.sr import content
 from dicom_node.results.sr.groups import measurement_groups
 from dicom_node.results.sr.verification import clinicians_assessment, observer_name
@@ -55,13 +57,13 @@ def structured_report(encoder: ResultEncoder) -> ResultFile:
         observer.VerificationDateTime = f"{signed_at:%Y%m%d%H%M%S%z}"
     if not images:
         del document.CurrentRequestedProcedureEvidenceSequence
-    # The sections are added last, since the constructor would copy them and search them three times.
-    document.ContentSequence.extend(_sections(encoder, images))
-    return encoder.file("SR", document, "report", SERIES_NUMBER)
+    # The items are added last, since the constructor would copy them and search them three times.
+    items = [_language(), *_device_observer(), _procedure(), *_sections(encoder, images)]
+    return encoder.file("SR", derived(document, ContentSequence=items), "report", SERIES_NUMBER)
 
 
 def _root() -> Dataset:
-    """Return the root of TID 1500, with its language, observer and procedure.
+    """Return the root of TID 1500, without its content.
 
     highdicom's `MeasurementReport` cannot be used, since it demands a measurement group. A withdrawal has
     none, and nor has a study in which nothing was assessed.
@@ -69,20 +71,28 @@ def _root() -> Dataset:
     root: Dataset = sr.ContainerContentItem(
         codes.MEASUREMENT_REPORT, is_content_continuous=False, template_id="1500"
     )
-    root.ContentSequence = [
-        *sr.LanguageOfContentItemAndDescendants(sr.CodedConcept.from_code(codes.ENGLISH)),
-        *_device_observer(),
-        sr.CodeContentItem(codes.PROCEDURE_REPORTED, codes.IMAGING_PROCEDURE, "HAS CONCEPT MOD"),
-    ]
+    root.ContentSequence = []
     return root
 
 
-def _device_observer() -> sr.ObserverContext:
+@prototype
+def _language() -> Dataset:
+    item: Dataset = sr.LanguageOfContentItemAndDescendants(sr.CodedConcept.from_code(codes.ENGLISH))[0]
+    return item
+
+
+@prototype
+def _procedure() -> Dataset:
+    return sr.CodeContentItem(codes.PROCEDURE_REPORTED, codes.IMAGING_PROCEDURE, "HAS CONCEPT MOD")
+
+
+@cache
+def _device_observer() -> list[Dataset]:
     device = sr.DeviceObserverIdentifyingAttributes(derived_uid(MANUFACTURER), MANUFACTURER)
-    return sr.ObserverContext(sr.CodedConcept.from_code(codes.DEVICE), device)
+    return [encoded(item) for item in sr.ObserverContext(sr.CodedConcept.from_code(codes.DEVICE), device)]
 
 
-def _sections(encoder: ResultEncoder, images: list[Dataset]) -> Iterator[sr.ContentItem]:
+def _sections(encoder: ResultEncoder, images: list[Dataset]) -> Iterator[Dataset]:
     if images:
         # highdicom's `ImageLibrary` demands each image's size, which an unreadable image may not state.
         entries = [content.image(image, content.CONTAINS) for image in images]
@@ -107,7 +117,7 @@ def _algorithm(study: StudyAssessment) -> sr.AlgorithmIdentification:
     return sr.AlgorithmIdentification(name, version, parameters)
 
 
-def _inflammation(inflammation: Inflammation) -> Iterator[sr.ContentItem]:
+def _inflammation(inflammation: Inflammation) -> Iterator[Dataset]:
     """Code the grade of the colon and of each segment, which its finding site tells apart."""
     grades = {codes.EXAMINATIONS["uc"].site: inflammation.grade}
     grades |= {codes.LOCATIONS[place]: grade for place, grade in inflammation.segments.items()}
@@ -120,7 +130,7 @@ def _inflammation(inflammation: Inflammation) -> Iterator[sr.ContentItem]:
         yield content.code(name, codes.EXTENTS[inflammation.extent])
 
 
-def _evaluations(study: StudyAssessment) -> Iterator[sr.ContentItem]:
+def _evaluations(study: StudyAssessment) -> Iterator[Dataset]:
     """Yield what the model says of the whole study: its summary, what was not assessed, and the limits."""
     prefix = f"{study.model_title}: " if study.verification else ""
     yield content.text(codes.SUMMARY, prefix + study.model_statement)
@@ -139,8 +149,7 @@ def _evaluations(study: StudyAssessment) -> Iterator[sr.ContentItem]:
             item = content.text(codes.NOT_ASSESSED, f"{still.name}: not assessed: {still.outcome.reason}")
             inferred_from = sr.RelationshipTypeValues.INFERRED_FROM
             source = content.image(still.header, inferred_from, still.frame_reference)
-            item.ContentSequence = sr.ContentSequence([source])
-            yield item
+            yield derived(item, ContentSequence=[source])
     for question, reason in study.summary.not_assessed.items():
         yield content.text(codes.NOT_ASSESSED, f"{question}: not assessed: {reason}")
     if study.bundle:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from highdicom import sr
+from pydicom import Dataset
 from pydicom.sr.coding import Code
 
 from dicom_node.results import codes
@@ -18,7 +19,7 @@ def observer_name(verification: Verification) -> str:
     return f"{family}^{given}"[:64] if given else f"{family[:63]}^"
 
 
-def clinicians_assessment(study: StudyAssessment, verification: Verification) -> Iterator[sr.ContentItem]:
+def clinicians_assessment(study: StudyAssessment, verification: Verification) -> Iterator[Dataset]:
     """Yield the observer, the decision on the model's result, and all that the clinician entered."""
     person = sr.PersonObserverIdentifyingAttributes(observer_name(verification))
     yield from sr.ObserverContext(sr.CodedConcept.from_code(codes.PERSON), person)
@@ -31,6 +32,6 @@ def clinicians_assessment(study: StudyAssessment, verification: Verification) ->
     for name, total in study.form.totals(verification.entries).items():
         score = study.form.scores[name]
         unit = Code(f"{{0:{score.maximum}}}", "UCUM", f"range: 0:{score.maximum}")
-        yield sr.NumContentItem(Code(*score.code), total, unit, relationship_type=content.CONTAINS)
+        yield content.score(Code(*score.code), total, unit)
     if verification.comment:
         yield content.text(codes.COMMENT, verification.comment)

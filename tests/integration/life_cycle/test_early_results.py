@@ -2,22 +2,22 @@
 
 from datetime import timedelta
 
-import highdicom as hd
+import imagecodecs
 import pytest
 from sqlalchemy import update
 
 from dicom_node.ledger.tables import Job, Study, now
-from dicom_node.results.seg import single_frame
+from dicom_node.results.seg import encoded_mask
 from tests.support.stepped import small_study
 
 
 def test_masks_are_built_when_their_images_are_assessed(node, pacs, monkeypatch):
-    single_frame.cache_clear()
+    encoded_mask.cache_clear()
     node.analyst.model.region_kind = "acetowhite"
     node.receive(small_study(3))
     node.worker.work("uc")
 
-    monkeypatch.setattr(hd.seg, "Segmentation", None)
+    monkeypatch.setattr(imagecodecs, "packbits_encode", None)
     node.run()
 
     assert len(pacs.kind("SEG")) == 3

@@ -1,5 +1,6 @@
 """SR, SEG and overlay, for findings that the test chooses."""
 
+import pickle
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,14 +12,16 @@ import highdicom as hd
 import numpy as np
 import pytest
 from pydicom import dcmread
+from pydicom.sr.coding import Code
 
+from dicom_node.imaging.frames import Frames
 from dicom_node.imaging.headers import IMAGE_CLASSES
-from dicom_node.results import encoder
-from dicom_node.results.seg import MAX_FRAMES, single_frame
-from dicom_node.results.sr import rejection
+from dicom_node.results import codes, encoder
+from dicom_node.results.seg import MAX_FRAMES, encoded_mask
+from dicom_node.results.sr import content, rejection
 from dicom_node.results.verification import Verification
 from dicom_node.results.writer import write_results
-from models.findings import Grade, Inflammation, NotAssessed
+from models.findings import Box, Grade, Inflammation, NotAssessed, Region
 from tests.support.assessments import CLEAR, OUTLINED, assessment, errors_in, results_of
 from tests.support.programs import program, run
 from tests.support.studies import cited, encoded, of_kind, report_text, study, uncompressed
@@ -96,13 +99,86 @@ def test_highdicom_reads_the_mask_of_any_source(tmp_path, sop_class):
     assert seg.SourceImageSequence[0].ReferencedSOPClassUID == sop_class
 
 
+def test_dcmtk_decodes_a_mask_with_long_runs_and_single_pixels(tmp_path):
+    scores = np.zeros((40, 701), np.float32)
+    scores[5:15] = np.random.default_rng(0).integers(0, 2, (10, 701))
+    scores[20:30, 129:] = 1
+    region = Region.from_scores(OUTLINED.region.kind, Box(0, 0, 1, 1), scores)
+    image = uncompressed(study("colposcopy")[0], np.full((40, 701, 3), 128, np.uint8))
+    file = next(write_results(assessment([image], [OUTLINED.with_changes(region=region)], tmp_path)))
+    (tmp_path / "seg").write_bytes(file.content)
+
+    run(program("dcmdrle"), tmp_path / "seg", tmp_path / "plain", check=True)
+
+    assert np.array_equal(dcmread(tmp_path / "plain").pixel_array, 255 * scores)
+
+
+def test_a_group_is_what_highdicoms_template_would_build(tmp_path):
+    [image] = study("colposcopy", [True])
+    [report] = of_kind(results_of(assessment([image], [OUTLINED], tmp_path)), "SR")
+    *_, group, _ = [each for each in report.ContentSequence[-2].ContentSequence if "ContentSequence" in each]
+    name, uid, *_, circle = group.ContentSequence
+    [site] = OUTLINED.sites
+    kind = codes.SITES[site.kind]
+
+    [expected] = hd.sr.PlanarROIMeasurementsAndQualitativeEvaluations(
+        hd.sr.TrackingIdentifier(uid.UID, name.TextValue),
+        hd.sr.ImageRegion(
+            "CIRCLE",
+            np.reshape(circle.GraphicData, (2, 2)),
+            hd.sr.SourceImageForRegion(image.SOPClassUID, image.SOPInstanceUID),
+        ),
+        finding_type=kind,
+        measurements=[
+            hd.sr.Measurement(kind, site.rank, codes.RANK),
+            hd.sr.Measurement(codes.CERTAINTY, 100 * site.confidence, codes.PERCENT),
+            hd.sr.Measurement(codes.CLOCK_POSITION, site.clock, codes.O_CLOCK),
+        ],
+    )
+
+    expected.ContinuityOfContent = "SEPARATE"
+    assert group.to_json_dict() == expected.to_json_dict()
+
+
+@pytest.mark.parametrize("character_set", ["ISO_IR 100", "ISO_IR 192", "ISO_IR 144", ""])
+def test_a_codes_own_letters_reach_a_report_in_any_character_set(tmp_path, monkeypatch, character_set):
+    usual = content.text(codes.FINDING, "Any")
+    monkeypatch.setattr(codes, "FINDING", Code(codes.FINDING.value, "DCM", "Läsion"))
+    [image] = study("colposcopy", [True])
+    image.SpecificCharacterSet = character_set
+
+    [report] = of_kind(results_of(assessment([image], [OUTLINED], tmp_path)), "SR")
+
+    names = [each.value[0] for each in report.iterall() if each.keyword == "ConceptNameCodeSequence"]
+    assert {name.CodeMeaning for name in names if name.CodeValue == codes.FINDING.value} == {"Läsion"}
+    assert usual.ConceptNameCodeSequence[0].CodeMeaning == "Finding"
+
+
+def test_a_picture_is_decoded_once_and_no_larger_than_it_is_shown(tmp_path, monkeypatch):
+    pixels = np.full((1000, 1500, 3), 128, np.uint8)
+    images = [uncompressed(image, pixels) for image in study("colposcopy")]
+    assessed = assessment(images, [OUTLINED, CLEAR], tmp_path)
+    decode = Frames.decode
+    shapes = []
+
+    def noting(*arguments):
+        decoded = decode(*arguments)
+        shapes.append(decoded.shape[:2])
+        return decoded
+
+    monkeypatch.setattr(Frames, "decode", noting)
+    results_of(assessed)
+
+    assert shapes == [(500, 750), (250, 375)]
+
+
 def test_results_differ_only_by_the_time_of_writing(tmp_path, monkeypatch):
     monkeypatch.setattr(encoder, "datetime", SimpleNamespace(now=lambda: datetime(2026, 3, 4).astimezone()))
     assessed = assessment(study("colposcopy", [True]), [OUTLINED], tmp_path)
 
     def written():
-        single_frame.cache_clear()
-        files = list(write_results(assessed))
+        encoded_mask.cache_clear()
+        files = pickle.loads(pickle.dumps(list(write_results(pickle.loads(pickle.dumps(assessed))))))
         held = [dcmread(BytesIO(file.content)) for file in files]
         return [*files, rejection.rejection_note(encoder.ResultEncoder(assessed), rejection.WRONG, held)]
 
