@@ -5,8 +5,9 @@ from functools import cache
 from models.card import Bundle
 from models.pipeline import load
 from models.plugins import reference_folder
+from models.runtime import Runtime
 
 
 @cache
-def reference(name):
-    return load(Bundle.open(reference_folder(name)))
+def reference(name, device="auto"):
+    return load(Bundle.open(reference_folder(name)), Runtime.create(device))

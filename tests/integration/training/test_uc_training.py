@@ -192,7 +192,8 @@ def test_a_resumed_run_gets_its_discriminators_back(data, tmp_path, monkeypatch)
     recipe = (
         Recipe.read("uc", "tiny").networks["classifier"].model_copy(update={"steps": 4, "validations": 2})
     )
-    task = UcTask("classifier", read_manifest(data)[:700:7], recipe, tmp_path, Runtime.create())
+    # Only a CPU promises the same weights: a GPU adds up gradients in no fixed order.
+    task = UcTask("classifier", read_manifest(data)[:700:7], recipe, tmp_path, Runtime.create("cpu"))
     split = Split("split", list(range(60)), list(range(60, 100)), [])
     whole = task.fit(split, 0, tmp_path / "whole")
     with monkeypatch.context() as patch:

@@ -1,14 +1,13 @@
-"""In 16 bits, the reference bundles give real images the answers that they give in float32."""
+"""In 16 bits, the reference bundles give real images the answers that they give in float32 on a CPU."""
 
 import numpy as np
 import pytest
 
 from models.card import Bundle
 from models.findings import Clinical, Finding, Picture
-from models.pipeline import load
+from models.pipeline import as_trained, load
 from models.plugins import reference_folder
 from models.runtime import Runtime
-from tests.support.plain import plain_pipeline
 from tests.support.programs import SHARED, needs_real_images
 from training.data.pictures import read_picture
 
@@ -42,7 +41,7 @@ def test_16_bits_agree_with_float32(name, step):
     if runtime.precision_name == "float32":  # This CPU has to emulate 16 bits.
         runtime = Runtime.create(precision="bfloat16")
     served = load(bundle, runtime)
-    plain = plain_pipeline(bundle)
+    plain = as_trained(bundle, Runtime.create("cpu", "float32"))
 
     same_calls = []
     changes = []

@@ -14,8 +14,8 @@ def shown(stain, caption=""):
     return Picture(photograph(np.random.default_rng(1), 400, stain, lesions).pixels, caption)
 
 
-def settled(pictures, reviewed=None):
-    pipeline = reference("colposcopy")
+def settled(pictures, reviewed=None, device="auto"):
+    pipeline = reference("colposcopy", device)
     return pipeline.reconsider(pipeline.assess(pictures), pictures.__getitem__, reviewed or {})
 
 
@@ -88,7 +88,8 @@ def test_a_description_counts_unless_the_filter_is_plainly_on():
 def test_a_review_overrules_colour_description_and_order():
     pictures = [shown("acetic"), shown("acetic", "Lugol"), shown("acetic")]
 
-    outcomes = settled(pictures, {0: "acetic", 1: "acetic", 2: "saline"})
+    # Only a CPU gives a picture the same outline, to the last bit, in batches of different sizes.
+    outcomes = settled(pictures, {0: "acetic", 1: "acetic", 2: "saline"}, device="cpu")
 
     assert stains(outcomes) == [("acetic", BY_REVIEW), ("acetic", BY_REVIEW), ("saline", BY_REVIEW)]
     assert outcomes[0].region == outcomes[1].region is not None
