@@ -1,8 +1,12 @@
 """`scopenode doctor` checks a node's set-up, and says how to mend each fault."""
 
+import json
 import os
+import re
 import shutil
 import socket
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +24,7 @@ from sqlalchemy.exc import DBAPIError
 
 from dicom_node.commands.options import config_option, data_dir_option, destination_option, destinations_from
 from dicom_node.console.address import is_loopback
-from dicom_node.errors import cause
+from dicom_node.errors import UserError, cause
 from dicom_node.ledger import broker, heartbeats, node_status
 from dicom_node.ledger.database import SQLITE_FILE, Ledger, check_that_node_is_new
 from dicom_node.ledger.registry import bundle_store, bundles
@@ -31,6 +35,7 @@ from dicom_node.network import syslog, tls
 from dicom_node.network.clients.connect import probe
 from dicom_node.network.hosts import addresses
 from dicom_node.periodic import PeerError
+from dicom_node.server.embedded_worker import worker_environment
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination, Hl7Sender, Sender, Syslog
 from models.card import Bundle, check_installed
@@ -39,6 +44,8 @@ from models.plugins import PIPELINES, PipelineName
 
 LOW_SPACE_BYTES = 10 * 10**9
 EXPIRY_NOTICE = timedelta(days=30)
+INFERENCE_SECONDS = 180
+"""A bundle has so long to load and answer twice."""
 
 
 class CheckResult(NamedTuple):
@@ -50,13 +57,17 @@ Check = Callable[[], CheckResult]
 
 
 @click.command()
+@click.option("--no-inference", is_flag=True, help="Do not run the bundles, which takes some seconds.")
 @destination_option
 @config_option
 @data_dir_option
-def doctor(destination: str | None, config: Path | None, data_dir: Path | None) -> None:
-    """Check settings, disk, database, broker, workers, bundles and peers. Exits 1 if any fails."""
+def doctor(no_inference: bool, destination: str | None, config: Path | None, data_dir: Path | None) -> None:
+    """Check settings, disk, database, broker, workers, bundles and peers. Exits 1 if any fails.
+
+    Each active bundle runs once on its device, and is compared with float32 on the CPU.
+    """
     settings = Settings.load(config, data_dir=data_dir, destinations=destinations_from(destination))
-    checks = dict(_checks(settings))
+    checks = dict(_checks(settings, inference=not no_inference))
     failures = 0
     width = max(map(len, checks))
     with ThreadPoolExecutor(16) as pool:  # Each dead peer takes seconds.
@@ -69,7 +80,7 @@ def doctor(destination: str | None, config: Path | None, data_dir: Path | None) 
         raise click.ClickException(f"{failures} of {len(checks)} checks failed.")
 
 
-def _checks(settings: Settings) -> Iterator[tuple[str, Check]]:
+def _checks(settings: Settings, inference: bool) -> Iterator[tuple[str, Check]]:
     """Yield the name and the function of each check that applies to these settings."""
     yield "Settings", partial(_settings, settings)
     yield "Node", partial(_node, settings)
@@ -80,6 +91,8 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Check]]:
     yield "Broker", partial(_broker, settings)
     for pipeline in PIPELINES:
         yield f"Bundle for {pipeline}", partial(_bundle, settings, pipeline)
+        if inference:
+            yield f"Inference for {pipeline}", partial(_inference, settings, pipeline)
         yield f"Workers for {pipeline}", partial(_workers, settings, pipeline)
     if settings.tls.certificate:
         yield "TLS", partial(_certificate, settings, settings.tls.certificate)
@@ -184,18 +197,69 @@ def _broker(settings: Settings) -> CheckResult:
 
 
 def _bundle(settings: Settings, pipeline: PipelineName) -> CheckResult:
+    bundle, status = _active_bundle(settings, pipeline)
+    return CheckResult("ok", f"{bundle.card.title}, {status}")
+
+
+def _active_bundle(settings: Settings, pipeline: PipelineName) -> tuple[Bundle, str]:
+    """Return the bundle that serves a pipeline, and its status. Raise an error if a part is missing."""
     folder = settings.bundle_folder(pipeline)
+    checksum = None
     status = "for research use"
     if _has_ledger(settings):
         with Ledger(settings).read() as session:
             if active := bundles.active(session, pipeline):
-                folder = bundle_store.folder(settings.spool, active.checksum)
+                checksum = active.checksum
+                folder = bundle_store.folder(settings.spool, checksum)
                 status = active.status
-    card = Bundle.open(folder, pipeline).card
+    bundle = Bundle.open(folder, pipeline, checksum)
     if not settings.broker_url:
         shared = bundle_store.backbones(settings.spool)
-        check_installed(each for each in card.backbones if not (shared / each.path.name).exists())
-    return CheckResult("ok", f"{card.title}, {status}")
+        check_installed(each for each in bundle.card.backbones if not (shared / each.path.name).exists())
+    return bundle, status
+
+
+def _inference(settings: Settings, pipeline: PipelineName) -> CheckResult:
+    """Run the active bundle on generated stills. That needs torch, so other processes do it."""
+    try:
+        bundle, _ = _active_bundle(settings, pipeline)
+    except (ScopeNodeError, OSError, DBAPIError):  # The check of the bundle reports the same error.
+        return CheckResult("note", "Not run, since the bundle cannot be opened.")
+    with tempfile.TemporaryDirectory() as stills:
+        _output_of(settings, "training.synthetic.stills", pipeline, stills)
+        output = _output_of(settings, "workers.check_bundle", pipeline, str(bundle.folder), stills)
+    verdict, sentence = json.loads(output.splitlines()[-1])
+    if settings.broker_url:
+        elsewhere = "Run `scopenode doctor` on each machine that has workers."
+        if verdict == "unavailable":
+            return CheckResult("note", f"Not run on this machine: {sentence} {elsewhere}")
+        sentence = f"{sentence} This holds for this machine only. {elsewhere}"
+    if verdict == "inconclusive":
+        return CheckResult("note", sentence)
+    return CheckResult("ok" if verdict == "passed" else "FAIL", sentence)
+
+
+def _output_of(settings: Settings, module: str, *arguments: str) -> str:
+    """Run a module with a worker's settings, and return what it prints."""
+    try:
+        finished = subprocess.run(
+            [sys.executable, "-P", "-m", module, *arguments],
+            env=worker_environment(settings),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=INFERENCE_SECONDS,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise UserError(
+            f"It gave no answer within {INFERENCE_SECONDS} s. Check the GPU's driver, and the machine's load."
+        ) from error
+    if finished.returncode:
+        # CUDA's errors end in lines of advice, so the last line alone would not name the cause.
+        errors = re.findall(r"(?m)^[\w.]*(?:Error|Exception)\b.*", finished.stderr)
+        reason = errors[-1] if errors else "it may have run out of memory"
+        raise UserError(f"It stopped with status {finished.returncode}: {reason}")
+    return finished.stdout
 
 
 def _workers(settings: Settings, pipeline: PipelineName) -> CheckResult:

@@ -39,7 +39,7 @@ class EmbeddedWorker:
 
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.environment = _environment(settings)
+        self.environment = worker_environment(settings)
         self.process: subprocess.Popen[bytes] | None = None
         self.started_at = 0.0
         self.heard_at = 0.0
@@ -99,7 +99,7 @@ class EmbeddedWorker:
         return None
 
 
-def _environment(settings: Settings) -> dict[str, str]:
+def worker_environment(settings: Settings) -> dict[str, str]:
     """Return the variables that give the worker the node's settings."""
     # Celery's own variables would point this worker, but not the node, at another broker.
     environment = {

@@ -110,7 +110,7 @@ def test_a_bug_turns_the_node_red_and_is_not_blamed_on_the_sender(site):
 
     assert (status.Status, status.ErrorComment) == (0x0110, "the node failed, through no fault of the image")
     assert "IntegrityError at dicom_node/ledger/studies/intake.py:" in problems(node)
-    wait_for(lambda: "met a bug" in node.command("doctor").stdout)
+    wait_for(lambda: "met a bug" in node.command("doctor", "--no-inference").stdout)
     assert "Quux" not in node.log.read_text() + problems(node)
 
 

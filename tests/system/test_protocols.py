@@ -142,7 +142,7 @@ def test_a_tls_peer_needs_a_certificate_from_the_authority(site, tmp_path):
 
 def test_doctor_passes_a_sound_site_and_names_each_fault(site, command, monkeypatch, tmp_path):
     wait_for(lambda: "A worker is ready" in site.node.log.read_text())
-    sound = command("doctor")
+    sound = command("doctor", "--no-inference")
     assert sound.exit_code == 0, sound.output
 
     destinations = deepcopy(site.destinations)
@@ -150,7 +150,7 @@ def test_doctor_passes_a_sound_site_and_names_each_fault(site, command, monkeypa
     monkeypatch.setenv("SCOPENODE_DESTINATIONS", json.dumps(destinations))
     monkeypatch.setenv("SCOPENODE_TLS", json.dumps(site.ours | {"authority": str(authority(tmp_path))}))
     monkeypatch.setenv("SCOPENODE_BROKER_URL", f"redis://:secret@127.0.0.1:{free_port()}")
-    broken = command("doctor")
+    broken = command("doctor", "--no-inference")
 
     failures = "\n".join(line for line in broken.stdout.splitlines() if line.startswith("FAIL"))
     assert broken.exit_code == 1

@@ -24,7 +24,8 @@ def test_rows_count_as_forwarded_only_once_rsyslog_takes_our_certificate(tmp_pat
         assert not (node.data_dir / "audit-forwarded.txt").exists()
         monkeypatch.setenv("SCOPENODE_SYSLOG", node.settings.syslog.model_dump_json())
         monkeypatch.setenv("SCOPENODE_TLS", node.settings.tls.model_dump_json())
-        assert "FAIL  Audit repository" in scopenode("doctor", "--data-dir", node.data_dir).stdout
+        checked = scopenode("doctor", "--no-inference", "--data-dir", node.data_dir)
+        assert "FAIL  Audit repository" in checked.stdout
 
         node.start(syslog=syslog, tls=certificate("node", signer))
         Forwarder(node.settings, node.settings.syslog, node.ledger)()
