@@ -157,6 +157,7 @@ class ClassifierTask(Task):
         """Train each stain's encoder and head, and return validation scores as cases x stains x targets."""
         recipe = self.recipe
         positive_weight = torch.tensor(recipe.positive_weight, device=self.runtime.device)
+        stained = {stain: [case for case in train if stain in case] for stain in network.encoders}
 
         def terms(stain: Stain, cases: Sequence[Case], level: Augmentation) -> Tensor:
             rows = [self._pick(case[stain], level) for case in cases]
@@ -166,8 +167,8 @@ class ClassifierTask(Task):
         def losses(_: int) -> dict[str, Tensor]:
             by_stain: dict[str, Tensor] = {}
             for stain in network.encoders:
-                if stained := [case for case in train if stain in case]:
-                    cases = draw(stained, recipe.batch_size)
+                if stained[stain]:
+                    cases = draw(stained[stain], recipe.batch_size)
                     labels = torch.stack([self._labels(cases, target) for target in network.targets], dim=1)
                     by_stain[stain] = functional.binary_cross_entropy_with_logits(
                         terms(stain, cases, recipe.augmentation), labels, pos_weight=positive_weight
@@ -194,11 +195,11 @@ class ClassifierTask(Task):
         train = self._cases(network, split.train)
         validation = self._cases(network, split.validation)
         truth = self._labels(validation).cpu().numpy()
+        weight = torch.tensor(recipe.positive_weight, device=self.runtime.device)
 
         def losses(_: int) -> dict[str, Tensor]:
             cases = draw(train, recipe.batch_size)
             logits = self._logits(network, cases, recipe.augmentation, recipe.input_dropout)
-            weight = torch.tensor(recipe.positive_weight, device=self.runtime.device)
             return {
                 "case": functional.binary_cross_entropy_with_logits(
                     logits, self._labels(cases), pos_weight=weight
@@ -247,7 +248,7 @@ class ClassifierTask(Task):
 
     def _labels(self, cases: Sequence[Case], target: str = LSIL) -> Tensor:
         labels = [self._sample(case).histology in TARGETS[target].histologies for case in cases]
-        return torch.tensor(labels, dtype=torch.float32, device=self.runtime.device)
+        return self.runtime.tensor(np.array(labels, np.float32))
 
     def _logits(
         self, network: CaseClassifier, cases: Sequence[Case], level: Augmentation, dropout: float
@@ -263,7 +264,8 @@ class ClassifierTask(Task):
             if shown:
                 rows = [self._pick(cases[index][stain], level) for index in shown]
                 feature_maps, planes = self.images.feature_maps(network.encoders[stain], rows, level)
-                embedding[shown] = network.embed(stain, feature_maps, planes[:, :1]).float()
+                places = self.runtime.tensor(np.array(shown))
+                embedding[places] = network.embed(stain, feature_maps, planes[:, :1]).float()
             embeddings.append(embedding)
         clinical = [_partly_hidden(network.learnt(self._sample(case).clinical), dropout) for case in cases]
         logits: Tensor = network(embeddings, clinical)

@@ -181,7 +181,8 @@ class DetectorTask(OutlinedTask):
                     total += sum(matches.shape)
             return 2 * hits / max(total, 1)
 
-        optimise(detector, losses, f1, recipe, len(train), seed, folder, self.runtime)
+        # The mask head's batch has as many boxes as touch a lesion, which differs at each step.
+        optimise(detector, losses, f1, recipe, len(train), seed, folder, self.runtime, fixed_shapes=False)
         detector.threshold.fill_(recipe.threshold or 0)
         return detector
 

@@ -1,14 +1,20 @@
-"""This module makes the random changes that another hand, scope, light source or recorder could have made."""
+"""This module makes the random changes that another hand, scope, light source or recorder could have made.
+
+Random numbers are drawn on the CPU, so that a seed means the same on every device. Pixels are changed on
+their own device, a batch at a time.
+"""
 
 import math
-from io import BytesIO
+from concurrent.futures import ThreadPoolExecutor
 
+import cv2
+import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional
-from torchvision.transforms.v2.functional import gaussian_blur, pil_to_tensor, to_pil_image
+from torchvision.transforms.v2.functional import gaussian_blur
 
+from models.findings import Pixels
 from training.recipe import Augmentation
 
 # Brightness, contrast, saturation, hue (in turns), gamma and white balance change by at most this much.
@@ -21,66 +27,91 @@ def augment(layers: Tensor, level: Augmentation, upright: bool) -> tuple[Tensor,
     `upright` allows mirroring, but no turning.
     """
     if level != "none":
-        layers = torch.stack([_move(each, level, upright) for each in layers])
+        layers = _move(layers, level, upright)
     layers = layers.movedim(-1, 1).contiguous()
     pictures = layers[:, :3] / 255
     planes = layers[:, 3:].float()
-    if level == "device":
-        pictures, planes = _zoom(pictures, planes)
-    if level in COLOUR_RANGES:
-        *limits, balance = COLOUR_RANGES[level]
-        changes = [_uniform(pictures, limit) for limit in limits]
-        pictures = recolour(pictures, *changes, _uniform(pictures, balance, channels=3))
-    if level == "device":
-        pictures = torch.stack([_degrade(picture) for picture in pictures])
+    # Sixteen bits are too few for colours, and for the coordinates of a zoom.
+    with torch.autocast(layers.device.type, enabled=False):
+        if level == "device":
+            pictures, planes = _zoom(pictures, planes)
+        if level in COLOUR_RANGES:
+            *limits, balance = COLOUR_RANGES[level]
+            changes = [_uniform(len(pictures), limit) for limit in limits]
+            pictures = recolour(pictures, *changes, _uniform(len(pictures), balance, channels=3))
+        if level == "device":
+            pictures = _degrade(pictures)
     return pictures, planes
 
 
 def recolour(pictures: Tensor, *changes: Tensor) -> Tensor:
-    """Change brightness, contrast, saturation, hue, gamma and channel gains. Zero changes nothing."""
+    """Change brightness, contrast, saturation, hue, gamma and channel gains. Zero changes nothing.
+
+    The changes are on the CPU, wherever the pictures are.
+    """
     brightness, contrast, saturation, hue, gamma, gains = changes
     if gamma.any():
-        pictures = pictures ** gamma.exp()
+        pictures = pictures ** _beside(pictures, gamma.exp())
     # The rest is linear, so it is worked out on the three primaries, and applied as one matrix.
-    primaries = torch.eye(3, device=pictures.device)[None, :, :, None] * (1 + brightness) * (1 + gains)
+    primaries = torch.eye(3)[None, :, :, None] * (1 + brightness) * (1 + gains)
     grey = primaries.mean(dim=1, keepdim=True)
     chroma = primaries - grey
     angle = 2 * math.pi * hue
     turned = chroma * angle.cos() + (chroma.roll(1, 1) - chroma.roll(-1, 1)) * angle.sin() / math.sqrt(3)
     matrix = (1 + contrast) * (grey + (1 + saturation) * turned)
+    grey, contrast, matrix = (_beside(pictures, each) for each in (grey, contrast, matrix))
     level = (grey * pictures.mean(dim=(2, 3))[:, None, :, None]).sum(dim=2)
-    with torch.autocast(pictures.device.type, enabled=False):
-        recoloured = torch.baddbmm(-contrast[..., 0] * level, matrix[..., 0], pictures.flatten(2))
+    recoloured = torch.baddbmm(-contrast[..., 0] * level, matrix[..., 0], pictures.flatten(2))
     return recoloured.clamp_(0, 1).view(pictures.shape)
 
 
-def _uniform(like: Tensor, limit: float, channels: int = 1) -> Tensor:
-    return (limit * (2 * torch.rand(len(like), channels, 1, 1) - 1)).to(like.device)
+def _uniform(count: int, limit: float, channels: int = 1) -> Tensor:
+    return limit * (2 * torch.rand(count, channels, 1, 1) - 1)
+
+
+def _beside(pictures: Tensor, values: Tensor) -> Tensor:
+    """Copy a few numbers to the pictures' device. A blocking copy would wait for all of a GPU's work."""
+    return values.to(pictures.device, non_blocking=True)
 
 
 def _move(layers: Tensor, level: Augmentation, upright: bool) -> Tensor:
-    """Turn, mirror and shift by whole pixels.
+    """Turn, mirror and shift by whole pixels, by reading each picture from another corner and direction.
 
     Interpolation would blur the fine texture that shows disease.
     """
-    turns, mirror, down, right = torch.rand(4).tolist()
-    rows, columns = layers.shape[:2]
-    if not upright:
-        layers = layers.rot90(int(4 * turns) if rows == columns else 2 * int(2 * turns))
-    if level == "rotation":
-        return layers
+    count, rows, columns, _ = layers.shape
+    # For each number of quarter turns, these are the first pixel, the step down and the step across.
+    orientations = [
+        (0, columns, 1),
+        (columns - 1, -1, columns),
+        (rows * columns - 1, -columns, -1),
+        ((rows - 1) * columns, 1, -columns),
+    ]
+    moves = []
+    for index, (turn, mirror, down, right) in enumerate(torch.rand(count, 4).tolist()):
+        turns = int(4 * turn) if rows == columns else 2 * int(2 * turn)
+        first, step_down, step_across = orientations[0 if upright else turns]
+        shifts = 0, 0
+        if level != "rotation":
+            shifts = round((down - 0.5) * rows / 8), round((right - 0.5) * columns / 8)
+            if mirror < 0.5:
+                first += (columns - 1) * step_across
+                step_across = -step_across
+        moves.append([index * rows * columns + first, step_down, step_across, *shifts])
 
-    def shifted(size: int, share: float) -> Tensor:
-        return (torch.arange(size, device=layers.device) - round((share - 0.5) * size / 8)).clamp(0, size - 1)
-
-    across = columns - 1 - shifted(columns, right) if mirror < 0.5 else shifted(columns, right)
-    return layers.index_select(0, shifted(rows, down)).index_select(1, across)
+    firsts, steps_down, steps_across, *all_shifts = _beside(layers, torch.tensor(moves)).split(1, dim=1)
+    source_rows, source_columns = (
+        (torch.arange(size, device=layers.device) - shift).clamp(0, size - 1)
+        for size, shift in zip((rows, columns), all_shifts, strict=True)
+    )
+    sources = (firsts + steps_down * source_rows)[:, :, None] + (steps_across * source_columns)[:, None]
+    return layers.flatten(0, 2).index_select(0, sources.flatten()).view(layers.shape)
 
 
 def _zoom(pictures: Tensor, planes: Tensor) -> tuple[Tensor, Tensor]:
-    scale = 0.9 + _uniform(pictures, 0.1)[:, 0]
-    shift = (1 - scale) * _uniform(pictures, 1, channels=2)[..., 0]
-    transform = torch.cat([scale * torch.eye(2, device=pictures.device), shift], dim=2)
+    scale = 0.9 + _uniform(len(pictures), 0.1)[:, 0]
+    shift = (1 - scale) * _uniform(len(pictures), 1, channels=2)[..., 0]
+    transform = _beside(pictures, torch.cat([scale * torch.eye(2), shift], dim=2))
     grid = functional.affine_grid(transform, list(pictures.shape), align_corners=False)
     return (
         functional.grid_sample(pictures, grid, "bicubic", "border", align_corners=False).clamp(0, 1),
@@ -88,11 +119,21 @@ def _zoom(pictures: Tensor, planes: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def _degrade(picture: Tensor) -> Tensor:
-    blur, quality = torch.rand(2).tolist()
-    if blur < 0.4:
-        picture = gaussian_blur(picture, [5, 5], [0.3 + 1.5 * blur] * 2)
-    jpeg = BytesIO()
-    to_pil_image((255 * picture).round().byte().cpu()).save(jpeg, "JPEG", quality=int(60 + 40 * quality))
-    compressed: Tensor = pil_to_tensor(Image.open(jpeg))
-    return compressed.to(picture.device) / 255
+def _degrade(pictures: Tensor) -> Tensor:
+    """Blur some pictures, and compress all as JPEG. The codec runs on the CPU's threads."""
+    blurs, qualities = torch.rand(len(pictures), 2).T.tolist()
+    for picture, blur in zip(pictures, blurs, strict=True):
+        if blur < 0.4:
+            picture.copy_(gaussian_blur(picture, [5, 5], [0.3 + 1.5 * blur] * 2))
+    plain = (255 * pictures).round().byte().movedim(1, -1).contiguous().cpu().numpy()
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        compressed = np.stack(list(pool.map(_compressed, plain, qualities)))
+    return torch.from_numpy(compressed).to(pictures.device).movedim(-1, 1).contiguous() / 255
+
+
+def _compressed(pixels: Pixels, quality: float) -> Pixels:
+    """Encode and decode a picture. Unlike Pillow, OpenCV releases the GIL for both."""
+    options = [cv2.IMWRITE_JPEG_QUALITY, int(60 + 40 * quality)]
+    _, jpeg = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)
+    decoded = np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR))
+    return np.asarray(cv2.cvtColor(decoded, cv2.COLOR_BGR2RGB))

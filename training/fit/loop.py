@@ -3,7 +3,8 @@
 import csv
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from training import plots
 from training.recipe import NetworkRecipe
 
 MAX_GRADIENT_NORM = 10
+MAX_UNREAD_STEPS = 25
+"""Losses are read after at most so many steps. Reading waits for a GPU, which then idles for want of work."""
 
 
 def optimise(
@@ -32,11 +35,13 @@ def optimise(
     runtime: Runtime,
     also_saved: Mapping[str, nn.Module | torch.optim.Optimizer] | None = None,
     start_round: Callable[[int], None] = lambda steps_done: None,
+    fixed_shapes: bool = True,
 ) -> None:
     """Minimise the sum of `losses(step)`, and leave `network` as it was when `score()` was highest.
 
     `also_saved` holds whatever else `losses` changes, so that a resumed run gets it back. `start_round` is
     called before the first step and after each checkpoint, which is also where a resumed run starts.
+    With `fixed_shapes`, every step has tensors of the same few shapes, so it pays to tune cuDNN for them.
     """
     device = runtime.device
     # With bfloat16 on a CPU, only fine-tuned encoders gain, and they switch to it by themselves.
@@ -67,39 +72,46 @@ def optimise(
 
     interval = math.ceil(recipe.steps / recipe.validations)
     sums = defaultdict[str, float](float)
+    unread: dict[int, dict[str, Tensor]] = {}
     steps_since_validation = 0
+    steps_per_epoch = math.ceil(examples / recipe.batch_size)
+    parameters = list(network.parameters())
     title = f"{folder.parent.name} {folder.name}"
     bar = trange(progress["step"] + 1, recipe.steps + 1, desc=title, disable=None, leave=False)
     for step in bar:
         if not steps_since_validation:
             network.eval()
             start_round(step - 1)
+            network.train()
         # Each step has its own seed, so that a resumed run draws what an unbroken one would.
         torch.manual_seed(seed * 10_000_019 + step)
-        network.train()
-        with torch.autocast(device.type, runtime.precision, enabled=mixed_precision):
-            terms = losses(step)
-        total = torch.stack([term.float() for term in terms.values()]).sum()
-        if not total.isfinite():
-            raise UserError(f"Training diverged at step {step}. Lower the recipe's learning_rate.")
-        optimizer.zero_grad()
-        scaler.scale(total).backward()
+        with _cudnn_benchmark(fixed_shapes):
+            with torch.autocast(device.type, runtime.precision, enabled=mixed_precision):
+                terms = losses(step)
+            total = torch.stack([term.float() for term in terms.values()]).sum()
+            optimizer.zero_grad()
+            scaler.scale(total).backward()
         scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM, foreach=True)
+        nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM, foreach=True)
         scaler.step(optimizer)
         scaler.update()
 
         steps_since_validation += 1
-        progress["epoch_loss"] += total.item()
-        for name, term in terms.items():
-            sums[name] += term.item()
+        unread[step] = {name: term.detach() for name, term in terms.items()}
+        ends_epoch = recipe.schedule == "plateau" and step % steps_per_epoch == 0
+        validates = step % interval == 0 or step == recipe.steps
+        if ends_epoch or validates or len(unread) == MAX_UNREAD_STEPS:
+            for name, value in _read(unread, runtime):
+                sums[name] += value
+                progress["epoch_loss"] += value
+            unread.clear()
         if not isinstance(schedule, lr_scheduler.ReduceLROnPlateau):
             schedule.step()
-        elif step % math.ceil(examples / recipe.batch_size) == 0:
+        elif ends_epoch:
             schedule.step(progress["epoch_loss"])
             progress["epoch_loss"] = 0.0
 
-        if step % interval == 0 or step == recipe.steps:
+        if validates:
             network.eval()
             with torch.no_grad():
                 validation = score()
@@ -122,11 +134,39 @@ def optimise(
     network.eval()
 
 
+def _read(losses: Mapping[int, Mapping[str, Tensor]], runtime: Runtime) -> Iterator[tuple[str, float]]:
+    """Yield the name and value of each loss of some steps, or raise an error if one is not finite."""
+    for step, terms in losses.items():
+        for name, term in terms.items():
+            if not math.isfinite(value := term.item()):
+                remedy = ', or set precision = "bfloat16"' if runtime.precision == torch.float16 else ""
+                raise UserError(
+                    f"Training diverged at step {step}. Lower the recipe's learning_rate{remedy}."
+                )
+            yield name, value
+
+
+@contextmanager
+def _cudnn_benchmark(enabled: bool) -> Iterator[None]:
+    """Have cuDNN time its algorithms for each new shape. `cudnn.flags` would reset its other settings."""
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
 def _optimizer(network: nn.Module, recipe: NetworkRecipe) -> torch.optim.Optimizer:
     if recipe.optimizer == "sgd":
-        return torch.optim.SGD(
+        optimizer = torch.optim.SGD(
             network.parameters(), recipe.learning_rate, 0.9, weight_decay=recipe.weight_decay, fused=True
         )
+        # Fused SGD leaves its momentum uninitialised if the gradient scaler skips the first step, as it
+        # often does in float16.
+        for parameter in network.parameters():
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimizer
     return torch.optim.AdamW(
         network.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
     )

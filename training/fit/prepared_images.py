@@ -65,10 +65,11 @@ class PreparedImages:
 
     def pictures(self, rows: Sequence[int], level: Augmentation) -> tuple[Tensor, Tensor]:
         """Return augmented pictures, and two planes for each: tissue and numbered lesions."""
-        layers = self._layers[list(rows)]
+        layers = [self._layers[row] for row in rows]
         if self.recipe.occlusion and level != "none":
-            layers = np.stack([occluded(each) for each in layers])
-        return augment(self.runtime.tensor(layers), level, self.upright)
+            layers = [occluded(each) for each in layers]
+        # They are stacked on the device, so that the CPU copies their bytes only once.
+        return augment(torch.stack([self.runtime.tensor(each) for each in layers]), level, self.upright)
 
     def feature_maps(
         self, encoder: Encoder, rows: Sequence[int], level: Augmentation
@@ -83,11 +84,11 @@ class PreparedImages:
         copies = torch.randint(1 if level == "none" else self.recipe.copies, [len(rows)]).tolist()
         entries = [self._copy(encoder, row, copy) for row, copy in zip(rows, copies, strict=True)]
         maps_by_image, planes_by_image = zip(*entries, strict=True)
-        device = self.runtime.device
-        feature_maps = [
-            torch.cat(block).to(device, torch.float32) for block in zip(*maps_by_image, strict=True)
-        ]
-        return feature_maps, torch.cat(planes_by_image).to(device, torch.float32)
+
+        def batch(halves: Sequence[Tensor]) -> Tensor:
+            return self.runtime.tensor(torch.cat(list(halves)).numpy()).float()
+
+        return [batch(block) for block in zip(*maps_by_image, strict=True)], batch(planes_by_image)
 
     def pooled(self, encoder: Encoder, rows: Sequence[int]) -> Tensor:
         """Return a frozen encoder's mean features, as rows x copies x features.

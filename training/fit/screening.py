@@ -56,6 +56,7 @@ class ScreenTask:
     def fit(self, rows: Sequence[int], seed: int) -> Screen:
         """Fit a screen that passes pictures like those at `rows`, and declines the other anatomy."""
         screen = Screen(self.recipe.architecture)
+        screen.encoder.to(self.images.runtime.device)
         allowed = set(rows)
         own = self.images.usable(place for place, row in enumerate(self.own) if row in allowed)
         if len(own) < PROTOTYPES:

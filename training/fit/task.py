@@ -122,7 +122,7 @@ def initialised(build: Callable[[], Module], seed: int, runtime: Runtime) -> Mod
 
 def draw(items: Sequence[Item], count: int) -> list[Item]:
     """Draw items at random, with replacement, by torch's generator."""
-    return [items[index] for index in torch.randint(len(items), [count])]
+    return [items[index] for index in torch.randint(len(items), [count]).tolist()]
 
 
 def chunks(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:

@@ -222,15 +222,13 @@ class UcTask(Task):
         feature_maps, planes = self.images.feature_maps(network.encoder, rows + others, recipe.augmentation)
         uc_features, location_features, _ = network(feature_maps, planes[:, :1])
         uc, mayo, location = (
-            each[rows + others].to(self.runtime.device) for each in (*labels, self.location)
+            self.runtime.tensor(each.numpy()[rows + others]) for each in (*labels, self.location)
         )
         logits = network.uc_classifier(uc_features)
 
-        weights = (
-            len(labelled) / (2 * labels.uc[labelled].bincount()).to(self.runtime.device)
-            if recipe.balanced
-            else None
-        )
+        weights = None
+        if recipe.balanced:
+            weights = self.runtime.tensor((len(labelled) / (2 * labels.uc[labelled].bincount())).numpy())
         terms = {"uc": losses.classification_loss(logits, uc, weights)}
         ramp = min(3 * step / recipe.steps, 1)  # Guesses and adversaries are of no use at first.
         if recipe.mayo_weight:
