@@ -3,7 +3,7 @@ BIN := .venv/bin
 LOWEST := dist/lowest
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-all test-lowest constraints lint backbone reference demo-bundles
+.PHONY: demo test test-all test-gpu test-lowest constraints lint backbone reference demo-bundles
 
 demo: backbone
 	$(BIN)/scopenode demo
@@ -15,6 +15,13 @@ test: backbone lint
 
 test-all: backbone lint
 	STATE_MACHINE_RUNS=300 $(PYTEST)
+
+# These tests take a GPU where there is one, and would pass on the CPU, so it checks first. They run one at a
+# time, to have the GPU's memory to themselves.
+test-gpu: .venv
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else f"make test-gpu needs an NVIDIA GPU, and torch {torch.__version__} finds none. See docs/operations.md.")'
+	$(BIN)/scopenode models install
+	$(BIN)/pytest tests/unit/models tests/integration/workers tests/integration/training tests/gpu
 
 # Checks the lower bounds in pyproject.toml, by installing exactly those. UV_TORCH_BACKEND=cpu spares the download
 # of NVIDIA's libraries.

@@ -14,6 +14,14 @@ for name in [name for name in os.environ if name.startswith("SCOPENODE_")]:
     del os.environ[name]
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch  # It takes seconds, which most tests can do without.
+
+        if not torch.cuda.is_available():
+            pytest.skip("It needs an NVIDIA GPU.")
+
+
 @pytest.fixture(scope="session")
 def scopenode():
     """Runs the command in this process, to import torch only once. A traceback fails the test."""
