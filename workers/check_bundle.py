@@ -135,7 +135,9 @@ def _calls(given: Answers) -> list[str]:
     for index, outcome in enumerate(given.outcomes):
         if isinstance(outcome, Finding):
             screened = index not in given.unscreened
-            calls.append(repr([screened, outcome.positive, bool(outcome.sites), *outcome.measurements]))
+            # A measurement is held to its own bound, within which it may still cross a threshold.
+            call = list(outcome.measurements) or outcome.positive
+            calls.append(repr([screened, call, bool(outcome.sites)]))
         else:
             calls.append(outcome.reason)
     return calls

@@ -226,7 +226,7 @@ def _inference(settings: Settings, pipeline: PipelineName) -> CheckResult:
     except (ScopeNodeError, OSError, DBAPIError):  # The check of the bundle reports the same error.
         return CheckResult("note", "Not run, since the bundle cannot be opened.")
     with tempfile.TemporaryDirectory() as stills:
-        _output_of(settings, "training.synthetic.stills", pipeline, stills)
+        _output_of(settings, "training.demo.stills", pipeline, stills)
         output = _output_of(settings, "workers.check_bundle", pipeline, str(bundle.folder), stills)
     verdict, sentence = json.loads(output.splitlines()[-1])
     if settings.broker_url:

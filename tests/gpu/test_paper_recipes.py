@@ -12,11 +12,11 @@ import pytest
 from models.findings import Finding
 from models.runtime import Runtime
 from training.data.splits import Split
+from training.demo.stills import write_stills
 from training.fit.trainer import Trainer
 from training.recipe import About, Recipe
 from training.scoring.prediction import examine, share_assessed
 from training.synthetic.generated import write_examinations
-from training.synthetic.stills import write_stills
 from workers.analyst import Analyst
 from workers.check_bundle import answers
 

@@ -14,7 +14,7 @@ from models.findings import Box, Finding, NotAssessed, Summary
 from models.model import PerPictureModel
 from models.plugins import SPECS
 from tests.support.programs import ROOT
-from training.synthetic.stills import write_stills
+from training.demo.stills import write_stills
 from workers.check_bundle import Answers, check, judge
 
 
@@ -113,12 +113,21 @@ def answers(value=0.5, positive=True, unscreened=(), study=0.5):
         ({"value": 0.521}, "failed"),
         ({"study": 0.479}, "failed"),
         ({"value": float("nan")}, "failed"),
-        ({"positive": False}, "failed"),
+        ({"value": 0.499, "positive": False}, "passed"),
         ({"unscreened": [0]}, "failed"),
     ],
 )
 def test_the_bounds_hold_for_images_and_for_their_study(changes, kind):
     assert judge("here", answers(**changes), answers()).kind == kind
+
+
+def test_a_call_without_a_measurement_must_be_the_same():
+    def unmeasured(positive):
+        [finding] = answers(positive=positive).outcomes
+        return Answers([finding.with_changes(measurements={})], set(), {})
+
+    kinds = [judge("here", unmeasured(each), unmeasured(True)).kind for each in (True, False)]
+    assert kinds == ["passed", "failed"]
 
 
 @pytest.mark.parametrize(("broker_url", "level"), [(None, "FAIL"), ("redis://unused", "note")])

@@ -1,6 +1,6 @@
 """This program writes the generated stills on which `scopenode doctor` tries a bundle, as JPEG DICOM files.
 
-Run it as `python -m training.synthetic.stills PIPELINE FOLDER`.
+Run it as `python -m training.demo.stills PIPELINE FOLDER`.
 """
 
 import sys
