@@ -90,11 +90,11 @@ class Rig:
         return untrained_paper_bundle(self.folder()).folder
 
     @contextmanager
-    def scopenode(self, kind, gpu=False):
+    def scopenode(self, kind, gpu=False, **variables):
         """Run `scopenode serve` with its defaults, warmed up."""
         flags = ["--destination", f"PACS@127.0.0.1:{self.pacs.port}", "--allow-research"]
         bundles = json.dumps({inputs.pipeline_of(kind): str(self.bundle(kind))})
-        env = _device(gpu) | {"SCOPENODE_BUNDLES": bundles}
+        env = _device(gpu) | {"SCOPENODE_BUNDLES": bundles} | variables
         with servers.node(self.folder(), *flags, "--quiet-period", QUIET_PERIOD, env=env) as node:
             self.pacs.log = node.log
             self.backlog(node.port, [inputs.study(kind, 2)])

@@ -1,13 +1,17 @@
 """This module times a running node. Each row yields its work, its target and what it measured."""
 
+import os
+import time
+from pathlib import Path
 from statistics import median
 
+import numpy as np
 import torch
 
 from benchmarks import inputs
 from benchmarks.rig import QUIET_PERIOD
 from models.runtime import Runtime
-from tests.support.programs import children, memory_kib
+from tests.support.programs import ROOT, cpu_seconds, embedded_worker, family, memory_kib
 
 TITLES = {
     "uc": "colonoscopies, 40 stills at 1080p",
@@ -30,7 +34,7 @@ def backlog(rig, kind, gpu=False):
             plain = 3600 * count / rig.backlog(port, studies)
         with rig.scopenode(kind, gpu) as node:
             rounds.append((3600 * count / rig.backlog(node.port, studies), plain))
-            memory = f"; worker {_peak_megabytes(_worker(node))} MB" if kind == "paper" else ""
+            memory = f"; worker {_worker_megabytes(node)} MB" if kind == "paper" else ""
     yield (
         f"Backlog of {TITLES[kind]}{', on a GPU' * gpu}",
         "3x" if kind == "paper" and not gpu else "5x",
@@ -44,6 +48,27 @@ def gpu(rig):
         return
     for kind in TITLES:
         yield from backlog(rig, kind, gpu=True)
+
+
+def outside_networks(rig):
+    """Count the CPU time of a whole node whose encoders cost nothing, which is what bounds it on a GPU."""
+    path = os.pathsep.join([str(Path(__file__).parent / "cached_encoders"), str(ROOT)])
+    for kind in "uc", "colposcopy":
+        count = 1 if rig.small else 240 // inputs.STILLS[kind]
+        studies = [inputs.study(kind, 2 if rig.small else None) for _ in range(count)]
+        with rig.scopenode(kind, PYTHONPATH=path) as node:
+            rig.backlog(node.port, [inputs.study(kind, 6)])  # The encoders see every picture.
+            before = _cpu_seconds(node)
+            rig.backlog(node.port, studies)
+            time.sleep(0.2)  # The last delivery is still being recorded.
+            milliseconds = 1000 * (_cpu_seconds(node) - before) / sum(map(len, studies))
+        yield (
+            f"CPU time outside the encoders, from intake to delivery: one {kind} still",
+            "",
+            "{:.1f} ms: {:.1f} in the node, {:.1f} in the worker, {:.1f} building results".format(
+                milliseconds.sum(), *milliseconds
+            ),
+        )
 
 
 def wait(rig):
@@ -79,7 +104,7 @@ def memory(rig):
         rig.backlog(node.port, [inputs.study("colposcopy")])
         for count in stills, 10 * stills:
             rig.backlog(node.port, [inputs.study("uc", count)])
-            peaks.append(_peak_megabytes(_worker(node)))
+            peaks.append(_worker_megabytes(node))
         yield "Peak memory of the receiver", "200 MB", f"{_peak_megabytes(node.process.pid)} MB"
     yield (
         "Peak memory of a worker with both reference bundles",
@@ -98,8 +123,15 @@ def _compared(rounds, unit):
     )
 
 
-def _worker(node):
-    return max(children(node.process.pid), key=memory_kib)
+def _cpu_seconds(node):
+    """Return the CPU time of a node's own processes, its worker, and the worker's subprocesses."""
+    worker, *builders = family(embedded_worker(node.process.pid))
+    own = set(family(node.process.pid)) - {worker, *builders}
+    return np.array([sum(map(cpu_seconds, each)) for each in (own, [worker], builders)])
+
+
+def _worker_megabytes(node):
+    return sum(map(_peak_megabytes, family(embedded_worker(node.process.pid))))
 
 
 def _peak_megabytes(pid):

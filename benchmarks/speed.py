@@ -18,6 +18,7 @@ from models.runtime import Runtime
 
 ROWS = {
     **{kind: partial(serving.backlog, kind=kind) for kind in serving.TITLES},
+    "outside-networks": serving.outside_networks,
     "wait": serving.wait,
     "video": serving.video,
     "intake": intake.intake,

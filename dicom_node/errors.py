@@ -41,8 +41,13 @@ def is_outage(error: Exception) -> bool:
 
 def log_bug(activity: str, error: Exception) -> None:
     """Log an unexpected error by its type and place. Its message is left out, since it may hold values."""
-    frames = traceback.extract_tb(error.__traceback__)
-    bug_log.error("%s met a bug in ScopeNode: %s at %s", activity, type(error).__name__, place(frames))
+    bug_log.error("%s met a bug in ScopeNode: %s at %s", activity, type(error).__name__, note_place(error))
+
+
+def note_place(error: Exception) -> str:
+    """Return where an error was raised, and keep that with it, since its traceback stays in its process."""
+    raised_at: str = vars(error).setdefault("raised_at", place(traceback.extract_tb(error.__traceback__)))
+    return raised_at
 
 
 def place(frames: traceback.StackSummary) -> str:

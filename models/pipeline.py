@@ -3,89 +3,34 @@
 import pkgutil
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import ClassVar, Self, cast
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
+from models.batch import Batch, Outputs
 from models.card import WEIGHTS_FILE, Architecture, Bundle, BundleError, Figure
 from models.findings import (
     WORKING_SIZE,
     Clinical,
+    Finding,
     NotAssessed,
     Outcome,
     Picture,
-    Pixels,
     Summary,
 )
 from models.model import REAL_IMAGE, Model
-from models.nets.encoder import Encoder, fuse, pictures_of, tissue_mean, tissue_of
-from models.nets.inference import ConvertibleNetwork
+from models.nets import cuda_graphs
+from models.nets.encoder import Encoder, tissue_mean
+from models.nets.inference import ConvertibleNetwork, Extract
 from models.plugins import SPECS, PipelineName
+from models.preprocessing import sharpness_of
 from models.runtime import Runtime, return_freed_memory
 from models.screen import Screen
-from models.view import View, cut
-
-
-@dataclass(frozen=True)
-class MaskedPicture:
-    """A masked picture has a coarse mask of the area that a pipeline looks at.
-
-    Training and serving both cut their views from it.
-    """
-
-    pixels: Pixels
-    area: Pixels
-
-    def view(self, architecture: Architecture) -> View:
-        """Cut out the masked area at a network's input size."""
-        return cut(self.pixels, self.area, architecture)
-
-
-class Batch:
-    """A batch computes the views and features of its pictures once, however many networks read them."""
-
-    def __init__(self, pictures: Sequence[MaskedPicture], runtime: Runtime) -> None:
-        self.pictures = pictures
-        self.runtime = runtime
-        self._views: dict[object, list[View]] = {}
-        self._frozen_features: dict[object, tuple[list[Tensor], Tensor]] = {}
-
-    def views(self, encoder: Encoder) -> list[View]:
-        """Return every picture, cut and scaled for an encoder."""
-        architecture = encoder.architecture
-        key = architecture.input_size, architecture.keep_aspect
-        if key not in self._views:
-            self._views[key] = [picture.view(architecture) for picture in self.pictures]
-        return self._views[key]
-
-    def encode(self, encoder: Encoder, rows: Sequence[int]) -> tuple[list[View], list[Tensor], Tensor]:
-        """Return the views, feature maps and tissue masks of the pictures at `rows`."""
-        all_views = self.views(encoder)
-        views = [all_views[row] for row in rows]
-        network = encoder.architecture
-        if not network.frozen:
-            return views, *self._encode(encoder, views)
-        key = (
-            network.encoder,
-            network.blocks,
-            network.input_size,
-            network.keep_aspect,
-            network.colour_features,
-        )
-        if key not in self._frozen_features:
-            self._frozen_features[key] = self._encode(encoder, all_views)
-        feature_maps, tissue = self._frozen_features[key]
-        # Indexing with a list copies, which a whole batch can do without.
-        chosen = slice(None) if list(rows) == list(range(len(self.pictures))) else list(rows)
-        return views, [each[chosen] for each in feature_maps], tissue[chosen]
-
-    def _encode(self, encoder: Encoder, views: Sequence[View]) -> tuple[list[Tensor], Tensor]:
-        return encoder(pictures_of(views, self.runtime)), tissue_of(views, self.runtime)
+from models.view import MaskedPicture
 
 
 class Pipeline(Model):
@@ -126,8 +71,17 @@ class Pipeline(Model):
         """Find the area to look at, or decline a picture that plainly has none."""
 
     @abstractmethod
-    def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
-        """Run the networks on the pictures at `rows`, which have passed the screen."""
+    def score(self, batch: Batch) -> None:
+        """Run the networks on a batch, and leave their outputs with it. This must not wait for the device."""
+
+    @abstractmethod
+    def finding(self, batch: Batch, row: int, outputs: Outputs) -> Finding:
+        """Turn the outputs for one picture, which has passed the screen, into its finding."""
+
+    @property
+    def batched_encoders(self) -> list[Encoder]:
+        """Return the encoders that take whole batches at their own input size."""
+        return [each for each in self.weights.modules() if isinstance(each, Encoder)]
 
     @classmethod
     def load(cls, bundle: Bundle, runtime: Runtime) -> Self:
@@ -139,10 +93,23 @@ class Pipeline(Model):
 
     def warm_up(self) -> None:
         """Run a blank picture in each thread, so that the first study does not pay for torch's set-up."""
+        if self.runtime.device.type == "cuda":
+            self.capture_graphs(cuda_graphs.Recorder())
         encoder = self.screen.encoder
         blank = torch.zeros(1, 3, *encoder.architecture.input_size, device=self.runtime.device)
-        encode = torch.inference_mode()(lambda _: encoder(blank))
-        list(self.runtime.map(encode, range(self.runtime.parallel_batches * self.runtime.batch_size)))
+        encode = torch.inference_mode()(lambda batch: [encoder(blank)] * len(batch))
+        list(self.runtime.map(encode, range(self.runtime.parallel_batches)))
+
+    def capture_graphs(self, recorder: cuda_graphs.Recorder) -> None:
+        """Make the encoders replay CUDA graphs. Those that share a frozen backbone share its graphs."""
+        graphed: dict[Extract, Extract] = {}
+        for encoder in self.batched_encoders:
+            if extract := encoder.converted:
+                if extract not in graphed:
+                    shape = self.runtime.batch_size, *encoder.architecture.input_size, 3
+                    example = torch.randn(shape, device=self.runtime.device).permute(0, 3, 1, 2)
+                    graphed[extract] = cuda_graphs.graphed(extract, example, recorder)
+                encoder.converted = graphed[extract]
 
     def admit(self, picture: Picture) -> MaskedPicture | NotAssessed:
         """Return the area of a picture that the networks will see, or why they will not see it."""
@@ -162,18 +129,33 @@ class Pipeline(Model):
         """Assess some pictures together, in the calling thread."""
         found = [self.admit(each) if isinstance(each, Picture) else each for each in pictures]
         admitted = [each for each in found if isinstance(each, MaskedPicture)]
-        outcomes = iter(self._screen_and_examine(Batch(admitted, self.runtime)) if admitted else [])
+        outcomes = iter(self._examine(Batch(admitted, self.runtime)) if admitted else [])
         return [next(outcomes) if isinstance(each, MaskedPicture) else each for each in found]
 
-    def _screen_and_examine(self, batch: Batch) -> list[Outcome]:
-        views, feature_maps, tissue = batch.encode(self.screen.encoder, range(len(batch.pictures)))
-        reasons = [
-            self.screen.reason_to_decline(view.sharpness, features, self.expected_images)
-            for view, features in zip(views, tissue_mean(fuse(feature_maps), tissue), strict=True)
-        ]
-        passed = [row for row, reason in enumerate(reasons) if not reason]
-        outcomes = iter(self.examine(batch, passed) if passed else [])
-        return [NotAssessed(reason=reason) if reason else next(outcomes) for reason in reasons]
+    def score_batch(self, batch: Batch) -> None:
+        """Do all of a batch's work on the device.
+
+        The networks also see the few pictures that the screen declines, which costs less than waiting for it.
+        """
+        views, pictures, _ = batch.inputs(self.screen.encoder)
+        sharpness = sharpness_of(views, pictures, self.runtime)
+        features = batch.encode(self.screen.encoder)
+        is_familiar = self.screen.is_familiar(tissue_mean(features.fused, features.tissue_share))
+        batch.keep(sharpness=sharpness, is_blurred=self.screen.is_blurred(sharpness), is_familiar=is_familiar)
+        self.score(batch)
+
+    def _examine(self, batch: Batch) -> list[Outcome]:
+        self.score_batch(batch)
+        return [self._outcome(batch, row, outputs) for row, outputs in enumerate(batch.fetch())]
+
+    def _outcome(self, batch: Batch, row: int, outputs: Outputs) -> Outcome:
+        if outputs["is_blurred"]:
+            return NotAssessed(reason="the image is too blurred")
+        if not outputs["is_familiar"]:
+            return NotAssessed(
+                reason=f"the image is unlike the {self.expected_images} that the model learnt from"
+            )
+        return self.finding(batch, row, outputs)
 
 
 def pipeline_type(name: PipelineName) -> type[Pipeline]:

@@ -1,28 +1,26 @@
 """This module decides where networks run, in which precision, and on how many threads."""
 
 import ctypes
+import os
 import platform
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain, islice
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from models.batching import Answer, Batcher, BatchWork, Item, prefetch
 from models.errors import ScopeNodeError
-
-Item = TypeVar("Item")
-Answer = TypeVar("Answer")
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 MAX_PARALLEL_BATCHES = 4
 """This many batches may be in work at once. Each takes half a gigabyte with the largest networks."""
-GPU_BATCH_SIZE = 8
+GPU_BATCH_SIZE = 16
+MAX_DECODERS = 8
 
 GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 # These are the numbers of mallopt's options, from malloc.h.
@@ -58,6 +56,8 @@ class Runtime:
     threads: int
     batch_size: int = 1
     """A CPU takes pictures singly: that is as fast as a batch, and no answer depends on another picture."""
+    niceness: int = 0
+    """The threads that decode and infer lower their priority by this much."""
 
     @classmethod
     def create(cls, device: str = "auto", precision: str = "auto", threads: int | None = None) -> Self:
@@ -93,6 +93,11 @@ class Runtime:
         """Return how many batches `map` works on at once, so that each gets an equal share of the threads."""
         return max(count for count in range(1, MAX_PARALLEL_BATCHES + 1) if self.threads % count == 0)
 
+    @property
+    def decoders(self) -> int:
+        """Return how many threads decode images. One alone could not keep up with a GPU, or many cores."""
+        return min(max(self.threads // 2, 1), MAX_DECODERS)
+
     def tensor(self, array: NDArray[Any]) -> Tensor:
         """Return an array as a tensor on the device."""
         tensor = torch.from_numpy(array)
@@ -100,50 +105,40 @@ class Runtime:
             tensor = tensor.pin_memory()  # Only pinned memory can be copied while the GPU computes.
         return tensor.to(self.device, non_blocking=True)
 
-    def map(
-        self, work: Callable[[Sequence[Item]], Sequence[Answer]], items: Iterable[Item]
-    ) -> Iterator[Answer]:
+    def arrays(self, tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
+        """Return some tensors of one type as arrays, in one copy from the device."""
+        parts = (
+            torch.cat([each.flatten() for each in tensors]).cpu().split([each.numel() for each in tensors])
+        )
+        return [part.view(each.shape).numpy() for part, each in zip(parts, tensors, strict=True)]
+
+    def map(self, work: BatchWork[Item, Answer], items: Iterable[Item]) -> Iterator[Answer]:
         """Apply `work` to batches of items in parallel, and yield the answers in order.
 
-        One thread takes a batch all the way from pixels to findings, so that no core waits for another.
-        Items are read only a few batches ahead.
+        Callers with the same `work` share batches. One thread takes a batch all the way from pixels to
+        findings, so that no core waits for another. Items are read only a few batches ahead.
         """
-        remaining = iter(items)
-        batches = iter(lambda: list(islice(remaining, self.batch_size)), [])
-        answers = prefetch(self._pool, partial(self._within_memory, work), batches, 2 * self.parallel_batches)
-        return chain.from_iterable(answers)
+        lead = (self.parallel_batches + 1) * self.batch_size
+        return prefetch(partial(self.batcher.submit, work), items, lead)
 
-    def _within_memory(
-        self, work: Callable[[Sequence[Item]], Sequence[Answer]], batch: Sequence[Item]
-    ) -> Sequence[Answer]:
-        """Do the work, and halve the batch size for good whenever the GPU's memory runs out."""
-        try:
-            return work(batch)
-        except torch.OutOfMemoryError:
-            if len(batch) == 1:
-                raise
-        # This follows the handler, because its traceback holds on to the failed batch's tensors.
-        half = len(batch) // 2
-        self.batch_size = min(self.batch_size, half)
-        return [*self._within_memory(work, batch[:half]), *self._within_memory(work, batch[half:])]
+    def thread_pool(self, size: int, name: str, threads_each: int = 1) -> ThreadPoolExecutor:
+        """Return a pool whose threads use this runtime's device and priority."""
+
+        def set_up() -> None:
+            _set_up_thread(self.device, threads_each)
+            if self.niceness and platform.system() == "Linux":  # Elsewhere, it would hold for the process.
+                os.nice(self.niceness)
+
+        return ThreadPoolExecutor(size, name, set_up)
 
     @cached_property
-    def _pool(self) -> ThreadPoolExecutor:
-        set_up = partial(_set_up_thread, self.device, self.threads // self.parallel_batches)
-        return ThreadPoolExecutor(self.parallel_batches, "inference", set_up)
+    def batcher(self) -> Batcher:
+        pool = self.thread_pool(self.parallel_batches, "inference", self.threads // self.parallel_batches)
+        return Batcher(pool, self.batch_size)
 
-
-def prefetch(
-    pool: Executor, work: Callable[[Item], Answer], items: Iterable[Item], lead: int
-) -> Iterator[Answer]:
-    """Map `work` over items in a pool, at most `lead` ahead. The pool's own `map` reads them all at once."""
-    running = deque[Future[Answer]]()
-    for item in items:
-        running.append(pool.submit(work, item))
-        if len(running) > lead:
-            yield running.popleft().result()
-    while running:
-        yield running.popleft().result()
+    @cached_property
+    def decoder_pool(self) -> ThreadPoolExecutor:
+        return self.thread_pool(self.decoders, "decoder")
 
 
 def return_freed_memory() -> None:
@@ -154,6 +149,7 @@ def return_freed_memory() -> None:
 
 def _set_up_thread(device: torch.device, threads: int) -> None:
     """Set the thread count and the current GPU, which torch keeps for each thread separately."""
+    torch.get_num_threads()  # A thread's first call resets its count to the one that any thread set last.
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -30,11 +30,10 @@ class Screen(nn.Module):
         apart = (features[..., None, :] - self.prototypes) / self.scale
         return apart.square().mean(dim=-1).sqrt().amin(dim=-1)
 
-    def reason_to_decline(self, sharpness: float, features: Tensor, expected_images: str) -> str | None:
-        """Return why a picture is declined, or None if it passes."""
-        if sharpness < self.min_sharpness:
-            return "the image is too blurred"
-        # The test is negated, so that features which are not numbers fail it.
-        if not (self.distance(features) <= self.max_distance and self.other_anatomy(features) <= 0):
-            return f"the image is unlike the {expected_images} that the model learnt from"
-        return None
+    def is_blurred(self, sharpness: Tensor) -> Tensor:
+        return sharpness < self.min_sharpness
+
+    def is_familiar(self, features: Tensor) -> Tensor:
+        """Tell whether each picture is like those in training. Features that are not numbers are not."""
+        other_anatomy: Tensor = self.other_anatomy(features)[..., 0]
+        return (self.distance(features) <= self.max_distance) & (other_anatomy <= 0)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from models.card import Architecture
 from models.findings import Box, Mask, NotAssessed, Pixels
@@ -20,25 +20,36 @@ MIN_TISSUE_SHARE = 0.08
 
 @dataclass(frozen=True)
 class View:
-    """A view is a part of a picture, scaled to a network's input."""
+    """A view says how a part of a picture is scaled to a network's input. `pictures_of` carries that out."""
 
+    source: Pixels
     box: Box
-    """The box says where the view lies in the picture."""
+    """The box says where the view lies in the source."""
     window: tuple[slice, slice]
-    """The window says where the view lies in `pixels`. The rest is padding."""
-    pixels: Pixels
+    """The window says where the view lies in the input. The rest is padding."""
     tissue: Mask
+    """This mask has the input's size."""
+    fill: NDArray[np.float32] | None
+    """This colour, if there is one, replaces all but the tissue."""
+
+    @property
+    def size(self) -> Shape:
+        rows, columns = self.window
+        return rows.stop - rows.start, columns.stop - columns.start
+
+    def crop(self, plane: Pixels) -> Pixels:
+        """Return the view's part of an array that covers the picture."""
+        left, top, right, bottom = self.box.in_pixels(*plane.shape[:2])
+        return plane[top:bottom, left:right]
 
     def place(self, plane: Pixels, labels: bool = False) -> Pixels:
-        """Cut, scale and pad another array that covers the picture, as the view's own pixels were."""
-        left, top, right, bottom = self.box.in_pixels(*plane.shape[:2])
+        """Cut, scale and pad a mask that covers the picture, so that it lies on the network's input."""
         placed = np.zeros(self.tissue.shape + plane.shape[2:], np.uint8)
-        rows, columns = placed[self.window].shape[:2]
-        placed[self.window] = resize(plane[top:bottom, left:right], (rows, columns), labels)
+        placed[self.window] = resize(self.crop(plane), self.size, labels)
         return placed
 
     def locate(self, x: float, y: float) -> tuple[float, float]:
-        """Convert a position in `pixels` to one in the picture, as shares of its width and height."""
+        """Convert a position in the input to one in the picture, as shares of its width and height."""
         (rows, columns) = self.window
         box = self.box
         return (
@@ -46,17 +57,33 @@ class View:
             float(np.interp(y, [rows.start, rows.stop], [box.top, box.bottom])),
         )
 
-    @cached_property
-    def sharpness(self) -> float:
-        """Return fine detail as a share of coarse detail, which exposure and contrast do not change."""
-        green = self.pixels[..., 1].astype(np.float32)
-        soft = cv2.GaussianBlur(green, (0, 0), 1.5)
-        softer = cv2.GaussianBlur(green, (0, 0), 5)
-        # The field's own edge is sharp however blurred the picture is.
-        inside = cv2.erode(self.tissue.astype(np.uint8), np.ones((21, 21), np.uint8)) > 0
-        fine = np.square(green - soft)[inside].sum()
-        coarse = np.square(soft - softer)[inside].sum()
-        return float(np.sqrt(fine / (coarse + inside.sum() + 1)))
+
+@dataclass(frozen=True)
+class MaskedPicture:
+    """A masked picture has a coarse mask of the area that a pipeline looks at.
+
+    Training and serving both cut their views from it.
+    """
+
+    pixels: Pixels
+    area: Pixels
+
+    fill: ClassVar[NDArray[np.float32] | None] = None
+
+    def view(self, architecture: Architecture) -> View:
+        """Return the view that stretches or pads the area's bounding box to a network's input."""
+        shape = architecture.input_size
+        x, y, width, height = cv2.boundingRect(self.area)
+        box = Box(*(np.array([x, y, x + width, y + height]) / np.tile(self.area.shape[::-1], 2)).tolist())
+        size = np.array([box.bottom - box.top, box.right - box.left]) * self.pixels.shape[:2]
+        rows, columns = shape
+        if architecture.keep_aspect:
+            rows, columns = np.maximum(size * min(shape / size), 1).round().astype(int).tolist()
+        top = (shape[0] - rows) // 2
+        left = (shape[1] - columns) // 2
+        window = np.s_[top : top + rows, left : left + columns]
+        unmasked = View(self.pixels, box, window, np.empty(shape, bool), self.fill)
+        return replace(unmasked, tissue=unmasked.place(self.area) > 127)
 
 
 class Field(NamedTuple):
@@ -89,22 +116,6 @@ def reddish(pixels: Pixels) -> Mask:
     return np.asarray(
         (red > 30) & (red + 3 >= green) & (red > 0.8 * blue) & (red - np.minimum(green, blue) > 8)
     )
-
-
-def cut(pixels: Pixels, area: Pixels, architecture: Architecture) -> View:
-    """Cut out the bounding box of the coarse mask `area`, and stretch or pad it to a network's input."""
-    shape = architecture.input_size
-    keep_aspect = architecture.keep_aspect
-    x, y, width, height = cv2.boundingRect(area)
-    box = Box(*(np.array([x, y, x + width, y + height]) / np.tile(area.shape[::-1], 2)).tolist())
-    size = np.array([box.bottom - box.top, box.right - box.left]) * pixels.shape[:2]
-    rows, columns = shape
-    if keep_aspect:
-        rows, columns = np.maximum(size * min(shape / size), 1).round().astype(int)
-    top = (shape[0] - rows) // 2
-    left = (shape[1] - columns) // 2
-    uncut = View(box, np.s_[top : top + rows, left : left + columns], pixels, np.empty(shape, bool))
-    return replace(uncut, pixels=uncut.place(pixels), tissue=uncut.place(area) > 127)
 
 
 def resize(pixels: Pixels, shape: Shape, labels: bool = False) -> Pixels:

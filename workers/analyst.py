@@ -1,10 +1,9 @@
 """This module takes a study from its files to its assessment, for the workers and `analyze` alike."""
 
 import hashlib
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pydicom import Dataset
 
 from dicom_node.clinical import records
+from dicom_node.imaging.codestreams.jpeg import HardwareDecoder
 from dicom_node.imaging.comparison import thumbnail
 from dicom_node.imaging.frames import open_frames, read_header
 from dicom_node.imaging.headers import caption, captured_at, number, text
@@ -45,13 +45,10 @@ if TYPE_CHECKING:
     from models.runtime import Runtime
 
 BATCH_SIZE = 64
-"""So many images are assessed between two writes to the ledger, during which the networks are idle."""
+"""So many images are assessed between two writes to the ledger."""
 PICTURES_KEPT = 64
 """So many decoded pictures are kept for the overlays, which then need not decode them again."""
-DECODERS = min(max((os.cpu_count() or 1) // 2, 1), 8)
-"""So many threads decode images. One alone could not keep up with a GPU, or with many cores."""
-_DECODERS = ThreadPoolExecutor(DECODERS, "decoder")
-
+PICTURES_SHOWN = 6
 
 ReviewedStains = Mapping[tuple[str, int], Stain]
 """The key is an image's checksum and a frame number."""
@@ -77,10 +74,12 @@ class Analyst:
     ) -> None:
         # These import torch, which takes seconds.
         from models.model import load_model
+        from models.nvjpeg import hardware_decoder
         from models.runtime import Runtime
 
-        runtime = runtime or Runtime.create()
-        self.precision = runtime.precision_name
+        self.runtime = runtime or Runtime.create()
+        self.hardware_decoder: HardwareDecoder | None = hardware_decoder(self.runtime)
+        self.precision = self.runtime.precision_name
         self.pipeline = pipeline
         self.video_sample_rate = video_sample_rate
         self.bundle: Bundle | None = None
@@ -89,7 +88,7 @@ class Analyst:
         self._recent = deque[tuple[tuple[Path, int], Pixels]](maxlen=PICTURES_KEPT)
         try:
             bundle = Bundle.open(bundle_folder, pipeline)
-            self.model = load_model(bundle, runtime)
+            self.model = load_model(bundle, self.runtime)
             self.bundle = bundle
         except BundleError as error:
             self.fault = str(error)
@@ -105,7 +104,7 @@ class Analyst:
 
         The next are decoded while the model works, and few are held at once.
         """
-        from models.runtime import prefetch
+        from models.batching import prefetch
 
         size = self.model.working_size if self.model else WORKING_SIZE
         places: list[tuple[int, int, bool]] = []
@@ -113,11 +112,14 @@ class Analyst:
 
         def start_decoding(path: Path) -> Iterator[tuple[int, Picture | NotAssessed]]:
             """Start on a file by decoding its first frame, which is all that a still has."""
-            frames = pictures(path, size, self.video_sample_rate)
+            frames = pictures(path, size, self.video_sample_rate, self.hardware_decoder)
             return chain([next(frames)], frames)
 
+        def start(path: Path) -> Future[Iterator[tuple[int, Picture | NotAssessed]]]:
+            return self.runtime.decoder_pool.submit(start_decoding, path)
+
         def decoded() -> Iterator[Picture | NotAssessed]:
-            for index, frames in enumerate(prefetch(_DECODERS, start_decoding, paths, DECODERS)):
+            for index, frames in enumerate(prefetch(start, paths, self.runtime.decoders)):
                 for frame, picture in frames:
                     progress()
                     if index not in thumbnails:
@@ -174,10 +176,8 @@ class Analyst:
         if stated.not_understood and spec.takes_clinical_data:
             note = f"Not understood in the images' headers, and not used: {'; '.join(stated.not_understood)}."
             summary = summary.with_changes(details=[*summary.details, note])
-        kept = dict(self._recent)
         stills = [
-            replace(still, outcome=outcome, pixels=kept.get((still.path, still.frame)))
-            for still, outcome in zip(stills, summary.outcomes, strict=True)
+            replace(still, outcome=outcome) for still, outcome in zip(stills, summary.outcomes, strict=True)
         ]
         inputs = [
             self.pipeline,
@@ -193,9 +193,21 @@ class Analyst:
             ),
         ]
         input_sha256 = hashlib.sha256(" ".join(inputs).encode()).hexdigest()
-        return StudyAssessment(
-            self.pipeline, self.bundle, stills, summary, input_sha256, known, patient_study=filed_under
+        return self._with_pixels(
+            StudyAssessment(
+                self.pipeline, self.bundle, stills, summary, input_sha256, known, patient_study=filed_under
+            )
         )
+
+    def _with_pixels(self, study: StudyAssessment) -> StudyAssessment:
+        """Give the stills that overlays are sure to show their pixels, if those are still at hand."""
+        kept = dict(self._recent.copy())  # Another study may be adding to it.
+        shown = {still.position for still, _ in study.most_affected[:PICTURES_SHOWN]}
+        stills = [
+            replace(still, pixels=kept.get((still.path, still.frame))) if still.position in shown else still
+            for still in study.stills
+        ]
+        return replace(study, stills=stills)
 
     def _summarise(
         self,
@@ -226,9 +238,11 @@ class Analyst:
         return model.summarise(model.reconsider(outcomes, picture_at, stains), clinical)
 
 
-def pictures(path: Path, shorter_side: int, per_second: float) -> Iterator[tuple[int, Picture | NotAssessed]]:
+def pictures(
+    path: Path, shorter_side: int, per_second: float, hardware_decoder: HardwareDecoder | None = None
+) -> Iterator[tuple[int, Picture | NotAssessed]]:
     """Yield the frames of a file that are to be analysed, with their numbers."""
-    with open_frames(path) as frames:
+    with open_frames(path, hardware_decoder) as frames:
         for frame, pixels in sample(frames, shorter_side, per_second):
             if isinstance(pixels, DecodeError):
                 yield frame, NotAssessed(reason=str(pixels))

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import traceback
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -21,8 +22,14 @@ from dicom_node.periodic import PeriodicTask
 from dicom_node.settings import Settings
 from models.errors import ScopeNodeError
 from models.plugins import PIPELINES, PipelineName
+from workers.slots import Slots
 from workers.watchdog import LOADING_SECONDS
 from workers.worker import Worker
+
+STUDIES_AT_ONCE = {"cpu": 2, "cuda": 8}
+"""One study's images keep the networks busy while another's results are written. A GPU needs more."""
+CORES_PER_BUILDER = 4
+MAX_BUILDERS = 4
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +42,24 @@ except ScopeNodeError as error:
 
 bugs = BugRecorder()
 stopping = threading.Event()
+threads = ThreadPoolExecutor(max(STUDIES_AT_ONCE.values()), "study")
+in_hand: set[Future[None]] = set()
 app = Celery("scopenode", config_source=broker.configuration(settings))
 
 
 @app.task(name=broker.TASK)
 def work(pipeline: PipelineName) -> None:
+    """Give a wake-up call to a thread, and take the next only once there is room for another study.
+
+    Celery's own pool of threads would need its size before the device is known.
+    """
+    in_hand.difference_update([each for each in in_hand if each.done()])
+    in_hand.add(threads.submit(attend, pipeline))
+    if len(in_hand) >= worker.slots.count:
+        wait(in_hand, return_when=FIRST_COMPLETED)
+
+
+def attend(pipeline: PipelineName) -> None:
     """Work on the next study of a pipeline, if the ledger has one."""
     try:
         if worker.work(pipeline):
@@ -64,6 +84,10 @@ def choose_runtime(**_signal: Any) -> None:
 @signals.worker_ready.connect
 def load_models(**_: Any) -> None:
     """Start the worker's own tasks and load its models, before the first study and after any fork."""
+    runtime = worker.models.runtime
+    worker.slots = Slots(STUDIES_AT_ONCE[runtime.device.type])
+    builders = min(max(runtime.threads // CORES_PER_BUILDER, 1), MAX_BUILDERS)
+    worker.reporter.builder.start(builders, runtime.niceness)
     served = [pipeline for pipeline in PIPELINES if pipeline in app.amqp.queues.consume_from]
     PeriodicTask("The worker's heartbeat", partial(beat, served), heartbeats.INTERVAL_SECONDS).start(stopping)
     PeriodicTask("The worker's watchdog", exit_if_stalled).start(stopping)
@@ -72,13 +96,13 @@ def load_models(**_: Any) -> None:
             worker.watchdog.allow(LOADING_SECONDS)
             worker.analyst(pipeline)
         worker.beat(served)
-    runtime = worker.models.runtime
     log.info("A worker is ready, on %s in %s", str(runtime.device), runtime.precision_name)
 
 
 @signals.worker_shutdown.connect
 def sign_off(**_: Any) -> None:
-    """Tell the ledger that this worker no longer serves any pipeline."""
+    """Finish the studies in hand, and tell the ledger that this worker no longer serves any pipeline."""
+    threads.shutdown()
     stopping.set()
     with suppress(SQLAlchemyError):
         beat([])
@@ -94,7 +118,7 @@ def beat(served: list[PipelineName]) -> None:
 
 def exit_if_stalled() -> None:
     """End a worker that hangs. No thread can be interrupted in a read, so only a new process helps."""
-    if worker.watchdog.is_stalled:
-        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    for thread in worker.watchdog.stalled_threads:
+        stack = traceback.extract_stack(sys._current_frames()[thread])
         log.error("The worker hangs at %s, and exits so that it is replaced.", place(stack))
         os._exit(os.EX_TEMPFAIL)

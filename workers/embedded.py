@@ -35,7 +35,6 @@ def log_like_the_node(**_: Any) -> None:
 if __name__ == "__main__":
     threading.Thread(target=exit_with_node, daemon=True).start()
     threading.Thread(target=show_signs_of_life, daemon=True).start()
-    os.nice(5)  # When cores are short, intake comes before inference.
 
     # The node speaks for its worker: Celery's advice names options that `serve` does not have.
     warnings.filterwarnings("ignore", category=SecurityWarning)

@@ -1,7 +1,9 @@
 """This module loads the bundles that the ledger names, so that all workers change over without a restart."""
 
 import logging
+import threading
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
     from models.runtime import Runtime
 
 NOT_LOADED = "it has yet to load the active bundle"
+NICENESS = 10
+"""When cores are short, intake comes before inference. Only the heavy work lowers its priority: a thread that
+writes to the ledger must finish soon, since intake waits for its lock."""
 
 log = logging.getLogger(__name__)
 
@@ -73,13 +78,14 @@ class ModelCache:
         self.settings = settings
         self.ledger = ledger
         self.analysts: dict[PipelineName, dict[str, Analyst]] = {}
+        self._loading = threading.Lock()
 
     @cached_property
     def runtime(self) -> "Runtime":
         """Return the runtime that all of this worker's bundles share."""
         from models.runtime import Runtime  # It imports torch, which takes seconds.
 
-        return Runtime.from_settings(self.settings)
+        return replace(Runtime.from_settings(self.settings), niceness=NICENESS)
 
     def active(self, pipeline: PipelineName) -> tuple[Analyst, ActiveBundle]:
         """Return the analyst of a pipeline's active bundle, and that bundle's state in the ledger."""
@@ -95,6 +101,10 @@ class ModelCache:
 
     def analyst(self, pipeline: PipelineName, checksum: str) -> Analyst:
         """Return the analyst of an installed bundle, and load it if need be."""
+        with self._loading:
+            return self._loaded(pipeline, checksum)
+
+    def _loaded(self, pipeline: PipelineName, checksum: str) -> Analyst:
         known = self.analysts.get(pipeline, {}).get(checksum)
         if known and not known.fault:
             return known

@@ -1,9 +1,9 @@
 """This module turns a study's stored assessments into a report, and enters that in the ledger."""
 
 import hashlib
+import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,19 +15,20 @@ from dicom_node.ledger.registry.shadow import follow_report
 from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import clinical, findings, lifecycle, orders, reports
 from dicom_node.ledger.studies.jobs import Lease, LeaseLostError
-from dicom_node.ledger.tables import Image, Report, Result, State, Study
+from dicom_node.ledger.tables import Image, Report, State, Study
 from dicom_node.results.assessment import FRAMES, StudyAssessment
 from dicom_node.results.encoder import instance_uids
-from dicom_node.results.writer import write_results
 from dicom_node.settings.laboratory import Laboratory
 from models.findings import Clinical
 from workers import image_files, model_cache
 from workers.analyst import Analyst, AssessedImage, ReviewedStains
 from workers.model_cache import ActiveBundle
+from workers.result_builder import ResultBuilder, StoredResults, discard
 from workers.signed_report import SignedReport, signed_report
 from workers.watchdog import Watchdog
 
 ACTOR = "worker"
+NO_RESULTS = StoredResults((), ())
 PREPARED_SECONDS = 60
 """A prepared report is kept this long, which is far less than it takes for its files to be tidied away."""
 
@@ -64,10 +65,7 @@ class PreparedReport:
     inputs: ReportInputs
     assessment: StudyAssessment | None = None
     """It is None if the current report already answers this very input, and is whole."""
-    uids: Sequence[str] = ()
-    """These are the SOP Instance UIDs of all its results, in the order of sending."""
-    written: Sequence[Result] = ()
-    """These results were written for it, since the spool did not have them."""
+    results: StoredResults = NO_RESULTS
     made_at: float = field(default_factory=time.monotonic)
 
 
@@ -78,8 +76,10 @@ class Reporter:
         self.spool = spool
         self.watchdog = watchdog
         self.laboratory = laboratory
+        self.builder = ResultBuilder(spool, watchdog)
         self.waiting: dict[int, PreparedReport] = {}
         """These reports wait for their study's quiet period to end, by the study's id."""
+        self._waiting_lock = threading.Lock()
 
     def report(self, lease: Lease, analyst: Analyst, inputs: ReportInputs) -> bool:
         """Record the report of a closed study, or prepare that of an open one.
@@ -97,26 +97,27 @@ class Reporter:
                 elif is_current:
                     session.delete(job)
         except LeaseLostError:  # After any other error the commit may have succeeded, so the files stay.
-            self._discard(prepared.written)
+            self._discard(prepared)
             raise
         if not is_current:
-            self._discard(prepared.written)
+            self._discard(prepared)
         elif not is_closed:
-            self.waiting[inputs.study_id] = prepared
+            with self._waiting_lock:
+                self.waiting[inputs.study_id] = prepared
         return is_current
 
     def try_writing(self, analyst: Analyst, inputs: ReportInputs, image: ImageRow) -> None:
         """Write the results of one image as if it were the whole study, and keep nothing."""
-        for _ in write_results(self._conclude(analyst, inputs, [image])):
-            self.watchdog.progress()
+        self.builder.try_building(inputs.study_id, self._conclude(analyst, inputs, [image]))
 
     def _take_waiting(self, inputs: ReportInputs) -> PreparedReport | None:
         """Return the report that was prepared for these inputs, and discard any that is old or outdated."""
-        for study_id, waiting in list(self.waiting.items()):
-            is_outdated = study_id == inputs.study_id and waiting.inputs != inputs
-            if is_outdated or time.monotonic() - waiting.made_at > PREPARED_SECONDS:
-                self._discard(self.waiting.pop(study_id).written)
-        return self.waiting.pop(inputs.study_id, None)
+        with self._waiting_lock:
+            for study_id, waiting in list(self.waiting.items()):
+                is_outdated = study_id == inputs.study_id and waiting.inputs != inputs
+                if is_outdated or time.monotonic() - waiting.made_at > PREPARED_SECONDS:
+                    self._discard(self.waiting.pop(study_id))
+            return self.waiting.pop(inputs.study_id, None)
 
     def _conclude(self, analyst: Analyst, inputs: ReportInputs, rows: Sequence[ImageRow]) -> StudyAssessment:
         image_files.check(self.spool, self.watchdog, rows)
@@ -161,31 +162,21 @@ class Reporter:
             revised = _as_version(study, assessment, inputs.last_version + 1)
         if repeated:
             prepared = self._write(inputs, repeated)
-            if set(prepared.uids) == inputs.current_results.keys():
+            if set(prepared.results.uids) == inputs.current_results.keys():
                 return prepared
-            self._discard(prepared.written)  # Another release of the software wrote it, with other UIDs.
+            self._discard(prepared)  # Another release of the software wrote it, with other UIDs.
         return self._write(inputs, revised)
 
     def _write(self, inputs: ReportInputs, assessment: StudyAssessment) -> PreparedReport:
-        uids = []
-        written: list[Result] = []
-        try:
-            for file in write_results(assessment):
-                self.watchdog.progress()
-                uids.append(file.sop_instance_uid)
-                if not inputs.current_results.get(file.sop_instance_uid):
-                    written.append(reports.store(self.spool, inputs.study_id, file))
-        except Exception:
-            self._discard(written)
-            raise
-        return PreparedReport(inputs, assessment, uids, written)
+        in_spool = {uid for uid, has_file in inputs.current_results.items() if has_file}
+        return PreparedReport(inputs, assessment, self.builder.store(inputs.study_id, assessment, in_spool))
 
     def _record(self, session: Session, study: Study, analyst: Analyst, prepared: PreparedReport) -> None:
         if not (assessment := prepared.assessment):
             return
         current = study.current_report
         results = {result.sop_instance_uid: result for result in current.results} if current else {}
-        for written in prepared.written:
+        for written in prepared.results.written:
             self.spool.keep_on_commit(session, written.path)
             if lost := results.get(written.sop_instance_uid):
                 self.spool.discard_on_commit(session, lost.path)
@@ -195,7 +186,7 @@ class Reporter:
                 lost.damaged = False
             else:
                 results[written.sop_instance_uid] = written
-        own = [results[uid] for uid in prepared.uids]
+        own = [results[uid] for uid in prepared.results.uids]
         is_new = assessment.version > study.last_version
         if is_new:
             study.last_version = assessment.version
@@ -228,10 +219,8 @@ class Reporter:
         )
         findings.record(session, study, assessment)
 
-    def _discard(self, results: Sequence[Result]) -> None:
-        for result in results:
-            with suppress(OSError):  # Its marker stays, by which it is tidied later.
-                self.spool.discard(result.path)
+    def _discard(self, prepared: PreparedReport) -> None:
+        discard(self.spool, prepared.results.written)
 
 
 def inputs_of(session: Session, study: Study, analyst: Analyst) -> ReportInputs:

@@ -27,9 +27,6 @@ log = logging.getLogger(__name__)
 
 def work(models: ModelCache, spool: Spool, watchdog: Watchdog, pipeline: PipelineName) -> bool:
     """Compare the candidate with the active bundle on one study, and return whether there was one."""
-    with models.ledger.read() as session:
-        if not shadow.due(session, pipeline, limit=1):
-            return False
     with models.ledger.write() as session:
         candidate = bundles.in_shadow(session, pipeline)
         waiting = shadow.due(session, pipeline, limit=1)

@@ -1,11 +1,12 @@
 """This module notices when a worker hangs, as on a disk that has stopped answering."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 STALL_SECONDS = 45
-"""One step, which is one frame or one result, may take this long."""
+"""One step, such as one frame, may take this long."""
 LOADING_SECONDS = 60
 """Loading a bundle may take this much longer than a step."""
 SLOWEST_BYTES_PER_SECOND = 2_000_000
@@ -13,16 +14,15 @@ SLOWEST_BYTES_PER_SECOND = 2_000_000
 
 
 class Watchdog:
-    """A watchdog keeps the time by which the work in hand must next make progress."""
+    """A watchdog keeps, for each thread, the time by which the work in hand must next make progress."""
 
     def __init__(self) -> None:
-        self.deadline: float | None = None
-        self.allowance = 0.0
+        self._deadlines: dict[int, float] = {}
+        self._allowances: dict[int, float] = {}
 
     @property
-    def is_stalled(self) -> bool:
-        deadline = self.deadline
-        return deadline is not None and time.monotonic() > deadline
+    def stalled_threads(self) -> list[int]:
+        return [thread for thread, deadline in self._deadlines.copy().items() if time.monotonic() > deadline]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -31,13 +31,23 @@ class Watchdog:
         try:
             yield
         finally:
-            self.deadline = None
+            self._deadlines.pop(threading.get_ident(), None)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep no deadline during a block that has a time limit of its own."""
+        self._deadlines.pop(threading.get_ident(), None)
+        try:
+            yield
+        finally:
+            self.progress()
 
     def allow(self, seconds: float) -> None:
         """Give each of the next steps so much more time than usual."""
-        self.allowance = seconds
+        self._allowances[threading.get_ident()] = seconds
         self.progress()
 
     def progress(self) -> None:
         """Note that a step is done, which moves the deadline on."""
-        self.deadline = time.monotonic() + STALL_SECONDS + self.allowance
+        thread = threading.get_ident()
+        self._deadlines[thread] = time.monotonic() + STALL_SECONDS + self._allowances.get(thread, 0)

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 
 from sqlalchemy import Select, select, update
 from sqlalchemy.orm import Session
@@ -15,11 +16,11 @@ from sqlalchemy.orm import Session
 from dicom_node.errors import cause, is_outage, log_bug
 from dicom_node.ledger import audit, heartbeats
 from dicom_node.ledger.database import Ledger
+from dicom_node.ledger.registry import shadow as shadow_runs
 from dicom_node.ledger.studies import jobs, repair
 from dicom_node.ledger.studies.jobs import Lease, LeaseLostError
 from dicom_node.ledger.tables import Image, Job, State, Study, now
 from dicom_node.results.assessment import FRAMES, FrameAssessment
-from dicom_node.results.writer import prepare_image
 from dicom_node.settings import Settings
 from models.findings import NotAssessed
 from models.plugins import PipelineName
@@ -28,6 +29,7 @@ from workers.analyst import BATCH_SIZE, Analyst
 from workers.image_files import DamagedImagesError
 from workers.model_cache import ModelCache
 from workers.reporter import ACTOR, Reporter, ReportInputs, inputs_of
+from workers.slots import Slots
 from workers.watchdog import LOADING_SECONDS, Watchdog
 
 # An idle worker prepares a report before the quiet period ends. This lead time grows with the study.
@@ -45,7 +47,7 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    """A worker claims one study at a time, and takes it as far as its images allow."""
+    """A worker claims a study for each thread that calls `work`, and takes it as far as its images allow."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -54,6 +56,7 @@ class Worker:
         self.watchdog = Watchdog()
         self.models = ModelCache(settings, self.ledger)
         self.reporter = Reporter(self.spool, self.watchdog, settings.laboratory)
+        self.slots = Slots(1)
 
     def analyst(self, pipeline: PipelineName) -> Analyst:
         return self.models.active(pipeline)[0]
@@ -70,17 +73,30 @@ class Worker:
             self.watchdog.allow(LOADING_SECONDS)
             if self.models.defers_to_other_workers(pipeline):
                 return False
-            lease = jobs.claim(self.ledger, pipeline)
-            if lease is None:
-                return shadow.work(self.models, self.spool, self.watchdog, pipeline)
-            with lease.kept_alive(), suppress(LeaseLostError):
-                try:
-                    self._attend(lease, pipeline)
-                except LeaseLostError:
-                    raise
-                except Exception as error:
-                    _record_error(lease, error)
+            with self.ledger.read() as session:
+                job = jobs.next_due(session, pipeline)
+                is_retry = job is not None and jobs.is_retry(job)
+        if job is None:
+            return self._work_in_shadow(pipeline)
+        with self.slots.taken(alone=is_retry), self.watchdog.watching():
+            if lease := jobs.claim(self.ledger, pipeline, may_retry=is_retry):
+                with lease.kept_alive(), suppress(LeaseLostError):
+                    try:
+                        self._attend(lease, pipeline)
+                    except LeaseLostError:
+                        raise
+                    except Exception as error:
+                        _record_error(lease, error)
         return True
+
+    def _work_in_shadow(self, pipeline: PipelineName) -> bool:
+        """Try a candidate bundle, but only while no study is in hand that its crash would count against."""
+        with self.ledger.read() as session:
+            if not shadow_runs.due(session, pipeline, limit=1):
+                return False
+        with self.slots.taken_if_idle() as is_idle, self.watchdog.watching():
+            self.watchdog.allow(LOADING_SECONDS)
+            return is_idle and shadow.work(self.models, self.spool, self.watchdog, pipeline)
 
     def _attend(self, lease: Lease, pipeline: PipelineName) -> None:
         """Assess what has arrived, and report if the study has closed. Images may arrive at any step."""
@@ -108,7 +124,8 @@ class Worker:
                 assessed = self._assess(analyst, waiting)
                 _record(lease, analyst, waiting, assessed)
                 if is_open:
-                    self._prepare_images(analyst, waiting, assessed)
+                    files = list(zip(self._paths(waiting), assessed, strict=True))
+                    self.reporter.builder.prepare_images(lease.study_id, files)
             elif inputs.active == active:
                 if has_failed and not self._write_each_alone(lease, analyst, inputs):
                     continue
@@ -135,17 +152,11 @@ class Worker:
         seconds = min(MIN_LEAD_SECONDS + LEAD_SECONDS_PER_FRAME * frames, longest)
         return timedelta(seconds=max(seconds, MIN_LEAD_SECONDS))
 
-    def _prepare_images(
-        self, analyst: Analyst, images: Sequence[Image], assessed: Sequence[list[FrameAssessment]]
-    ) -> None:
-        """Build each image's part of the results now, so that the report has less left to do."""
-        if analyst.bundle:
-            for image, frames in zip(images, assessed, strict=True):
-                path = self.spool.root / image.path
-                prepare_image(path, frames, analyst.pipeline, analyst.bundle, self.watchdog.progress)
+    def _paths(self, images: Sequence[Image]) -> list[Path]:
+        return [self.spool.root / image.path for image in images]
 
     def _assess(self, analyst: Analyst, images: Sequence[Image]) -> list[list[FrameAssessment]]:
-        return analyst.assess([self.spool.root / image.path for image in images], self.watchdog.progress)
+        return analyst.assess(self._paths(images), self.watchdog.progress)
 
     def _assess_alone(self, lease: Lease, analyst: Analyst, image: Image) -> None:
         """After a failure, assess one image at a time, so that the next failure names its image."""

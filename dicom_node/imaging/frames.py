@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from pydicom import Dataset, uid
 
 from dicom_node.imaging import codestreams, colour_profiles, native
+from dicom_node.imaging.codestreams.jpeg import HardwareDecoder, Jpeg
 from dicom_node.imaging.headers import MAX_FRAMES, frame_count, number, text
 from dicom_node.imaging.image_file import ImageFile, Span, open_image
 from dicom_node.imaging.samples import DAMAGED, MAX_SIDE, DecodeError, Samples
@@ -36,17 +37,18 @@ def read_header(path: Path) -> Dataset:
 
 
 @contextmanager
-def open_frames(path: Path) -> Iterator["Frames"]:
+def open_frames(path: Path, hardware_decoder: HardwareDecoder | None = None) -> Iterator["Frames"]:
     """Open a file for decoding any number of its frames."""
     with open_image(path) as image:
-        yield Frames(image)
+        yield Frames(image, hardware_decoder)
 
 
 class Frames:
     """This class counts, measures and decodes the frames of one open file, in any encoding."""
 
-    def __init__(self, image: ImageFile) -> None:
+    def __init__(self, image: ImageFile, hardware_decoder: HardwareDecoder | None = None) -> None:
         self.image = image
+        self.hardware_decoder = hardware_decoder
         self.photometric = text(image.header, "PhotometricInterpretation").upper()
         self.is_video = image.syntax in uid.MPEGTransferSyntaxes
         self.stated_count = frame_count(image.header)
@@ -166,6 +168,8 @@ class Frames:
                 raise self._undecodable()
             return native.decode_rle(self._read(index), self.image.header, shorter_side), None
         stream = self._codestream(index)
+        if isinstance(stream, Jpeg):
+            stream = replace(stream, hardware_decoder=self.hardware_decoder)
         samples = stream.decode(self.photometric, shorter_side)
         if (stream.rows, stream.columns) != self._shape:  # A mask on it would have no place in the SEG.
             raise DecodeError("the frame differs in size from the first")

@@ -38,7 +38,7 @@ def configuration(settings: Settings) -> dict[str, Any]:
         "task_default_queue": PIPELINES[0],
         "task_ignore_result": True,
         "task_publish_retry": False,
-        "worker_pool": "solo",  # CUDA does not survive a fork, and torch uses every core by itself.
+        "worker_pool": "solo",  # CUDA does not survive a fork, and the worker has threads of its own.
         "worker_concurrency": 1,
         "worker_prefetch_multiplier": 1,
         "worker_enable_remote_control": False,

@@ -32,7 +32,7 @@ class StoredFile(NamedTuple):
 class SpoolUnavailableError(OSError):
     """The spool is not mounted. That says nothing about any one file."""
 
-    def __init__(self) -> None:
+    def __init__(self, *_unpickled: object) -> None:
         super().__init__(errno.ENODEV, "the spool is not there; check that it is mounted")
 
 

@@ -1,7 +1,6 @@
 """This module turns a study's assessment into encoded DICOM files."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import highdicom as hd
@@ -14,9 +13,7 @@ from dicom_node.results.encoder import FORMATS, PLACEHOLDER_UID, PLACEHOLDERS, R
 from dicom_node.results.overlay.captures import overlays
 from dicom_node.results.pdf import encapsulated_pdf
 from dicom_node.results.sr.report import structured_report
-from models.card import Bundle
-from models.findings import Finding
-from models.plugins import PipelineName
+from models.findings import Finding, Region
 
 
 def write_results(study: StudyAssessment) -> Iterator[ResultFile]:
@@ -31,27 +28,20 @@ def write_results(study: StudyAssessment) -> Iterator[ResultFile]:
     yield structured_report(encoder)
 
 
-def prepare_image(
-    path: Path,
-    frames: Sequence[FrameAssessment],
-    pipeline: PipelineName,
-    bundle: Bundle,
-    progress: Callable[[], None],
-) -> None:
-    """Build and cache the part of a study's results that depends on one image alone: its masks."""
-    load_standard()
+def lesions(frames: Sequence[FrameAssessment]) -> list[Region]:
+    """Return the regions that are sure to get a SEG. Mere evidence gets one only in the worst images."""
     outcomes = [frame.outcome for frame in frames]
     found = [outcome.region for outcome in outcomes if isinstance(outcome, Finding) and outcome.region]
-    # Which few images get a SEG of mere evidence is not known until the study is whole.
-    regions = [region for region in found if codes.SEGMENTS[region.kind].is_lesion]
-    if regions:
-        header = read_header(path)
-        for region in regions[: seg.CACHED_MASKS]:
-            seg.encoded_mask(region, number(header, "Rows"), number(header, "Columns"))
-            progress()
+    return [region for region in found if codes.SEGMENTS[region.kind].is_lesion]
 
 
-@cache
+def prepare_image(path: Path, frames: Sequence[FrameAssessment]) -> None:
+    """Build and cache the part of a study's results that depends on one image alone: its lesions' masks."""
+    header = read_header(path)
+    for region in lesions(frames)[: seg.CACHED_MASKS]:
+        seg.encoded_mask(region, number(header, "Rows"), number(header, "Columns"))
+
+
 def load_standard() -> None:
     """Make highdicom load its tables of the standard, which delays the first object that it builds."""
     modality, sop_class, _ = FORMATS["SR"]

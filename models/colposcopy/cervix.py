@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from models.findings import Mask, NotAssessed, Picture, Pixels, Stain, Trait
-from models.pipeline import MaskedPicture
-from models.view import SEARCH_SHAPE, find_field
+from models.view import SEARCH_SHAPE, MaskedPicture, find_field
 
 # Each candidate rim has offsets across and down, a radius and a stretch, in half heights of the field.
 ELLIPSES = np.array(
@@ -33,6 +32,7 @@ MIN_HOLLOW = 0.25
 """A hollow must be this much darker than its surroundings, in log brightness, to be taken for the os."""
 MIN_CHROMA = 10
 """Under this spread between red, green and blue, a pixel is grey."""
+GLARE = 241
 MAX_GLARE = 0.2
 DARK = 16
 
@@ -49,6 +49,8 @@ class Colpophotograph(MaskedPicture):
     stain: Stain | None = None
     """The networks of this stain examine the picture."""
     traits: dict[Trait, str] = field(default_factory=dict)
+    colours: list[float] = field(default_factory=list)
+    """The stain is told by these percentiles of the middle's colours."""
 
     @property
     def middle(self) -> Pixels:
@@ -130,8 +132,8 @@ def find_colpophotograph(picture: Picture) -> Colpophotograph | NotAssessed:
     if isinstance(lit, NotAssessed):
         return lit
     found = Colpophotograph(picture.pixels, lit.area, lit.thumbnail)
-    if np.mean(lit.thumbnail[30:-30, 30:-30].min(axis=-1) > 240) > MAX_GLARE:
+    if np.mean(cv2.inRange(lit.thumbnail[30:-30, 30:-30], (GLARE,) * 3, (255,) * 3) > 0) > MAX_GLARE:
         return NotAssessed(reason="glare hides too much of the image")
-    if np.mean(np.ptp(found.middle, axis=-1) < MIN_CHROMA) > 0.9:
+    if np.mean(np.ptp(cv2.split(found.middle), axis=0) < MIN_CHROMA) > 0.9:
         return NotAssessed(reason="the image is grey, and the models need colour")
     return found

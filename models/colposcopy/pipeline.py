@@ -5,9 +5,12 @@ from dataclasses import replace
 from itertools import starmap
 from typing import Any, cast
 
+import numpy as np
+import torch
 from torch import nn
 from torch.nn import functional
 
+from models.batch import Batch, Outputs
 from models.colposcopy import stain_classifier, wording
 from models.colposcopy.case import conclude_case
 from models.colposcopy.cervix import Colpophotograph, find_colpophotograph
@@ -36,9 +39,10 @@ from models.findings import (
     Summary,
 )
 from models.model import PictureSource
-from models.nets.encoder import pictures_of
-from models.pipeline import Batch, MaskedPicture, Pipeline
+from models.nets.encoder import Encoder
+from models.pipeline import Pipeline
 from models.screen import Screen
+from models.view import MaskedPicture
 
 MIN_SHARE = 0.005
 """An outline under this share of the cervix is a speck, and is dropped."""
@@ -72,6 +76,11 @@ class ColposcopyPipeline(Pipeline):
     def classifier(self) -> CaseClassifier | None:
         return cast(CaseClassifier | None, self.networks.get("classifier"))
 
+    @property
+    def batched_encoders(self) -> list[Encoder]:
+        own_batches = [each.encoder for each in self.networks.values() if isinstance(each, Detector)]
+        return [each for each in super().batched_encoders if each not in own_batches]
+
     def _classifies(self, stain: Stain) -> bool:
         return self.classifier is not None and stain in self.classifier.encoders
 
@@ -89,7 +98,8 @@ class ColposcopyPipeline(Pipeline):
             stain = stain_classifier.CLASSES[self.stain_classifier([colours]).argmax()]
             basis = BY_COLOUR
         assigned = AssignedStain(stain, basis)
-        return self._decline_stain(assigned, colours) or replace(found, stain=stain, traits=assigned.traits)
+        stained = replace(found, stain=stain, traits=assigned.traits, colours=colours)
+        return self._decline_stain(assigned, colours) or stained
 
     def reconsider(
         self, outcomes: Sequence[Outcome], picture_at: PictureSource, reviewed: Mapping[int, Stain]
@@ -134,79 +144,90 @@ class ColposcopyPipeline(Pipeline):
             reason=f"{reason} (told by {basis})", traits=assigned.traits, notes={"colours": colours}
         )
 
-    def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
+    def score(self, batch: Batch) -> None:
         photographs = cast(Sequence[Colpophotograph], batch.pictures)
-        views = batch.views(self.screen.encoder)
-        findings = {
-            row: Finding(
-                statement=wording.NOT_OUTLINED,
-                positive=None,
-                field_of_view=views[row].box,
-                traits=photographs[row].traits,
-                notes={
-                    "sharpness": [views[row].sharpness],
-                    "colours": colour_percentiles(photographs[row].middle),
-                },
-            )
-            for row in rows
-        }
         for stain in STAINS:
-            if stained := [row for row in rows if photographs[row].stain == stain]:
-                self._segment(batch, stain, stained, findings)
-                self._detect(batch, stain, stained, findings)
-                self._embed(batch, stain, stained, findings)
-        return list(findings.values())
+            if rows := [row for row, each in enumerate(photographs) if each.stain == stain]:
+                self._segment(batch, stain, rows)
+                self._embed(batch, stain, rows)
+
+    def finding(self, batch: Batch, row: int, outputs: Outputs) -> Finding:
+        photograph = cast(Colpophotograph, batch.pictures[row])
+        stain = cast(Stain, photograph.stain)
+        notes = {"sharpness": [float(outputs["sharpness"])], "colours": photograph.colours}
+        if "embedding" in outputs:
+            notes["embedding"] = outputs["embedding"].tolist()
+        finding = Finding(
+            statement=wording.NOT_OUTLINED,
+            positive=None,
+            field_of_view=batch.inputs(self.screen.encoder).views[row].box,
+            traits=photograph.traits,
+            sites=self._detect(photograph, stain),
+            notes=notes,
+        )
+        if not (segmenter := self._segmenter(stain)):
+            return finding
+        opening, within = area_words(stain, self.outputs)
+        share = float(outputs["lesion_share"])
+        if share < MIN_SHARE or outputs["is_faint"]:
+            statement = f"No {within} outlined"
+            return finding.with_changes(
+                statement=statement, positive=False, measurements={"lesion_share": 0.0}
+            )
+        view = batch.inputs(segmenter.encoder).views[row]
+        kind = "sil" if SIL_AREAS[stain] in self.outputs else REGION_KINDS[stain]
+        return finding.with_changes(
+            statement=f"{opening} outlined",
+            positive=True,
+            measurements={"lesion_share": share},
+            region=Region.from_scores(kind, view.box, outputs["lesion_scores"][view.window]),
+        )
 
     def conclude(self, outcomes: Sequence[Outcome], clinical: Clinical) -> Summary:
         return conclude_case(outcomes, clinical, self.classifier, self.outputs)
 
-    def _segment(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
-        if not isinstance(segmenter := self.networks.get(f"{stain}_segmenter"), Segmenter):
-            return
-        views, feature_maps, _ = batch.encode(segmenter.encoder, rows)
-        opening, within = area_words(stain, self.outputs)
-        kind = "sil" if SIL_AREAS[stain] in self.outputs else REGION_KINDS[stain]
-        threshold = segmenter.threshold.logit().cpu()
-        logit_maps = functional.interpolate(segmenter(feature_maps), views[0].tissue.shape, mode="bilinear")
-        for row, view, logits in zip(rows, views, logit_maps[:, 0].cpu(), strict=True):
-            photograph = cast(Colpophotograph, batch.pictures[row])
-            scores = (logits - threshold).sigmoid().numpy() * view.tissue
-            outlined = scores >= 0.5
-            cervix = view.place(photograph.cervix) > 127
-            share = float(outlined.sum() / (outlined | cervix).sum())
-            peak = float(logits.numpy()[view.tissue].max())
-            if share < MIN_SHARE or peak < float(segmenter.min_peak):
-                statement = f"No {within} outlined"
-                findings[row] = findings[row].with_changes(
-                    statement=statement, positive=False, measurements={"lesion_share": 0.0}
-                )
-                continue
-            findings[row] = findings[row].with_changes(
-                statement=f"{opening} outlined",
-                positive=True,
-                measurements={"lesion_share": share},
-                region=Region.from_scores(kind, view.box, scores[view.window]),
-            )
+    def _segmenter(self, stain: Stain) -> Segmenter | None:
+        return cast(Segmenter | None, self.networks.get(f"{stain}_segmenter"))
 
-    def _detect(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
-        if not isinstance(detector := self.networks.get(f"{stain}_detector"), Detector):
+    def _segment(self, batch: Batch, stain: Stain, rows: list[int]) -> None:
+        if not (segmenter := self._segmenter(stain)):
             return
-        for row in rows:  # One at a time: at full size, a batch gains nothing and takes gigabytes.
-            view = batch.views(detector.encoder)[row]
-            [detections] = detector.network(list(pictures_of([view], self.runtime)))
-            found = detected_sites(cast(Colpophotograph, batch.pictures[row]), view, detections)
-            sites = [site for site in found if site.confidence >= float(detector.threshold)]
-            findings[row] = findings[row].with_changes(sites=self._with_ppv(sites, HSIL_SITES[stain]))
+        features = batch.encode(segmenter.encoder, rows)
+        tissue = features.tissue[:, 0]
+        logits = functional.interpolate(segmenter(features.maps), tissue.shape[1:], mode="bilinear")[:, 0]
+        scores = (logits - segmenter.threshold.logit()).sigmoid() * tissue
+        outlined = scores >= 0.5
+        views = batch.inputs(segmenter.encoder).views
+        photographs = cast(Sequence[Colpophotograph], batch.pictures)
+        cervix = self.runtime.tensor(
+            np.stack([views[row].place(photographs[row].cervix) > 127 for row in rows])
+        )
+        batch.keep(
+            rows,
+            lesion_scores=scores,
+            lesion_share=outlined.sum(dim=(1, 2)) / (outlined | cervix).sum(dim=(1, 2)),
+            is_faint=logits.masked_fill(tissue == 0, -torch.inf).amax(dim=(1, 2)) < segmenter.min_peak,
+        )
 
-    def _embed(self, batch: Batch, stain: Stain, rows: list[int], findings: dict[int, Finding]) -> None:
+    def _embed(self, batch: Batch, stain: Stain, rows: list[int]) -> None:
         if self.classifier is None or not self._classifies(stain):
             return
         close_ups = Batch([cast(Colpophotograph, batch.pictures[row]).close_up for row in rows], self.runtime)
-        _, feature_maps, cervix = close_ups.encode(self.classifier.encoders[stain], range(len(rows)))
-        for row, embedding in zip(
-            rows, self.classifier.embed(stain, feature_maps, cervix).tolist(), strict=True
-        ):
-            findings[row] = findings[row].with_changes(notes=findings[row].notes | {"embedding": embedding})
+        features = close_ups.encode(self.classifier.encoders[stain])
+        batch.keep(rows, embedding=self.classifier.embed(stain, features.maps, features.tissue))
+
+    def _detect(self, photograph: Colpophotograph, stain: Stain) -> tuple[BiopsySite, ...]:
+        """Suggest biopsy sites for one picture.
+
+        A detector takes no batch: it waits for its own proposals, and a batch at full size takes gigabytes.
+        """
+        if not isinstance(detector := self.networks.get(f"{stain}_detector"), Detector):
+            return ()
+        [view], pictures, _ = Batch([photograph], self.runtime).inputs(detector.encoder)
+        [detections] = detector.network(list(pictures))
+        found = detected_sites(photograph, view, detections)
+        sites = [site for site in found if site.confidence >= float(detector.threshold)]
+        return self._with_ppv(sites, HSIL_SITES[stain])
 
     def _with_ppv(self, sites: Sequence[BiopsySite], output: str) -> tuple[BiopsySite, ...]:
         ppv = next((each.value for each in self.figures if (each.output, each.name) == (output, PPV)), None)

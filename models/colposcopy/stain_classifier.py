@@ -14,7 +14,9 @@ from torch import Tensor, nn
 
 from models.card import WEIGHTS_FILE
 from models.findings import Pixels, Stain
+from models.nets.inference import ConvertibleNetwork
 from models.plugins import reference_folder
+from models.runtime import Runtime
 
 NAME = "stain"
 """The classifier's weights have this prefix in a bundle."""
@@ -32,7 +34,7 @@ def colour_percentiles(pixels: Pixels) -> list[float]:
     return list(np.percentile(np.c_[lab, ratios], PERCENTILES, axis=0).T.flatten().round(3).tolist())
 
 
-class StainClassifier(nn.Module):
+class StainClassifier(ConvertibleNetwork):
     """A stain classifier has two logistic regressions: for a picture alone, and for one in its case."""
 
     def __init__(self) -> None:
@@ -49,6 +51,9 @@ class StainClassifier(nn.Module):
         classifier = cls()
         classifier.load_state_dict({name: weights[f"{NAME}.{name}"] for name in classifier.state_dict()})
         return classifier
+
+    def convert_for_inference(self, runtime: Runtime) -> None:
+        self.cpu()  # It is tiny, and decides for each picture before a batch goes to the device.
 
     def standardised(self, colours: list[list[float]]) -> Tensor:
         return (torch.tensor(colours, device=self.mean.device) - self.mean) / self.scale

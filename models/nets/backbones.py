@@ -6,6 +6,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.layers import Attention
 from timm.models import ConvNeXt, VisionTransformer
 from torch import Tensor, nn
 
@@ -78,9 +79,14 @@ def frozen_extractor(
     last = len(block_widths(network)) - 1
     if 0 <= min(blocks) <= max(blocks) < last:  # A negative index would mean another block after pruning.
         network.prune_intermediate_layers(list(blocks), prune_head=False)
-    if isinstance(network, ConvNeXt | VisionTransformer):
+    if precision != torch.float32 and isinstance(network, ConvNeXt | VisionTransformer):
         # Their linear layers do nearly all the work, but their convolutions cause much of the error.
         for name, layer in list(network.named_modules()):
             if isinstance(layer, nn.Conv2d):
                 network.set_submodule(name, FullPrecision(layer))
+    if device.type == "cpu" and precision == torch.bfloat16 and not torch.cpu._is_amx_tile_supported():
+        # Without AMX, torch's fused attention makes no use of bfloat16, and takes twice as long as timm's.
+        for layer in network.modules():
+            if isinstance(layer, Attention):
+                layer.fused_attn = False  # type: ignore[misc]
     return for_inference(FeatureExtractor(network, blocks), device, precision).requires_grad_(False)

@@ -1,36 +1,33 @@
 """This module has the encoder, which turns pictures into feature maps, and the ways to pool those."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from models.card import Architecture, check_installed
 from models.nets import backbones
-from models.nets.inference import ConvertibleNetwork, for_inference
+from models.nets.inference import ConvertibleNetwork, Extract, for_inference
 from models.runtime import Runtime
-from models.view import View
 
 COLOUR_FEATURES = 12
 IMAGENET = IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-
-Extract = Callable[[Tensor], list[Tensor]]
 
 
 class Encoder(ConvertibleNetwork):
     """An encoder is a timm network that is either trained with its heads or frozen at public weights."""
 
-    _extract: Extract | None = None
+    converted: Extract | None = None
     """The converted network is held as a function, so that a frozen one stays out of the saved weights."""
     fine_tunes_in_bfloat16 = False
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
-        self.normalisation = (architecture.backbone and architecture.backbone.normalisation) or IMAGENET
+        normalisation = (architecture.backbone and architecture.backbone.normalisation) or IMAGENET
+        self.normalisation = nn.Buffer(torch.tensor(normalisation).view(2, 3, 1, 1), persistent=False)
         self.frozen_backbone = architecture.backbone if architecture.frozen else None
         if self.frozen_backbone:
             check_installed([self.frozen_backbone])
@@ -55,16 +52,16 @@ class Encoder(ConvertibleNetwork):
 
     def convert_for_inference(self, runtime: Runtime) -> None:
         if self.frozen_backbone:
-            self._extract = self._extractor(runtime.device, runtime.precision)
+            self.converted = self._extractor(runtime.device, runtime.precision)
         else:
             extractor = backbones.FeatureExtractor(self.trained, self.architecture.blocks)
-            self._extract = for_inference(extractor, runtime.device, runtime.precision).forward
+            self.converted = for_inference(extractor, runtime.device, runtime.precision).forward
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
         """Return a feature map for each chosen block. `pictures` is batch x RGB x rows x columns, 0 to 1."""
-        mean, deviation = pictures.new_tensor(self.normalisation).view(2, 3, 1, 1)
+        mean, deviation = self.normalisation.to(pictures.device)
         normalised = ((pictures - mean) / deviation).contiguous(memory_format=torch.channels_last)
-        extract = self._extract or self._extractor(pictures.device, torch.float32)
+        extract = self.converted or self._extractor(pictures.device, torch.float32)
         if self.training and self.fine_tunes_in_bfloat16:
             # Nearly all the work of fine-tuning is here, and the heads' coordinates need more than bfloat16.
             with torch.autocast(pictures.device.type, torch.bfloat16):
@@ -94,16 +91,6 @@ def colour_features(pictures: Tensor, like: Tensor) -> Tensor:
     middle = mean[..., rows // 4 : rows - rows // 4, columns // 4 : columns - columns // 4].flatten(2)
     relative = [mean - middle.quantile(share, dim=2)[..., None, None] for share in (0.2, 0.5)]
     return torch.cat([mean, spread, *relative], dim=1)
-
-
-def pictures_of(views: Sequence[View], runtime: Runtime) -> Tensor:
-    """Stack the pixels of some views as an encoder's input."""
-    return runtime.tensor(np.stack([view.pixels for view in views])).permute(0, 3, 1, 2) / 255
-
-
-def tissue_of(views: Sequence[View], runtime: Runtime) -> Tensor:
-    """Stack the tissue masks of some views as batch x 1 x rows x columns."""
-    return runtime.tensor(np.stack([view.tissue for view in views]))[:, None].float()
 
 
 def fuse(feature_maps: Sequence[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """This module converts a trained network so that it gives the same answers with less work."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -8,8 +9,12 @@ import torch
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from models.runtime import Runtime
+
+Extract = Callable[[Tensor], list[Tensor]]
+"""Such a function turns normalised pictures into feature maps."""
 
 IN_ORDER = nn.Sequential, ResNet, BasicBlock, Bottleneck
 """In these modules, each batch norm takes the output of the convolution that is declared before it."""
@@ -37,9 +42,14 @@ class Autocast(nn.Module):
         _cast_weights(network, precision)
 
     def forward(self, *inputs: Any) -> Any:
-        with torch.autocast(self.device_type, self.precision):
-            outputs = self.network(*inputs)
-        return _as_float32(outputs)
+        # The weights are cast already, and a CUDA graph must not depend on autocast's cache.
+        with torch.autocast(self.device_type, self.precision, cache_enabled=False):
+            outputs = tree_map_only(Tensor, Tensor.float, self.network(*inputs))
+        # A graph cannot hold a check that waits for the GPU, so it makes its own after each replay.
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if self.precision == torch.float16 and not is_capturing:
+            check_finite(tree_leaves(outputs))
+        return outputs
 
 
 class FullPrecision(nn.Module):
@@ -64,6 +74,12 @@ def for_inference(network: nn.Module, device: torch.device, precision: torch.dty
     return network if precision == torch.float32 else Autocast(network, device, precision)
 
 
+def check_finite(outputs: Iterable[Tensor]) -> None:
+    """Raise an error after an overflow, because a score that is not a number would read as "normal"."""
+    if not torch.stack([each.sum() for each in outputs]).isfinite().all():
+        raise FloatingPointError("the network's values are too large for float16")
+
+
 def _fold_batch_norms(network: nn.Module) -> None:
     for parent in [each for each in network.modules() if isinstance(each, IN_ORDER)]:
         for (name, layer), (next_name, next_layer) in pairwise(list(parent.named_children())):
@@ -80,16 +96,3 @@ def _cast_weights(module: nn.Module, precision: torch.dtype) -> None:
     elif not isinstance(module, FullPrecision):
         for child in module.children():
             _cast_weights(child, precision)
-
-
-def _as_float32(value: Any) -> Any:
-    """Convert a tensor, or a dictionary, list or tuple of them."""
-    if isinstance(value, Tensor):
-        converted = value.float()
-        # An overflow must be an error, because a score that is not a number would read as "normal".
-        if value.dtype == torch.float16 and not converted.sum().isfinite():
-            raise FloatingPointError("the network's values are too large for float16")
-        return converted
-    if isinstance(value, dict):
-        return {key: _as_float32(each) for key, each in value.items()}
-    return type(value)(map(_as_float32, value))

@@ -41,6 +41,11 @@ class UcNetwork(nn.Module):
         self.prevalence = nn.Buffer(torch.tensor(0.5))
         self.persistence = nn.Buffer(torch.tensor(0.0))
 
+    @property
+    def indeterminate_range(self) -> Tensor:
+        """Return the probabilities between which a picture gets no call."""
+        return torch.stack([self.indeterminate_from, self.indeterminate_to])
+
     def grader(self) -> Grader:
         """Return a grader of examinations that has this network's calibration."""
         calibration = self.examination_calibration

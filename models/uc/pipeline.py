@@ -1,7 +1,6 @@
 """This module gives each colonoscopy still a probability of inflammation, and grades the examination."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from models.card import PUT_TOGETHER, Architecture
+from models.batch import Batch, Features, Outputs
+from models.card import PUT_TOGETHER
 from models.findings import (
     NO_MODEL,
     Clinical,
@@ -23,18 +23,18 @@ from models.findings import (
     Trait,
 )
 from models.nets.encoder import coarsen, tissue_mean
-from models.pipeline import Batch, MaskedPicture, Pipeline
+from models.pipeline import Pipeline
 from models.uc import wording
 from models.uc.network import LOCATIONS, UcNetwork
 from models.uc.smoothing import smooth
-from models.view import View, find_field, reddish, resize
+from models.view import MaskedPicture, find_field, reddish
 
 UC = "UC probability"
 MAYO = "Mayo grade"
 LOCATION = "Location"
 
 # The fill is a constant, so that the shape of a border or an inset says as little as possible.
-NEUTRAL_MUCOSA = np.array([170, 105, 90], np.uint8)
+NEUTRAL_MUCOSA = np.array([170, 105, 90], np.float32)
 EVIDENCE_SHAPE = (112, 112)
 EVIDENCE_SHARE = 1 / 3
 THUMBNAIL_SHAPE = (8, 8)
@@ -46,9 +46,7 @@ EXAMINATION_ACCURACY = "balanced accuracy by examination"
 class Mucosa(MaskedPicture):
     """The views of mucosa have everything but the tissue filled with one colour."""
 
-    def view(self, architecture: Architecture) -> View:
-        view = super().view(architecture)
-        return replace(view, pixels=np.where(view.tissue[..., None], view.pixels, NEUTRAL_MUCOSA))
+    fill = NEUTRAL_MUCOSA
 
 
 class UcPipeline(Pipeline):
@@ -68,34 +66,39 @@ class UcPipeline(Pipeline):
         field = find_field(picture.pixels, reddish)
         return field if isinstance(field, NotAssessed) else Mucosa(picture.pixels, field.area)
 
-    def examine(self, batch: Batch, rows: Sequence[int]) -> list[Outcome]:
+    def score(self, batch: Batch) -> None:
         network = self.network
-        views, feature_maps, tissue = batch.encode(network.encoder, rows)
-        uc_features, location_features, patches = network(feature_maps, tissue)
+        features = batch.encode(network.encoder)
+        uc_features, location_features, patches = network([features.fused], features.tissue_share)
         logits = network.uc_classifier(patches.movedim(1, -1)).movedim(-1, 1)
-        probabilities = network.calibration(tissue_mean(logits, tissue))[:, 0].sigmoid()
-        grades = (network.severity(uc_features) > network.cut_points).sum(dim=1)
-        locations = network.location_classifier(location_features).argmax(dim=1)
-        findings: list[Outcome] = []
-        for row, view in enumerate(views):
-            traits: dict[Trait, str] = {}
-            if LOCATION in self.outputs:
-                traits["location"] = LOCATIONS[locations[row]]
-            if MAYO in self.outputs:
-                traits["mayo"] = str(int(grades[row]))
-            positive = self._is_positive(float(probabilities[row]))  # `conclude` may revise it.
-            findings.append(
-                Finding(
-                    statement=wording.IMAGE_STATEMENTS[positive],
-                    positive=positive,
-                    field_of_view=view.box,
-                    measurements={"uc_probability": float(probabilities[row])},
-                    traits=traits,
-                    region=_evidence(view, logits[row], tissue[row]),
-                    notes={"thumbnail": resize(view.pixels, THUMBNAIL_SHAPE)[..., 1].flatten().tolist()},
-                )
-            )
-        return findings
+        green = batch.inputs(network.encoder).pictures[:, 1]
+        batch.keep(
+            probability=network.calibration(tissue_mean(logits, features.tissue_share))[:, 0].sigmoid(),
+            indeterminate=network.indeterminate_range.expand(len(logits), 2),
+            mayo=(network.severity(uc_features) > network.cut_points).sum(dim=1),
+            location=network.location_classifier(location_features).argmax(dim=1),
+            evidence=_evidence(logits, features),
+            thumbnail=(255 * functional.adaptive_avg_pool2d(green, THUMBNAIL_SHAPE)).round().flatten(1),
+        )
+
+    def finding(self, batch: Batch, row: int, outputs: Outputs) -> Finding:
+        traits: dict[Trait, str] = {}
+        if LOCATION in self.outputs:
+            traits["location"] = LOCATIONS[int(outputs["location"])]
+        if MAYO in self.outputs:
+            traits["mayo"] = str(int(outputs["mayo"]))
+        probability = float(outputs["probability"])
+        positive = _call(probability, *outputs["indeterminate"].tolist())  # `conclude` may revise it.
+        box = batch.inputs(self.network.encoder).views[row].box
+        return Finding(
+            statement=wording.IMAGE_STATEMENTS[positive],
+            positive=positive,
+            field_of_view=box,
+            measurements={"uc_probability": probability},
+            traits=traits,
+            region=Region.from_scores("uc_evidence", box, outputs["evidence"]),
+            notes={"thumbnail": outputs["thumbnail"].tolist()},
+        )
 
     def conclude(self, outcomes: Sequence[Outcome], clinical: Clinical) -> Summary:
         findings = [each for each in outcomes if isinstance(each, Finding)]
@@ -108,7 +111,8 @@ class UcPipeline(Pipeline):
                 for each, value in zip(findings, smoothed, strict=True)
             ]
         inflammation = self.network.grader().grade(outcomes)
-        findings = [self._decided(each, inflammation) for each in findings]
+        indeterminate = self.network.indeterminate_range.tolist()
+        findings = [_decided(each, _call(each.value, *indeterminate), inflammation) for each in findings]
         revised = iter(findings)
         questions = {MAYO: MAYO, LOCATION: "Segments and extent"}
         summary = Summary(
@@ -129,32 +133,34 @@ class UcPipeline(Pipeline):
             return summary
         return summary.with_changes(statement=wording.NOT_GRADED, details=[], inflammation=None)
 
-    def _is_positive(self, probability: float) -> bool | None:
-        if self.network.indeterminate_from <= probability < self.network.indeterminate_to:
-            return None
-        return bool(probability >= self.network.indeterminate_to)
 
-    def _decided(self, finding: Finding, inflammation: Inflammation) -> Finding:
-        positive = self._is_positive(finding.value)
-        statement = wording.IMAGE_STATEMENTS[positive]
-        traits = dict(finding.traits)
-        if "mayo" in traits and positive is not None:  # Active disease is Mayo 1 or more: the two must agree.
-            traits["mayo"] = max(traits["mayo"], "1") if positive else "0"
-        if positive is not False and inflammation.grade.activity == "none":
-            traits.pop("mayo", None)  # It would contradict the examination's.
-            statement = wording.ISOLATED if positive else statement
-        region = finding.region if positive else None
-        return finding.with_changes(statement=statement, positive=positive, traits=traits, region=region)
+def _call(probability: float, indeterminate_from: float, indeterminate_to: float) -> bool | None:
+    return None if indeterminate_from <= probability < indeterminate_to else probability >= indeterminate_to
 
 
-def _evidence(view: View, logits: Tensor, tissue: Tensor) -> Region:
-    """Outline the third of the mucosa whose neighbourhoods speak most for UC."""
-    share = coarsen(tissue, like=logits)
-    weighted = torch.cat([logits * share, share])
+def _decided(finding: Finding, positive: bool | None, inflammation: Inflammation) -> Finding:
+    """Give a finding its final call, and make it agree with the examination's grade."""
+    statement = wording.IMAGE_STATEMENTS[positive]
+    traits = dict(finding.traits)
+    if "mayo" in traits and positive is not None:  # Active disease is Mayo 1 or more: the two must agree.
+        traits["mayo"] = max(traits["mayo"], "1") if positive else "0"
+    if positive is not False and inflammation.grade.activity == "none":
+        traits.pop("mayo", None)  # It would contradict the examination's.
+        statement = wording.ISOLATED if positive else statement
+    region = finding.region if positive else None
+    return finding.with_changes(statement=statement, positive=positive, traits=traits, region=region)
+
+
+def _evidence(logits: Tensor, features: Features) -> Tensor:
+    """Score each picture so that the third of its mucosa that speaks most for UC reaches one half."""
+    weighted = torch.cat([logits * features.tissue_share, features.tissue_share], dim=1)
     for _ in range(2):
         weighted = functional.avg_pool2d(weighted, 3, stride=1, padding=1)
-    local = weighted[:1] / weighted[1:].clamp(min=1e-6)
-    local = functional.interpolate(local[None], EVIDENCE_SHAPE, mode="bicubic")[0, 0]
-    inside = coarsen(tissue, like=local)[0] > 0.5
-    excess = (local - local[inside].quantile(1 - EVIDENCE_SHARE)) / local[inside].std().clamp(min=1e-6)
-    return Region.from_scores("uc_evidence", view.box, (excess.sigmoid() * inside).cpu().numpy())
+    local = weighted[:, :1] / weighted[:, 1:].clamp(min=1e-6)
+    local = functional.interpolate(local, EVIDENCE_SHAPE, mode="bicubic")
+    inside = (coarsen(features.tissue, like=local) > 0.5).flatten(1)
+    # Masking with NaN keeps the shape. Selecting the pixels would wait for a GPU to count them.
+    values = local.flatten(1).masked_fill(~inside, torch.nan)
+    spread = (values - values.nanmean(dim=1, keepdim=True)).square().nanmean(dim=1, keepdim=True).sqrt()
+    excess = (values - values.nanquantile(1 - EVIDENCE_SHARE, dim=1, keepdim=True)) / spread.clamp(min=1e-6)
+    return excess.sigmoid().nan_to_num().view(-1, *EVIDENCE_SHAPE)

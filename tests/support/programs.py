@@ -68,6 +68,16 @@ def children(pid):
     return [int(child) for path in tasks.glob("*/children") for child in path.read_text().split()]
 
 
+def family(pid):
+    """A process and all its descendants."""
+    return [pid, *(each for child in children(pid) for each in family(child))]
+
+
+def cpu_seconds(pid):
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 def embedded_worker(node_pid):
     """The worker's process ID, or None while it is being replaced."""
     with suppress(OSError):

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from models.findings import Pixels
 from models.nets.encoder import Encoder, coarsen, fuse, tissue_mean
+from models.preprocessing import pictures_of, sharpness_of
 from models.runtime import Runtime
 from models.view import View
 from training.data.augment import augment
@@ -54,10 +55,12 @@ class PreparedImages:
         for row, sample in enumerate(tqdm(samples, "Preparing images", disable=None, leave=False)):
             if prepared := prepare(sample):
                 view, lesions = prepared
+                picture = pictures_of([view], runtime)
+                pixels = (255 * picture[0].permute(1, 2, 0)).round().byte().cpu().numpy()
                 self._layers[row] = np.dstack(
-                    [view.pixels, view.tissue, 0 * view.tissue if lesions is None else lesions]
+                    [pixels, view.tissue, 0 * view.tissue if lesions is None else lesions]
                 )
-                self.sharpness[row] = view.sharpness
+                self.sharpness[row] = float(sharpness_of([view], picture, runtime))
 
     def usable(self, rows: Iterable[int]) -> list[int]:
         """Return the rows whose images could be prepared."""

@@ -6,6 +6,7 @@ nothing, and the test is whether the coded data last to the final pixel.
 
 import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from io import BytesIO
 from math import ceil
@@ -18,12 +19,14 @@ from PIL import Image
 
 from dicom_node.imaging.codestreams.base import Codestream, Segment, segments
 from dicom_node.imaging.samples import CUT_SHORT, DecodeError, Samples
+from models.findings import Pixels
 
 SIGNATURE = b"\xff\xd8\xff"
 END_OF_IMAGE = b"\xff\xd9"
 
 # These markers start a frame header, and name its coding process.
-SEQUENTIAL = (0xC0, 0xC1)
+BASELINE = 0xC0
+SEQUENTIAL = (BASELINE, 0xC1)
 PROGRESSIVE = 0xC2
 LOSSLESS = 0xC3
 ARITHMETIC = (0xC9, 0xCA, 0xCB)
@@ -43,8 +46,13 @@ END_OF_JPEG_LS_SCAN = re.compile(rb"\xff[\x80-\xcf\xd8-\xfe]")
 RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 ZERO_FILL = bytes(512)
 FILLER = bytes(range(255)) * 4
+MAX_HARDWARE_PIXELS = 25_000_000
+"""A GPU decodes at full size, so larger frames would take too much of its memory."""
 MAX_SCANS = 100
 """Encoders write about ten, and the decoder passes over the whole frame for each."""
+
+HardwareDecoder = Callable[[bytes, bytes, int], Pixels | None]
+"""It takes a frame, the same with filler after its data, and a factor to reduce by. It may decline."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +62,7 @@ class Jpeg(Codestream):
     process: int
     header: list[Segment]
     """The last of these segments starts the first scan."""
+    hardware_decoder: HardwareDecoder | None = None
 
     def _decode(self, photometric: str, factor: int) -> Samples:
         if self.process in ARITHMETIC:  # DICOM has retired it, and half a frame cannot be told from a whole.
@@ -67,14 +76,22 @@ class Jpeg(Codestream):
         if scans == 1:
             self._check_restarts(coded)
 
+        def continued() -> bytes:
+            return b"".join([coded, FILLER, END_OF_IMAGE])
+
+        is_plain = (self.process, self.bits, self.photometric, scans) == (BASELINE, 8, "YBR_FULL", 1)
+        if is_plain and self.hardware_decoder and self.rows * self.columns <= MAX_HARDWARE_PIXELS:
+            pixels = self.hardware_decoder(closed, continued(), factor)
+            if pixels is not None:
+                return Samples(pixels, "RGB", 8, 1)
+
         is_8_bit_lossy = self.process != LOSSLESS and self.bits == 8 and photometric != "PALETTE COLOR"
         decode = self._decode_8_bit_lossy if is_8_bit_lossy else self._decode_unconverted
         samples = decode(closed, photometric, factor)
         if scans == 1 and not self._ends_in_grey(samples.values):
             return samples
         # The pixels of a whole frame do not depend on what follows its data.
-        continued = decode(b"".join([coded, FILLER, END_OF_IMAGE]), photometric, factor)
-        if not np.array_equal(samples.values, continued.values):
+        if not np.array_equal(samples.values, decode(continued(), photometric, factor).values):
             raise DecodeError(CUT_SHORT)
         return samples
 

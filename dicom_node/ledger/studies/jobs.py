@@ -90,8 +90,19 @@ def due(session: Session, pipeline: str, limit: int) -> list[tuple[int, datetime
     return [(study_id, due_at) for study_id, due_at in waiting]
 
 
+def next_due(session: Session, pipeline: str) -> Job | None:
+    waiting = due(session, pipeline, limit=1)
+    return session.get(Job, waiting[0][0]) if waiting else None
+
+
 def live_work_waits(session: Session, pipeline: str) -> bool:
-    return any(not session.get_one(Job, study_id).bulk for study_id, _ in due(session, pipeline, limit=1))
+    job = next_due(session, pipeline)
+    return job is not None and not job.bulk
+
+
+def is_retry(job: Job) -> bool:
+    """Tell whether a job that is due has failed before, or was left by a worker that stopped."""
+    return job.has_failed or job.lease is not None
 
 
 def put_back(job: Job, until: datetime | None = None) -> None:
@@ -113,14 +124,13 @@ def shorten_impossible_waits(session: Session) -> None:
     session.execute(update(Job).where(distant, ~still_open).values(due_at=now() + LEASE))
 
 
-def claim(ledger: Ledger, pipeline: str) -> Lease | None:
-    """Lease the next study that is due, if any.
+def claim(ledger: Ledger, pipeline: str, may_retry: bool = True) -> Lease | None:
+    """Lease the next study that is due, if there is one and the caller may take it.
 
     Attempts are counted here, since a worker that is killed reports nothing.
     """
     with ledger.write() as session:
-        while waiting := due(session, pipeline, limit=1):
-            job = session.get_one(Job, waiting[0][0])
+        while (job := next_due(session, pipeline)) and (may_retry or not is_retry(job)):
             study = session.get_one(Study, job.study_id)
             if job.lease:
                 _record_failure(session, job, study, "the worker stopped")

@@ -35,7 +35,7 @@ def test_a_local_file_is_an_encoder_and_travels_with_the_bundle(scopenode, tmp_p
         copy_backbones(bundle.card.backbones, source=bundle.folder / BACKBONE_FOLDER)
     encoder = Encoder(bundle.card.screen)
     pictures = torch.rand(1, 3, 32, 32)
-    mean, deviation = torch.tensor(encoder.normalisation).view(2, 3, 1, 1)
+    mean, deviation = encoder.normalisation
     [expected] = network.forward_intermediates((pictures - mean) / deviation, [1], intermediates_only=True)
     assert torch.allclose(encoder(pictures)[0], expected, atol=1e-4)
 

@@ -1,13 +1,19 @@
 """Leases, retries and races, against a real ledger and the reference bundle."""
 
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 from sqlalchemy import select, update
 
 from dicom_node.ledger.studies import jobs, quiet_period
-from dicom_node.ledger.tables import Conclusion, Job, Report, Study, now
+from dicom_node.ledger.tables import Conclusion, Job, Report, Result, Study, now
 from dicom_node.settings import Settings
 from tests.support.sites import receive
 from tests.support.studies import study
+from workers.slots import Slots
 from workers.worker import Worker
 
 
@@ -143,3 +149,45 @@ def test_a_live_study_overtakes_bulk_work_even_within_a_study(worker, monkeypatc
 
     assert sorted(rows(worker, Report.id, Report.study_id))[0] == (1, 3)
     assert rows(worker, Study.state) == [("reported",)] * 3
+
+
+def test_two_studies_are_in_hand_at_once(worker, monkeypatch):
+    worker.slots = Slots(2)
+    receive(worker, study())
+    receive(worker, study(positives=[False]))
+    analyst = worker.analyst("uc")
+    assess = analyst.assess
+    both = threading.Barrier(2, timeout=30)
+    monkeypatch.setattr(analyst, "assess", lambda *arguments: [both.wait(), assess(*arguments)][1])
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(worker.work, ["uc", "uc"]))
+    assert sorted(rows(worker, Conclusion.study_id, Conclusion.images)) == [(1, 2), (2, 1)]
+
+
+def test_a_study_that_may_have_crashed_a_worker_is_tried_again_alone(worker):
+    worker.slots = Slots(2)
+    receive(worker, study())
+    assert jobs.claim(worker.ledger, "uc")
+    skip_waiting(worker)
+    assert jobs.claim(worker.ledger, "uc", may_retry=False) is None
+
+    with ThreadPoolExecutor(1) as pool:
+        with worker.slots.taken():  # As if another study were in hand.
+            retry = pool.submit(worker.work, "uc")
+            assert not wait([retry], timeout=0.3).done
+            assert rows(worker, Job.attempts) == [(1,)]
+        assert retry.result()
+    assert rows(worker, Study.state) == [("reported",)]
+
+
+def test_results_are_built_in_a_subprocess_without_torch_that_is_replaced_if_it_dies(worker):
+    builder = worker.reporter.builder
+    builder.start(1, niceness=3)
+    [subprocess] = builder.subprocesses
+    os.kill(subprocess.run(30, os.getpid), signal.SIGKILL)
+    receive(worker, study())
+    worker.work("uc")
+    assert rows(worker, Study.state) == [("reported",)]
+    assert all(worker.spool.is_intact(*row) for row in rows(worker, Result.path, Result.sha256))
+    assert subprocess.run(30, os.nice, 0) == min(os.nice(0) + 3, 19)
+    assert not subprocess.run(30, eval, "'torch' in __import__('sys').modules")

@@ -52,12 +52,9 @@ def test_16_bits_agree_with_float32(name, step):
         same_calls.append(call(served, found) == call(plain, expected))
         overlap += 2 * (mask(found) & mask(expected)).sum()
         outlined += mask(found).sum() + mask(expected).sum()
-        # Before the study-level step, `positive` differs only where an outline has come or gone.
-        if (
-            isinstance(found, Finding)
-            and isinstance(expected, Finding)
-            and found.positive == expected.positive
-        ):
+        # An outlined share jumps where an outline has come or gone, which the calls already count.
+        are_findings = isinstance(found, Finding) and isinstance(expected, Finding)
+        if are_findings and (name == "uc" or found.positive == expected.positive):
             changes.append(abs(found.value - expected.value))
 
     print(

@@ -14,8 +14,10 @@ from models.colposcopy.cervix import find_colpophotograph
 from models.colposcopy.classifier import clinical_code
 from models.findings import Clinical, Finding, Picture, Region
 from models.plugins import PIPELINES, reference_folder
+from models.preprocessing import pictures_of
+from models.runtime import Runtime
 from models.uc.smoothing import smooth
-from models.view import SEARCH_SHAPE, cut, resize
+from models.view import SEARCH_SHAPE, MaskedPicture, resize
 from tests.support.models import reference
 from tests.support.programs import SHARED, needs_real_images
 from tests.support.studies import picture
@@ -204,9 +206,9 @@ def test_a_view_maps_back_to_the_source_pixels(rows, columns, top, left, keep_as
     area[top:150, left:150] = 255
     marked[rows // 2 : 3 * rows // 4, 2 * columns // 5 : 3 * columns // 5] = 255
     architecture = Architecture(encoder="any", blocks=(0,), input_size=(512, 768), keep_aspect=keep_aspect)
-    view = cut(np.dstack([marked] * 3), area, architecture)
+    view = MaskedPicture(np.dstack([marked] * 3), area).view(architecture)
 
-    scores = view.pixels[..., 0] / np.float32(255)
+    scores = pictures_of([view], Runtime.create("cpu"))[0, 0].numpy()
     assert (
         Region.from_scores("acetowhite", view.box, scores[view.window]).mask(rows, columns) != (marked > 0)
     ).sum() <= 4

@@ -2,9 +2,7 @@
 
 import sys
 from copy import deepcopy
-from itertools import count, islice
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -49,7 +47,7 @@ def test_every_thread_selects_the_gpu_that_was_asked_for(gpus, asked, chosen):
     selected = gpus(2)
     runtime = Runtime.create(asked)
     assert list(runtime.map(list, [1])) == [1]
-    assert (str(runtime.device), runtime.precision_name, runtime.batch_size) == (chosen, "float16", 8)
+    assert (str(runtime.device), runtime.precision_name, runtime.batch_size) == (chosen, "float16", 16)
     assert selected == [chosen, chosen]
 
 
@@ -176,25 +174,3 @@ def test_a_cpu_with_bfloat16_fine_tunes_the_encoder_in_it():
 def test_an_overflow_in_float16_is_an_error_and_no_answer():
     with pytest.raises(FloatingPointError):
         for_inference(nn.Linear(4, 4), CPU, torch.float16)(torch.full((1, 4), 1e9))
-
-
-def test_threads_keep_the_order_and_draw_only_a_few_batches_ahead():
-    numbers = count()
-    squares = Runtime(CPU, torch.float32, threads=3, batch_size=2).map(
-        lambda batch: np.square(batch).tolist(), numbers
-    )
-    assert list(islice(squares, 100)) == [each**2 for each in range(100)]
-    assert next(numbers) <= 100 + 2 * 3 * 2
-
-
-def test_batches_shrink_when_memory_runs_out_and_stay_small():
-    def work(batch):
-        if len(batch) > 2 or "too large" in batch:
-            raise torch.OutOfMemoryError
-        return batch
-
-    runtime = Runtime(CPU, torch.float32, threads=2, batch_size=8)
-    assert list(runtime.map(work, range(40))) == list(range(40))
-    assert runtime.batch_size == 2
-    with pytest.raises(torch.OutOfMemoryError):
-        list(runtime.map(work, ["small", "too large"]))
