@@ -9,8 +9,9 @@ from starlette.requests import ClientDisconnect
 from dicom_node.console.auth.access import Visitor, allowed
 from dicom_node.imaging.headers import dataset
 from dicom_node.ledger.studies.intake import Origin
-from dicom_node.network.ingest import OUT_OF_RESOURCES, PROCESSING_FAILURE, Ingest, Receipt
+from dicom_node.network.ingest import Ingest
 from dicom_node.network.multipart import BodyError, Inflater, MediaTypeError, MultipartReader
+from dicom_node.network.receipts import OUT_OF_RESOURCES, PROCESSING_FAILURE, Receipt
 
 router = APIRouter(prefix="/dicomweb", tags=["DICOMweb"])
 Sender = Annotated[Visitor, allowed("send images")]

@@ -168,8 +168,10 @@ class ImageFile:
 
     def pixel_sha256(self) -> str:
         """Hash the Pixel Data as they are encoded."""
-        digest = hashlib.sha256()
         start, length = self.pixel_data
+        if isinstance(self.file, io.BytesIO):  # A copy would cost half as much again as the hash.
+            return hashlib.sha256(self.file.getbuffer()[start : start + length]).hexdigest()
+        digest = hashlib.sha256()
         for offset in range(0, length, CHUNK):
             digest.update(self.peek(start + offset, min(CHUNK, length - offset)))
         return digest.hexdigest()
@@ -190,10 +192,17 @@ class ImageFile:
 @contextmanager
 def open_image(path: Path) -> Iterator[ImageFile]:
     """Open a DICOM file or a bare data set. A header that is past a limit raises HeaderError."""
+    with path.open("rb") as file, read_image(file) as image:
+        yield image
+
+
+@contextmanager
+def read_image(file: io.BufferedIOBase) -> Iterator[ImageFile]:
+    """Do what `open_image` does, for a file that is open or in memory."""
     with ExitStack() as stack:
-        file: io.BufferedIOBase = stack.enter_context(path.open("rb"))
-        if os.fstat(file.fileno()).st_size <= SMALL_BYTES:
+        if not isinstance(file, io.BytesIO) and os.fstat(file.fileno()).st_size <= SMALL_BYTES:
             file = io.BytesIO(file.read())
+        file.seek(0)
         is_bare = file.read(2) == b"\x08\0"  # Old archives hold bare data sets, which start with that group.
         file.seek(0)
         read_preamble(file, force=is_bare)  # type: ignore[arg-type]

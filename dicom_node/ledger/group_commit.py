@@ -1,8 +1,8 @@
 """This module lets writes that come at the same time share one transaction, and so one sync."""
 
-from collections import deque
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from sqlalchemy.exc import OperationalError
@@ -22,12 +22,13 @@ class DoubtfulCommitError(Exception):
 
 
 class GroupCommit:
-    """A group commit runs all waiting writes in one transaction, on a thread of its own."""
+    """A group commit runs all waiting writes in one transaction, on the thread of one of their callers."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.waiting = deque[PendingWrite]()
-        self.executor = ThreadPoolExecutor(1, "group_commit")
+        self.waiting: list[PendingWrite] = []
+        self.is_committing = False
+        self.changed = threading.Condition()
 
     def write(self, work: Callable[[Session], Value]) -> Value:
         """Run `work` in a transaction, and return its result once that is committed.
@@ -35,13 +36,26 @@ class GroupCommit:
         If other work fails in the same transaction, `work` is undone and runs again.
         """
         future = Future[Value]()
-        self.waiting.append((work, future))
-        self.executor.submit(self._commit_waiting)
+        if writes := self._await_turn(work, future):
+            try:
+                self._commit(writes)
+            finally:
+                with self.changed:
+                    self.is_committing = False
+                    self.changed.notify_all()
         return future.result()
 
-    def _commit_waiting(self) -> None:
-        if writes := [self.waiting.popleft() for _ in range(len(self.waiting))]:
-            self._commit(writes)
+    def _await_turn(self, work: Callable[[Session], Any], future: Future[Any]) -> list[PendingWrite]:
+        """Return the writes that this thread must commit, or none if another has committed its work."""
+        with self.changed:
+            self.waiting.append((work, future))
+            self.changed.wait_for(lambda: future.done() or not self.is_committing)
+            if future.done():
+                return []
+            writes = self.waiting
+            self.waiting = []
+            self.is_committing = True
+            return writes
 
     def _commit(self, writes: Sequence[PendingWrite]) -> None:
         results = []

@@ -2,24 +2,29 @@
 
 import errno
 import hashlib
+import io
 import os
 import shutil
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
-
-from sqlalchemy.orm import Session
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from models.card import file_sha256
+
+if TYPE_CHECKING:  # A receiver process has no database, and saves SQLAlchemy's memory.
+    from sqlalchemy.orm import Session
 
 FOLDERS = ("incoming", "images", "results")
 PROBE = "images/probe"
 AFTER_COMMIT = "after commit"
 """Under this key, a writing session's `info` lists what to do once it has committed."""
-BUFFER_BYTES = 1 << 19
-BUFFER_CHUNKS = 256
+BUFFER_BYTES = 1 << 20
+
+_SYNCS = ThreadPoolExecutor(32, "sync")
 
 
 class StoredFile(NamedTuple):
@@ -117,11 +122,11 @@ class Spool:
         (self.root / path).unlink(missing_ok=True)
         self.unmark(path)
 
-    def keep_on_commit(self, session: Session, path: str) -> None:
+    def keep_on_commit(self, session: "Session", path: str) -> None:
         """Remove a file's marker once this transaction is committed."""
         session.info[AFTER_COMMIT].append(partial(self.unmark, path))
 
-    def discard_on_commit(self, session: Session, path: str) -> None:
+    def discard_on_commit(self, session: "Session", path: str) -> None:
         """Delete a file once this transaction is committed."""
         self.mark(path)  # A crash after the commit then leaves no file unaccounted for.
         session.info[AFTER_COMMIT].append(partial(self.discard, path))
@@ -147,9 +152,8 @@ class NewFile:
         self.spool = spool
         self.path = f"{prefix}{uuid.uuid4().hex}.dcm"
         self.size = 0
-        self.written = 0
         self.digest = hashlib.sha256()
-        self.chunks: list[bytes | memoryview] = []
+        self.buffer = io.BytesIO()
         spool.mark(self.path)
         try:
             self.file = (spool.root / self.path).open("xb")
@@ -159,27 +163,37 @@ class NewFile:
 
     def write(self, content: bytes | memoryview) -> None:
         """Buffer small writes: each system call releases the GIL."""
-        self.chunks.append(content)
-        self.size += len(content)
-        if self.size - self.written >= BUFFER_BYTES or len(self.chunks) >= BUFFER_CHUNKS:
-            self.flush()
+        self.size += self.buffer.write(content)
+        if self.buffer.tell() >= BUFFER_BYTES:
+            self._flush()
 
-    def flush(self) -> None:
-        if self.chunks:
-            content = b"".join(self.chunks)
-            self.chunks = []
-            self.written = self.size
-            self.file.write(content)
-            self.file.flush()
-            self.digest.update(content)
+    @property
+    def stored(self) -> StoredFile:
+        """Return the path and the checksum of the finished file."""
+        return StoredFile(self.path, self.digest.hexdigest())
 
     def finish(self) -> StoredFile:
         """Close the file, and sync it and its folder to disk."""
-        with self.file:
-            self.flush()
-            os.fsync(self.file.fileno())
-        _sync((self.spool.root / self.path).parent)
-        return StoredFile(self.path, self.digest.hexdigest())
+        self._flush()
+        self._close(b"")
+        return self.stored
+
+    @contextmanager
+    def finishing(self) -> Iterator[io.BufferedIOBase]:
+        """Finish the file on another thread, while the block reads its content."""
+        is_in_memory = self.buffer.tell() == self.size
+        if not is_in_memory:
+            self._flush()
+        path = self.spool.root / self.path
+        with self.buffer.getbuffer()[: self.buffer.tell()] as rest:
+            closing = _SYNCS.submit(self._close, rest)
+            try:
+                self.digest.update(rest)
+                with nullcontext(self.buffer) if is_in_memory else path.open("rb") as content:
+                    yield content
+            finally:
+                wait([closing])
+        closing.result()
 
     def abandon(self) -> None:
         """Close and delete the unfinished file."""
@@ -187,6 +201,21 @@ class NewFile:
             self.file.close()
         with suppress(OSError):  # Its marker stays, by which it is cleaned up later.
             self.spool.discard(self.path)
+
+    def _flush(self) -> None:
+        """Write the buffer out. It is then filled again from its start, since new memory is slow to get."""
+        with self.buffer.getbuffer()[: self.buffer.tell()] as content:
+            self.file.write(content)
+            self.digest.update(content)
+        self.file.flush()
+        self.buffer.seek(0)
+
+    def _close(self, rest: bytes | memoryview) -> None:
+        with self.file:
+            self.file.write(rest)
+            self.file.flush()
+            os.fsync(self.file.fileno())
+        _sync((self.spool.root / self.path).parent)
 
 
 def reserve(disk_size: int) -> int:

@@ -4,22 +4,21 @@ An image goes straight to the spool.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import BytesIO
 
 from pydicom import Dataset
-from pydicom.filebase import DicomBytesIO
 from pydicom.filereader import data_element_generator, read_dataset
-from pydicom.filewriter import write_file_meta_info
 from pydicom.uid import UID
-from pynetdicom.dsutils import create_file_meta
 
 from dicom_node import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
 from dicom_node.imaging.parsing import MAX_HEADER_BYTES
-from dicom_node.ledger.studies.intake import Origin
-from dicom_node.network.ingest import CANNOT_UNDERSTAND, IncomingObject, Ingest, Receipt
+from dicom_node.ledger.spool import Spool
+from dicom_node.network.spooling import ObjectWriter, SpooledObject
+from dicom_node.settings import Rule
+from models.plugins import PipelineName
 
 # These are the bits of a fragment's control byte.
 IS_COMMAND = 1
@@ -60,7 +59,9 @@ class Message:
     context_id: int
     syntax: UID
     command: dict[int, bytes]
-    incoming: IncomingObject | None = None
+    incoming: ObjectWriter | None = None
+    spooled: SpooledObject | None = None
+    """This takes the place of `incoming`, once the message is finished."""
     content: bytearray = field(default_factory=bytearray)
     """This holds the data set, except that of a C-STORE request, which `incoming` writes to the spool."""
 
@@ -76,11 +77,11 @@ class Message:
                 BytesIO(self.content), self.syntax.is_implicit_VR, self.syntax.is_little_endian
             )
 
-    def store(self, origin: Origin) -> Receipt:
-        """Finish storing the object of a C-STORE request."""
-        if not self.incoming:
-            return Receipt(CANNOT_UNDERSTAND, "it has no data set")
-        return self.incoming.finish(origin)
+    def finish(self, called: PipelineName | None = None) -> None:
+        """Sync and parse the object of a C-STORE request. `called` is the called AE title's pipeline."""
+        if self.incoming:
+            self.spooled = self.incoming.close(called)
+        self.incoming = None
 
     def abandon(self) -> None:
         """Delete what has arrived of the message's object."""
@@ -107,8 +108,9 @@ class Message:
 class Assembler:
     """An assembler joins the fragments of one association into messages."""
 
-    def __init__(self, ingest: Ingest) -> None:
-        self.ingest = ingest
+    def __init__(self, spool: Spool, rules: Sequence[Rule]) -> None:
+        self.spool = spool
+        self.rules = rules
         self.command = b""
         self.unfinished: Message | None = None
         """This message's command has arrived, and its data set is on the way."""
@@ -153,7 +155,7 @@ class Assembler:
         if message.operation == C_STORE:
             sop_class = command.get(SOP_CLASS, b"")
             sop_instance = command.get(SOP_INSTANCE, b"")
-            message.incoming = IncomingObject(self.ingest)
+            message.incoming = ObjectWriter(self.spool, self.rules)
             if max(len(sop_class), len(sop_instance)) > MAX_UID_BYTES:
                 raise ProtocolError("a command is malformed: a UID is too long")
             message.incoming.write(_file_start(sop_class, sop_instance, syntax))
@@ -162,18 +164,29 @@ class Assembler:
 
 
 def _file_start(sop_class: bytes, sop_instance: bytes, syntax: UID) -> bytes:
-    """Return the preamble and the file meta information (PS3.10 7.1) for a data set that is on its way."""
-    meta = create_file_meta(
-        sop_class_uid=UID(sop_class.decode("latin-1").rstrip("\0")),
-        sop_instance_uid=UID(sop_instance.decode("latin-1").rstrip("\0")),
-        transfer_syntax=syntax,
-        implementation_uid=UID(IMPLEMENTATION_UID),
-        implementation_version=IMPLEMENTATION_VERSION,
+    """Return the preamble and the file meta information (PS3.10 7.1) for a data set that is on its way.
+
+    A command may lack its UIDs, since the data set's own decide whether the image is taken. pydicom's writer
+    would add a tenth to an image's time.
+    """
+    elements = b"".join(
+        [
+            struct.pack("<HH2sxxI", 2, 0x0001, b"OB", 2) + b"\0\1",
+            _meta_element(0x0002, b"UI", sop_class.strip(b"\0 ")),
+            _meta_element(0x0003, b"UI", sop_instance.strip(b"\0 ")),
+            _meta_element(0x0010, b"UI", syntax.encode()),
+            _meta_element(0x0012, b"UI", IMPLEMENTATION_UID.encode()),
+            _meta_element(0x0013, b"SH", IMPLEMENTATION_VERSION.encode()),
+        ]
     )
-    encoded = DicomBytesIO()
-    # A command may lack its UIDs. The data set's own decide whether the image is taken.
-    write_file_meta_info(encoded, meta, enforce_standard=False)
-    return bytes(128) + b"DICM" + encoded.getvalue()
+    return bytes(128) + b"DICM" + _meta_element(0x0000, b"UL", struct.pack("<I", len(elements))) + elements
+
+
+def _meta_element(element: int, vr: bytes, value: bytes) -> bytes:
+    """Encode an element of group 2 whose VR has a short length field (PS3.5 7.1.2)."""
+    if len(value) % 2:
+        value += b"\0" if vr == b"UI" else b" "
+    return struct.pack("<HH2sH", 2, element, vr, len(value)) + value
 
 
 @contextmanager

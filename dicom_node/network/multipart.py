@@ -10,7 +10,8 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import MultipartParseError
 
 from dicom_node.ledger.studies.intake import Origin
-from dicom_node.network.ingest import IncomingObject, Ingest, Receipt
+from dicom_node.network.ingest import IncomingObject, Ingest
+from dicom_node.network.receipts import Receipt
 
 MAX_PARTS = 10_000
 MAX_PREAMBLE_BYTES = 1 << 16

@@ -1,21 +1,34 @@
-"""This module cleans a peer's A-ASSOCIATE-RQ or -AC of what pynetdicom cannot read, as DCMTK would.
+"""This module reads PDUs (PS3.8 9.3), and cleans an A-ASSOCIATE-RQ or -AC of what pynetdicom cannot read.
 
-Peers pad names with NUL, and add items that PS3.8 9.3.1 says to ignore.
+Peers pad names with NUL, and add items that PS3.8 9.3.1 says to ignore. DCMTK takes both.
 """
 
 import re
 import struct
 from collections.abc import Iterator
+from io import BufferedIOBase
 
 from dicom_node.network.messages import ProtocolError
 
+MAX_PDU_BYTES = 1 << 20
+TOLERATED_PDU_BYTES = 64 << 20
+"""Some senders ignore the limit that was agreed."""
+IDLE_SECONDS = 300
+
 PDU_HEADER = struct.Struct(">BxI")
 ITEM_HEADER = struct.Struct(">BxH")
+VALUE_HEADER = struct.Struct(">IB")
+"""Each presentation data value in a P-DATA-TF starts with its length and its context ID."""
 FIXED_BYTES = 74
 
 # These are the types of PDU and of item (PS3.8 9.3, and PS3.7 D.3.3).
 ASSOCIATE_RQ = 1
 ASSOCIATE_AC = 2
+REJECT = 3
+DATA = 4
+RELEASE = 5
+RELEASED = 6
+ABORT = 7
 APPLICATION_CONTEXT = 0x10
 PROPOSED_CONTEXT = 0x20
 ANSWERED_CONTEXT = 0x21
@@ -24,6 +37,14 @@ TRANSFER_SYNTAX = 0x40
 USER_INFORMATION = 0x50
 MAXIMUM_LENGTH = 0x51
 ROLE_SELECTION = 0x54
+
+
+def read(stream: BufferedIOBase, limit: int) -> tuple[int, bytes]:
+    """Return the type and the body of the next PDU, which may have `limit` bytes."""
+    kind, length = PDU_HEADER.unpack(_read_exactly(stream, PDU_HEADER.size))
+    if length > limit:
+        raise ProtocolError(f"it announces a PDU of {length:,} bytes")
+    return kind, _read_exactly(stream, length)
 
 
 def cleaned(pdu: bytes) -> bytes:
@@ -45,6 +66,12 @@ def cleaned(pdu: bytes) -> bytes:
         elif kind == USER_INFORMATION:
             body += _item(kind, _user_information(value))
     return PDU_HEADER.pack(pdu[0], len(body)) + body
+
+
+def _read_exactly(stream: BufferedIOBase, length: int) -> bytes:
+    if len(content := stream.read(length)) < length:
+        raise ConnectionResetError
+    return content
 
 
 def _proposed_context(value: bytes) -> bytes:

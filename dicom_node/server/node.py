@@ -30,8 +30,9 @@ from dicom_node.periodic import PeriodicTask
 from dicom_node.server import scheduler
 from dicom_node.server.embedded_worker import EmbeddedWorker
 from dicom_node.server.health import Health
+from dicom_node.server.receivers import Receivers
 from dicom_node.settings import Settings
-from models.card import BundleError, Card, check_installed, copy_backbones
+from models.card import BundleError, Card, check_installed
 
 PEER_STUCK_SECONDS = 180
 """A task that talks to a peer may take this long, which is more than the timeout of any request."""
@@ -57,6 +58,8 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
 
         ledger = Ledger(settings, create=True)
         spool = ledger.open_spool()
+        # This fails for a missing GPU, so it comes before the node counts as started or takes an image.
+        worker = None if settings.broker_url else EmbeddedWorker(settings, ledger)
         checkpoints = Checkpoints(settings)
         checkpoints.create_key()
         bundles = _record_start(ledger, checkpoints)
@@ -64,12 +67,17 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
         health = Health(ledger, spool, stack.enter_context(closing(BugRecorder())))
 
         ingest = Ingest(settings, ledger, spool)
-        receiver = Receiver(ingest)
+        receivers = Receivers(settings)
+        stack.callback(receivers.stop)
+        receiver = Receiver(ingest, receivers.read)
         receiver.start()
 
         tasks = [*health.checks, *_tasks(ingest, checkpoints, stopping)]
-        if not settings.broker_url:
-            worker = EmbeddedWorker(settings, ledger)
+        tasks += [
+            PeriodicTask(f"Receiver process {number}", process.keep_running, every=0.2)
+            for number, process in enumerate(receivers.processes, 1)
+        ]
+        if worker:
             tasks.append(PeriodicTask("Analysis", worker.keep_running, every=0.2))
             stack.callback(worker.stop)
         health.tasks = tasks
@@ -177,17 +185,11 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 def _log_start(settings: Settings, bundles: list[tuple[Card, str]]) -> None:
-    """Log the bundles and peers in use, and warn of settings that keep results from arriving.
-
-    It also copies backbones between this machine's cache and the spool, to wherever the workers need them.
-    """
+    """Log the bundles and peers in use, and warn of settings that keep results from arriving."""
     for card, status in bundles:
         log.info("The %s pipeline uses %s, %s", card.pipeline, card.title, status)
         try:
-            if settings.broker_url:
-                bundle_store.share(settings.spool, card.backbones)
-            else:
-                copy_backbones(card.backbones, source=bundle_store.backbones(settings.spool))
+            if not settings.broker_url:
                 check_installed(card.backbones)
         except BundleError as error:
             log.warning("%s Until then, its images are reported as not assessed.", str(error))

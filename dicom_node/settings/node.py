@@ -60,6 +60,7 @@ class Settings(BaseSettings):
     session_minutes: float = Field(30, gt=0, le=720)
     quiet_period: float = Field(30, gt=0, le=86400)
     idle_timeout: float = Field(3600, gt=0, le=7 * 86400)
+    receivers: int | None = Field(None, ge=0, le=64)
     video_sample_rate: float = Field(1, gt=0, le=60)
     senders: tuple[Sender, ...] = ()
     destinations: tuple[Destination, ...] = ()

@@ -9,7 +9,8 @@ from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.studies.intake import Origin
 from dicom_node.ledger.tables import Image, Study
-from dicom_node.network.ingest import OUT_OF_RESOURCES, IncomingObject, Ingest
+from dicom_node.network.ingest import IncomingObject, Ingest
+from dicom_node.network.receipts import OUT_OF_RESOURCES
 from dicom_node.settings import Settings
 from tests.support.programs import wait_for
 from tests.support.studies import encoded, study
@@ -24,13 +25,17 @@ def ingest(request, tmp_path):
 
 
 def together(ingest, function, inputs):
-    """The committer is kept busy until all wait for it, in this order."""
-    group_commit, futures = ingest.group_commit, []
+    """A commit seems to be under way until all wait for it, in this order."""
+    group_commit = ingest.group_commit
+    futures = []
+    group_commit.is_committing = True
     with ThreadPoolExecutor(len(inputs)) as threads:
-        group_commit.executor.submit(wait_for, lambda: len(group_commit.waiting) == len(inputs))
         for each in inputs:
             futures.append(threads.submit(function, each))
-            wait_for(lambda: len(futures) in (len(group_commit.waiting), len(inputs)))
+            wait_for(lambda: len(group_commit.waiting) == len(futures))
+        with group_commit.changed:
+            group_commit.is_committing = False
+            group_commit.changed.notify_all()
     return futures
 
 

@@ -11,11 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from imagecodecs import jpegxl_encode, jpegxl_encode_jpeg
-from pydicom import dcmread, uid
+from pydicom import uid
 from pynetdicom import build_context, build_role, evt
-from pynetdicom.dsutils import decode, encode
+from pynetdicom.dsutils import create_file_meta, decode, encode, encode_file_meta
 from sqlalchemy import select
 
+from dicom_node import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
 from dicom_node.imaging import frames
 from dicom_node.imaging.headers import dataset
 from dicom_node.imaging.image_file import JPEG_XL, JPEG_XL_LOSSLESS, JPEG_XL_RECOMPRESSION
@@ -27,6 +28,9 @@ from dicom_node.network.clients.dimse import FIND, VERIFICATION
 from dicom_node.network.ingest import Ingest
 from dicom_node.network.scp import server
 from dicom_node.network.scp.negotiation import negotiate
+from dicom_node.network.scp.reader import MessageReader
+from dicom_node.periodic import PeriodicTask
+from dicom_node.server.receivers import Receivers
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination
 from tests.support.encodings import RGB, compressed, error, jpeg, nested
@@ -40,12 +44,19 @@ COMMAND, LAST = 1, 2
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
     senders = [{"ae_title": "PACS", "host": "127.0.0.1"}]
-    options = Settings(data_dir=tmp_path_factory.mktemp("node"), port=free_port(), senders=senders)
+    options = Settings(
+        data_dir=tmp_path_factory.mktemp("node"), port=free_port(), senders=senders, receivers=1
+    )
     ledger = Ledger(options, create=True)
-    running = server.Receiver(Ingest(options, ledger, ledger.open_spool()))
+    receivers = Receivers(options)
+    [process] = receivers.processes
+    running = server.Receiver(Ingest(options, ledger, ledger.open_spool()), receivers.read)
     running.start()
-    yield running
-    running.stop()
+    with PeriodicTask("Receiver process", process.keep_running, every=0.1).running(threading.Event()):
+        wait_for(lambda: process.child and process.child.heard_at)
+        yield running
+        running.stop()
+    receivers.stop()
 
 
 @pytest.fixture(scope="module")
@@ -128,8 +139,15 @@ def test_an_image_is_stored_as_it_came_however_it_is_cut_up(node, request_pdu, i
 
     assert (answer.CommandField, answer.Status) == (0x8001, 0)
     assert {keyword: answer[keyword].value for keyword in uids} == uids
-    assert (path := node.settings.spool / newest(node, Image).path).read_bytes().endswith(content)
-    assert dcmread(path).file_meta.MediaStorageSOPInstanceUID == image.SOPInstanceUID
+    path = node.settings.spool / newest(node, Image).path
+    meta = create_file_meta(
+        sop_class_uid=image.SOPClassUID,
+        sop_instance_uid=image.SOPInstanceUID,
+        transfer_syntax=image.file_meta.TransferSyntaxUID,
+        implementation_uid=IMPLEMENTATION_UID,
+        implementation_version=IMPLEMENTATION_VERSION,
+    )
+    assert path.read_bytes() == bytes(128) + b"DICM" + encode_file_meta(meta) + content
 
 
 def store(node, request_pdu, content):
@@ -283,7 +301,8 @@ def test_a_caller_may_be_silent_between_images_for_as_long_as_the_setting_says(
     node, request_pdu, monkeypatch
 ):
     assert Settings().idle_timeout > 20 * 60
-    monkeypatch.setattr("dicom_node.network.scp.association.IDLE_SECONDS", 0.3)
+    monkeypatch.setattr(node, "read", MessageReader.messages)  # The next change reaches no other process.
+    monkeypatch.setattr("dicom_node.network.scp.reader.IDLE_SECONDS", 0.3)
     with connected(node, request_pdu) as between, connected(node, request_pdu + HALF_AN_IMAGE) as within:
         assert [next_pdu(each)[0] for each in (between, within, within)] == [ACCEPT, ACCEPT, ABORT]
         between.write(pdu(DATA, item(COMMAND | LAST, command(0x30, False))))

@@ -87,6 +87,12 @@ def embedded_worker(node_pid):
     return None
 
 
+def receiving_processes(node_pid):
+    """The process IDs of the node and its receiver processes."""
+    commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in children(node_pid)}
+    return [node_pid, *(pid for pid, command in commands.items() if "receiver_process" in command)]
+
+
 def faulty_worker(hang_flag):
     """The variables with which a worker hangs and crashes as `faulty_worker/sitecustomize.py` says."""
     folders = [str(Path(__file__).parent / "faulty_worker"), *filter(None, [os.environ.get("PYTHONPATH")])]

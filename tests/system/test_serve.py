@@ -28,7 +28,16 @@ from dicom_node.network import commitment
 from dicom_node.network.clients.association import application_entity
 from tests.support import servers
 from tests.support.clips import as_clip
-from tests.support.programs import BIN, embedded_worker, free_port, memory_kib, program, run, wait_for
+from tests.support.programs import (
+    BIN,
+    embedded_worker,
+    free_port,
+    memory_kib,
+    program,
+    receiving_processes,
+    run,
+    wait_for,
+)
 from tests.support.studies import (
     associate,
     cited,
@@ -189,7 +198,9 @@ def test_a_600_mb_clip_streams_through_a_receiver_with_little_memory(site, tmp_p
     assert association.send_c_store(path).Status == 0
     association.release()
 
-    assert memory_kib(node.process.pid) < 200_000
+    own, *others = map(memory_kib, receiving_processes(node.process.pid))
+    assert own < 200_000
+    assert all(each < 90_000 for each in others)
     [stored] = (each for each in (node.data_dir / "spool/images").iterdir() if each.stat().st_size > 6e8)
     stored.unlink()
 
@@ -420,11 +431,13 @@ def test_a_write_that_fails_is_refused_and_leaves_no_file(site):
     [image] = study(positives=[True])
     large = uncompressed(deepcopy(image), np.zeros((3000, 3000, 3), np.uint8))
     limits = resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE)
-    resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (20_000_000, limits[1]))
+    for pid in receiving_processes(node.process.pid):
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (20_000_000, limits[1]))
 
     assert send(node.port, [large]) == [0xA700]
 
-    resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, limits)
+    for pid in receiving_processes(node.process.pid):
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
     assert not list((node.data_dir / "spool/incoming").iterdir())
     assert send(node.port, [large]) == [0]
     assert "blank" in report_text(of_kind(results([large]), "SR")[0])

@@ -17,7 +17,7 @@ from pynetdicom.events import Event
 
 from dicom_node.errors import UserError
 from dicom_node.network.clients.association import CONNECTION_HANDLER, application_entity
-from dicom_node.network.ingest import SUCCESS
+from dicom_node.network.receipts import SUCCESS
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination
 

@@ -16,13 +16,9 @@ from dicom_node import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
 from dicom_node.errors import cause
 from dicom_node.network import pdus, tls
 from dicom_node.network.clients.base import UnavailableError
+from dicom_node.network.pdus import IDLE_SECONDS, MAX_PDU_BYTES, TOLERATED_PDU_BYTES
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination
-
-MAX_PDU_BYTES = 1 << 20
-TOLERATED_PDU_BYTES = 64 << 20
-"""Some senders ignore the limit that was agreed."""
-IDLE_SECONDS = 300
 
 
 def application_entity(ae_title: str) -> AE:

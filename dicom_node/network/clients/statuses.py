@@ -7,7 +7,7 @@ from pydicom import dcmread
 from dicom_node.ledger.studies.outbox import Answer, Refusal, StorageWarning
 from dicom_node.ledger.tables import Result
 from dicom_node.network.clients.base import NotTakenError
-from dicom_node.network.ingest import OUT_OF_RESOURCES, PROCESSING_FAILURE
+from dicom_node.network.receipts import OUT_OF_RESOURCES, PROCESSING_FAILURE
 
 RESOURCE_LIMITATION = 0x0213
 PYNETDICOM_HANDLER_FAILED = 0xC211

@@ -9,8 +9,9 @@ from pynetdicom.events import Event
 from pynetdicom.pdu import P_DATA_TF
 
 from dicom_node.ledger.studies.intake import Origin
-from dicom_node.network.ingest import CANNOT_UNDERSTAND, SUCCESS, Ingest
+from dicom_node.network.ingest import Ingest
 from dicom_node.network.messages import C_STORE, Assembler, Message, ProtocolError
+from dicom_node.network.receipts import CANNOT_UNDERSTAND, SUCCESS
 
 
 class GetStorageHandler:
@@ -21,7 +22,8 @@ class GetStorageHandler:
     """
 
     def __init__(self, ingest: Ingest, origin: Origin) -> None:
-        self.assembler = Assembler(ingest)
+        self.ingest = ingest
+        self.assembler = Assembler(ingest.spool, ingest.settings.rules)
         self.origin = origin
         self.arrived: deque[Message] = deque()
         self.handlers: list[Any] = [
@@ -53,7 +55,11 @@ class GetStorageHandler:
             self.arrived.popleft().abandon()
         if not self.arrived:
             return CANNOT_UNDERSTAND
-        receipt = self.arrived.popleft().store(self.origin)
+        message = self.arrived.popleft()
+        message.finish()
+        if not message.spooled:
+            return CANNOT_UNDERSTAND
+        receipt = self.ingest.store(message.spooled, self.origin)
         status = Dataset()
         status.Status = receipt.status
         status.ErrorComment = receipt.reason[:64]

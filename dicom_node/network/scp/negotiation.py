@@ -13,9 +13,9 @@ from pynetdicom.presentation import PresentationContext, negotiate_as_acceptor
 from dicom_node import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION
 from dicom_node.imaging.image_file import TRANSFER_SYNTAXES
 from dicom_node.network import pdus
-from dicom_node.network.clients.association import MAX_PDU_BYTES
 from dicom_node.network.clients.dimse import UNCOMPRESSED, VERIFICATION
 from dicom_node.network.commitment import PUSH_MODEL
+from dicom_node.network.pdus import MAX_PDU_BYTES
 
 DICOM_CONTEXT = UID("1.2.840.10008.3.1.1.1")
 

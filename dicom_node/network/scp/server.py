@@ -5,6 +5,7 @@ import socket
 import ssl
 import sys
 import threading
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -17,10 +18,12 @@ from dicom_node.errors import cause, log_bug
 from dicom_node.ledger.studies.intake import Origin
 from dicom_node.network import commitment, messages, tls
 from dicom_node.network.hosts import addresses
-from dicom_node.network.ingest import PROCESSING_FAILURE, SUCCESS, Ingest
-from dicom_node.network.messages import Assembler, Message, ProtocolError
+from dicom_node.network.ingest import Ingest
+from dicom_node.network.messages import Message, ProtocolError
+from dicom_node.network.receipts import CANNOT_UNDERSTAND, PROCESSING_FAILURE, SUCCESS
 from dicom_node.network.scp.association import IncomingAssociation, Rejection
 from dicom_node.network.scp.negotiation import Negotiation
+from dicom_node.network.scp.reader import MessageReader
 from dicom_node.settings.peers import Destination, Sender
 
 MAX_ASSOCIATIONS = 100
@@ -54,8 +57,14 @@ class Receiver(ThreadingTCPServer):
     allow_reuse_address = True
     request_queue_size = 2 * MAX_SILENT_CONNECTIONS
 
-    def __init__(self, ingest: Ingest) -> None:
+    def __init__(
+        self,
+        ingest: Ingest,
+        read: Callable[[MessageReader, socket.socket], Generator[Message]] = MessageReader.messages,
+    ) -> None:
+        """Bind the port. `read` runs an accepted association's reader, and may do so in another process."""
         self.ingest = ingest
+        self.read = read
         self.settings = ingest.settings
         self.tls = tls.context(self.settings.tls, server=True) if self.settings.tls.certificate else None
         self.silent: dict[Any, socket.socket] = {}
@@ -99,7 +108,7 @@ class Receiver(ThreadingTCPServer):
                     request = self.tls.wrap_socket(request, server_side=True, do_handshake_on_connect=False)
                     self.silent[client_address] = stack.enter_context(request)
                     request.do_handshake()
-                association = stack.enter_context(closing(IncomingAssociation(request)))
+                association = IncomingAssociation(request)
                 negotiation = association.request()
             except ssl.SSLError as error:
                 log.warning("Refused %s: its TLS handshake fails (%s).", client_address[0], error.reason)
@@ -180,11 +189,18 @@ class Receiver(ThreadingTCPServer):
         negotiation: Negotiation,
         origin: Origin,
     ) -> None:
+        settings = self.settings
+        called = settings.pipeline_ae_titles.get(negotiation.called)
+        reader = MessageReader(
+            negotiation.syntaxes, self.ingest.spool, settings.rules, called, settings.idle_timeout
+        )
         try:
-            with closing(Assembler(self.ingest)) as assembler:
-                for message in association.accept(negotiation, assembler, self.settings.idle_timeout):
+            association.accept(negotiation)
+            with closing(self.read(reader, association.connection)) as incoming:
+                for message in incoming:
                     if message.operation != messages.C_CANCEL:
                         association.answer(negotiation, message.context_id, self._response(message, origin))
+            association.confirm_release()
         except Exception as error:
             association.abort()
             if isinstance(error, ProtocolError):
@@ -199,7 +215,9 @@ class Receiver(ThreadingTCPServer):
             case messages.C_STORE:
                 originator = message.command.get(messages.MOVE_ORIGINATOR, b"").strip(b" \0")
                 pulled = originator == self.settings.ae_title.encode()
-                receipt = message.store(replace(origin, bulk=True) if pulled else origin)
+                if not message.spooled:
+                    return message.response(CANNOT_UNDERSTAND, "it has no data set")
+                receipt = self.ingest.store(message.spooled, replace(origin, bulk=True) if pulled else origin)
                 return message.response(receipt.status, receipt.reason)
             case messages.C_ECHO:
                 return message.response(SUCCESS)

@@ -13,7 +13,7 @@ from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.registry import bundle_store
 from dicom_node.ledger.studies import intake, jobs
 from dicom_node.ledger.tables import AuditEvent, Job, Result
-from dicom_node.network.ingest import CANNOT_UNDERSTAND, PROCESSING_FAILURE
+from dicom_node.network.receipts import CANNOT_UNDERSTAND, PROCESSING_FAILURE
 from dicom_node.results import seg
 from dicom_node.settings import Settings
 from models.card import Bundle
