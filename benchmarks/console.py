@@ -64,6 +64,7 @@ PAGES = [
     "/studies/500",
     "/studies/500/audit",
     "/studies/500/review",
+    "/rooms",
     "/review",
     "/models",
     "/devices",

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import commands, intake, learning, serving, stages
+from benchmarks import commands, intake, learning, room, serving, stages
 from benchmarks.rig import CORES, Pacs, Rig
 from models.runtime import Runtime
 
@@ -20,6 +20,7 @@ ROWS = {
     **{kind: partial(serving.backlog, kind=kind) for kind in serving.TITLES},
     "outside-networks": serving.outside_networks,
     "wait": serving.wait,
+    "room": room.room,
     "video": serving.video,
     "intake": intake.intake,
     "gpu": serving.gpu,

@@ -25,6 +25,7 @@ from dicom_node.console.api import (
     pictures,
     quality,
     review,
+    rooms,
     sign_off,
     studies,
 )
@@ -34,6 +35,7 @@ from dicom_node.console.error_messages import status_and_detail
 from dicom_node.console.metrics import Metrics
 from dicom_node.console.rendering import render
 from dicom_node.console.reservations import Reservations
+from dicom_node.console.room.watcher import RoomWatcher
 from dicom_node.network.ingest import Ingest
 from models.errors import ScopeNodeError
 
@@ -61,9 +63,10 @@ def create_app(ingest: Ingest, problems: Callable[[], list[str]]) -> FastAPI:
     app.state.views = RecentEvents(VIEW_SECONDS)
     app.state.views_by_login = RecentEvents(SESSION_LIMIT.total_seconds())
     app.state.reservations = Reservations()
+    app.state.room_watcher = RoomWatcher(ingest.ledger, ingest.spool, problems)
     app.state.failures = RecentEvents(login.THROTTLE_SECONDS)
     app.include_router(_monitoring(Metrics(ingest.ledger, ingest.settings, problems), problems))
-    for part in studies, pictures, actions, review, clinical, models, quality, health, accounts, login:
+    for part in studies, pictures, rooms, actions, review, clinical, models, quality, health, accounts, login:
         app.include_router(part.router, prefix="/api")
     app.include_router(stow.router)
     app.include_router(sign_off.router, prefix="/api")

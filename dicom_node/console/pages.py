@@ -9,7 +9,18 @@ from fastapi.responses import RedirectResponse
 
 from dicom_node.console import trail
 from dicom_node.console.address import own_path
-from dicom_node.console.api import MAX_ID, Id, accounts, health, models, quality, review, sign_off, studies
+from dicom_node.console.api import (
+    MAX_ID,
+    Id,
+    accounts,
+    health,
+    models,
+    quality,
+    review,
+    rooms,
+    sign_off,
+    studies,
+)
 from dicom_node.console.api.clinical import CLINICAL_FIELDS, Sender
 from dicom_node.console.api.studies import Search
 from dicom_node.console.auth.access import Administrator, Anyone, Reviewer, Viewer, settings_of
@@ -75,6 +86,16 @@ def audit_trail(
     entries = trail.entries(studies.read_its_audit_trail(study_id, visitor))
     shown = [entry for entry in entries if topic in ("", entry.topic) and entry.mentions(q)]
     return render("audit", visitor, study=found, entries=shown, topics=list(trail.TITLES), topic=topic, q=q)
+
+
+@router.get("/rooms")
+def all_rooms(visitor: Viewer) -> Response:
+    return render("rooms", visitor, rooms=rooms.list_rooms(visitor))
+
+
+@router.get("/rooms/{key}")
+def room(key: str, visitor: Viewer) -> Response:
+    return render("room", visitor, room=rooms.find(key, visitor))
 
 
 @router.get("/review")

@@ -12,6 +12,8 @@ Schema = dict[str, Any]
 
 PATH_EXAMPLES = {
     "checksum": "CHECKSUM",
+    "digest": "DIGEST",
+    "key": "KEY",
     "name": "NAME",
     "study_uid": "UID",
     "pipeline": "PIPELINE",

@@ -25,8 +25,9 @@ def serving(ingest: Ingest, listener: socket.socket, problems: Callable[[], list
     """Serve the console while the block lasts. `problems` lists what keeps the node from working."""
     settings = ingest.settings
     certificate, key = _certificate(settings)
+    app = create_app(ingest, problems)
     config = uvicorn.Config(
-        create_app(ingest, problems),
+        app,
         log_config=None,
         access_log=False,  # A search's address holds a patient's name.
         server_header=False,
@@ -55,6 +56,7 @@ def serving(ingest: Ingest, listener: socket.socket, problems: Callable[[], list
                 log.info("It has no login yet. Add one: scopenode users add NAME --role administrator")
         yield
     finally:
+        app.state.room_watcher.is_stopping = True  # The server waits for its streams to end.
         server.should_exit = True
         thread.join(5)
 

@@ -65,9 +65,14 @@ class Header:
             sop_class_uid=required_uid(dataset, "SOPClassUID"),
             sop_instance_uid=required_uid(dataset, "SOPInstanceUID"),
             identity=identity_of(dataset),
-            device=" ".join(filter(None, (text(dataset, keyword) for keyword in DEVICE))),
+            device=device_of(dataset),
             pixel_sha256=pixel_sha256,
         )
+
+
+def device_of(dataset: Dataset) -> str:
+    """Return the manufacturer, model and station that an image states."""
+    return " ".join(filter(None, (text(dataset, keyword) for keyword in DEVICE)))
 
 
 def identity_of(dataset: Dataset) -> Identity:

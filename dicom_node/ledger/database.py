@@ -75,6 +75,16 @@ class Ledger:
         return Session(self.engine)
 
     @contextmanager
+    def read_consistently(self) -> Iterator[Session]:
+        """Open a session whose queries all see the ledger as it was at the first of them."""
+        with self.read() as session:
+            if self.engine.dialect.name == "sqlite":
+                session.execute(text("BEGIN"))
+            else:
+                session.connection(execution_options={"isolation_level": "REPEATABLE READ"})
+            yield session
+
+    @contextmanager
     def write(self) -> Iterator[Session]:
         """Open a transaction that commits when the block ends."""
         after_commit: list[Callable[[], None]] = []

@@ -93,6 +93,15 @@ class Console(ExitStack):
             return [{"actor": row.actor, "study_uid": row.study_uid} | json.loads(row.detail) for row in rows]
 
 
+@contextmanager
+def room_screens(client, room):
+    """Follow a room as a browser does, and yield an iterator over its screens."""
+    path = f"/api/rooms/{room.key}/events"
+    with client.stream("GET", path, headers={"Accept": "text/event-stream"}) as response:
+        lines = response.raise_for_status().iter_lines()
+        yield (json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: "))
+
+
 def with_csrf_token(client):
     client.headers["X-CSRF-Token"] = re.search(r'csrf-token" content="(\w+)', client.get("/password").text)[1]
     return client

@@ -19,27 +19,28 @@ from dicom_node.ledger.studies.findings import OUTCOME
 from dicom_node.ledger.tables import Image, ReportedFrame, Study
 from models.findings import Finding
 
-SHORTER_SIDES = {"small": 160, "large": 1080}
+SHORTER_SIDES = {"small": 160, "screen": 960, "large": 1080}
 
 router = APIRouter(prefix="/images/{image_id}/frames/{frame}", tags=["Studies"])
 
 
-def _returns(media_type: str) -> dict[str, Any]:
+def returns(media_type: str) -> dict[str, Any]:
+    """Return the options of a route that answers with a file of this type."""
     return {"response_class": Response, "responses": {200: {"content": {media_type: {}}}}}
 
 
-@router.get("", **_returns("image/jpeg"))
+@router.get("", **returns("image/jpeg"))
 def read_a_picture(
-    image_id: Id, frame: Id, visitor: Viewer, size: Literal["small", "large"] = "large"
+    image_id: Id, frame: Id, visitor: Viewer, size: Literal["small", "screen", "large"] = "large"
 ) -> Response:
     """Return a frame as JPEG, with no overlay. It is for review, not for diagnosis."""
-    with _source(image_id, visitor) as path:
+    with source(image_id, visitor) as path:
         return Response(
             in_subprocess(drawing.picture, path, frame, SHORTER_SIDES[size]), media_type="image/jpeg"
         )
 
 
-@router.get("/{layer}", **_returns("image/png"))
+@router.get("/{layer}", **returns("image/png"))
 def read_an_overlay(image_id: Id, frame: Id, layer: drawing.Layer, visitor: Viewer) -> Response:
     """Return the newest report's outline or biopsy sites, as a transparent PNG."""
     outcome = select(ReportedFrame.outcome).filter_by(image_id=image_id, frame=frame)
@@ -47,12 +48,12 @@ def read_an_overlay(image_id: Id, frame: Id, layer: drawing.Layer, visitor: View
         reported = session.scalar(outcome.where(*visitor.limit(ReportedFrame.study_id)))
     if not reported or not isinstance(finding := OUTCOME.validate_json(reported), Finding):
         raise HTTPException(404, "No current report has a finding for this frame.")
-    with _source(image_id, visitor) as path:
+    with source(image_id, visitor) as path:
         return Response(in_subprocess(drawing.overlay, path, finding, layer), media_type="image/png")
 
 
 @contextmanager
-def _source(image_id: int, visitor: Visitor) -> Iterator[Path]:
+def source(image_id: int, visitor: Visitor) -> Iterator[Path]:
     """Audit the view of an image, yield its file, and explain any failure to read it."""
     with visitor.ledger.read() as session:
         found = session.execute(

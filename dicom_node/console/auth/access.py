@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from fastapi import Depends, HTTPException, Request, Security
 from fastapi.dependencies.utils import get_flat_params
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from sqlalchemy import ColumnElement, update
+from sqlalchemy import ColumnElement, select, update
 from sqlalchemy.orm import InstrumentedAttribute
 
 from dicom_node.ledger import accounts, audit
@@ -91,10 +91,23 @@ class Visitor:
         return hashlib.sha256(f"csrf {secret}".encode()).hexdigest()
 
     @property
+    def is_refresh(self) -> bool:
+        """Tell whether an open page asked to be kept current. An EventSource cannot add a header."""
+        headers = self.request.headers
+        return BACKGROUND_HEADER in headers or headers.get("Accept") == "text/event-stream"
+
+    @property
     def is_background(self) -> bool:
         """Tell whether an open page asked by itself, to refresh itself or to load one of its pictures."""
-        headers = self.request.headers
-        return BACKGROUND_HEADER in headers or headers.get("Sec-Fetch-Dest") == "image"
+        return self.is_refresh or self.request.headers.get("Sec-Fetch-Dest") == "image"
+
+    def is_still_admitted(self) -> bool:
+        """Tell whether the login of a long request still holds, with the same role and origins."""
+        unexpired = select(Credential).filter_by(sha256=self.credential.sha256)
+        with self.ledger.read() as session:
+            credential = session.scalar(unexpired.where(Credential.expires_at > now()))
+        account = credential.account if credential else None
+        return bool(account and (account.role, account.origins) == (self.account.role, self.account.origins))
 
     def limit(self, study_id: InstrumentedAttribute[int] = Study.id) -> list[ColumnElement[bool]]:
         """Return the conditions that keep a query to the visitor's studies. See `limited_to`."""
@@ -210,7 +223,7 @@ def _check_session(visitor: Visitor) -> None:
         raise HTTPException(403, "This page is from an earlier login. Reload it, and try again.")
     idle = timedelta(minutes=visitor.settings.session_minutes)
     expires_at = min(now() + idle, credential.issued_at + SESSION_LIMIT)
-    if BACKGROUND_HEADER not in request.headers and abs(expires_at - credential.expires_at) > idle / 30:
+    if not visitor.is_refresh and abs(expires_at - credential.expires_at) > idle / 30:
         with visitor.ledger.write() as session:
             session.execute(
                 update(Credential).filter_by(sha256=credential.sha256).values(expires_at=expires_at)

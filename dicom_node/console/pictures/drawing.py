@@ -11,7 +11,7 @@ from dicom_node.imaging.frames import decode, read_header
 from dicom_node.imaging.headers import number
 from dicom_node.results import codes
 from dicom_node.results.overlay.sites import draw_sites
-from models.findings import Finding, Mask
+from models.findings import Box, Finding, Mask, Region
 
 Layer = Literal["outline", "sites"]
 
@@ -27,13 +27,31 @@ def picture(path: Path, frame: int, shorter_side: int) -> bytes:
 
 def overlay(path: Path, finding: Finding, layer: Layer) -> bytes:
     """Return one layer of a finding as a transparent PNG."""
+    size = _layer_size(path)
+    drawn = _outline(finding, size) if layer == "outline" else _sites(finding, size)
+    return _encoded(drawn, "png", compress_level=1)
+
+
+def marks(path: Path, finding: Finding) -> bytes:
+    """Return a finding's outline and biopsy sites together, as a transparent PNG."""
+    drawn = _outline(finding, _layer_size(path))
+    if finding.sites:
+        drawn = drawn.convert("RGBA")
+        draw_sites(drawn, finding.sites)
+    return _encoded(drawn, "png", compress_level=1)
+
+
+def warm_up() -> None:
+    """Import the libraries that the first picture would otherwise wait for."""
+    Region.from_scores("", Box(0, 0, 1, 1), np.ones((1, 1), np.float32)).mask(1, 1)
+
+
+def _layer_size(path: Path) -> tuple[int, int]:
     header = read_header(path)
     rows = number(header, "Rows")
     columns = number(header, "Columns")
     scale = min(LAYER_ROWS / rows, 2 * LAYER_ROWS / columns)
-    size = round(scale * columns), round(scale * rows)
-    drawn = _outline(finding, size) if layer == "outline" else _sites(finding, size)
-    return _encoded(drawn, "png", compress_level=1)
+    return round(scale * columns), round(scale * rows)
 
 
 def _outline(finding: Finding, size: tuple[int, int]) -> Image.Image:

@@ -108,7 +108,7 @@ def limited_to(
     """
     if not origins:
         return []
-    names = [*origins, *(f"account {name.casefold()}" for name in origins)]
+    names = origin_names(origins)
     image = aliased(Image)
     arrivals = select(Arrival.id).join(image, image.id == Arrival.image_id).correlate_except(Arrival, image)
     return [
@@ -116,6 +116,11 @@ def limited_to(
             image.study_id == study_id, image.conflict.is_(None), Arrival.origin.in_(names)
         ).exists()
     ]
+
+
+def origin_names(origins: Collection[str]) -> list[str]:
+    """Return the names that arrivals may have for some origins, each an AE title or an account."""
+    return [*origins, *(f"account {name.casefold()}" for name in origins)]
 
 
 def received_on(first: date, last: date) -> ColumnElement[bool]:

@@ -52,6 +52,7 @@ def test_each_role_reaches_only_what_it_should(empty):
     assert reached["sender"] == {("post", "clinical"), ("post", "clinical/file")}
     views = ["studies", "studies/audit", "images/frames", "models", "devices", "health"]
     views += ["studies/sign-off", "studies/earlier", "studies/report.pdf", "acceptance"]
+    views += ["rooms", "rooms/events", "images/frames/room"]
     assert reached["viewer"] == {("get", path) for path in views}
     assert reached["reviewer"] - reached["viewer"] - reached["sender"] == {
         ("get", "review"),
@@ -73,6 +74,8 @@ def test_without_a_login_only_monitoring_answers(empty):
     for path in (
         "/",
         "/studies/1",
+        "/rooms",
+        "/rooms/1",
         "/review",
         "/clinical",
         "/models",

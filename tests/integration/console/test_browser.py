@@ -6,6 +6,7 @@ from dicom_node.ledger.tables import Credential, Study
 from tests.support.consoles import PASSWORD, Console, page_at, wait_for_picture
 
 PAGES = ["/", "/review", "/clinical", "/models", "/devices", "/health", "/accounts", "/password", "/api/docs"]
+PAGES += ["/rooms"]
 
 expect.set_options(timeout=30_000)
 

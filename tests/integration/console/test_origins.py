@@ -10,6 +10,7 @@ from dicom_node.console.app import create_app
 from dicom_node.ledger import accounts
 from dicom_node.ledger.registry import bundles
 from dicom_node.ledger.studies import actions, retraction
+from dicom_node.ledger.studies.rooms import Room
 from dicom_node.ledger.tables import AuditEvent, ShadowRun
 from tests.support.consoles import Console
 from tests.support.stepped import OTHER_PATIENT, Pacs, SteppedNode, changed, small_study
@@ -19,7 +20,7 @@ NOT_WALKED = {"/static", "/metrics", "/api/login", "/api/login/link", "/api/logo
 STUDIES = [1, 2, 3, 4]
 """The first study is the account's own. Each study has one image, with the same number."""
 PATH_VALUES = {"frame": 1, "layer": "outline", "checksum": "abcdef", "pipeline": "uc", "study_uid": "1.2"}
-PATH_VALUES["name"] = "clinician"
+PATH_VALUES |= {"name": "clinician", "digest": "abcdef", "key": Room("ROOM2", "").key}
 BODIES = {
     "/api/studies/{study_id}/route": [{"pipeline": "uc"}],
     "/api/studies/{study_id}/retract": [{"reason": "A test"}],

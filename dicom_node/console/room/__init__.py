@@ -1,0 +1,1 @@
+"""This package keeps the screens of the room view current."""
