@@ -21,6 +21,8 @@ from models.findings import Finding
 
 MAX_STREAMS = 32
 CHECK_SECONDS = 0.05
+MAX_CPU_SHARE = 0.2
+"""The watcher waits longer after costly snapshots, so as to take about this share of a core at most."""
 HEARTBEAT_SECONDS = 2
 """Every screen is sent again this often, by which it knows that it is current."""
 
@@ -60,6 +62,7 @@ class RoomWatcher:
         self._task: asyncio.Task[None] | None = None
         self._last_row = 0
         self._heartbeat_at = 0.0
+        self._pause = CHECK_SECONDS
 
     @contextmanager
     def stream(self, room: Room) -> Iterator[Stream]:
@@ -96,7 +99,7 @@ class RoomWatcher:
                     snapshot = snapshots.get(stream.room)
                     if snapshot and (is_heartbeat or snapshot != stream.latest):
                         stream.put(snapshot)
-                await asyncio.sleep(CHECK_SECONDS)
+                await asyncio.sleep(self._pause)
         except Exception as error:  # The screens then say that they are cut off, and try again.
             if not is_outage(error):
                 log_bug("The room view", error)
@@ -105,6 +108,8 @@ class RoomWatcher:
 
     def _read(self, watched: Collection[Room], is_heartbeat: bool) -> dict[Room, Snapshot]:
         """Take a snapshot of each room that may have changed or, for a heartbeat, of all."""
+        started = time.thread_time()
+        self._pause = CHECK_SECONDS
         with self.ledger.read_consistently() as session:
             last_row, _ = audit.head(session)
             if not is_heartbeat:
@@ -117,4 +122,6 @@ class RoomWatcher:
             snapshots = {room: take_snapshot(session, settings, self.spool, room) for room in watched}
         for snapshot in snapshots.values():
             snapshot.screen.warnings += self.problems()
+        pause = (time.thread_time() - started) * (1 / MAX_CPU_SHARE - 1)
+        self._pause = min(max(pause, CHECK_SECONDS), HEARTBEAT_SECONDS / 4)
         return snapshots

@@ -15,7 +15,7 @@ from dicom_node.console.room import screen, watcher
 from dicom_node.ledger import accounts, heartbeats
 from dicom_node.ledger.studies import actions, erasure, retraction
 from dicom_node.ledger.studies.intake import Origin
-from dicom_node.ledger.studies.rooms import Room
+from dicom_node.ledger.studies.rooms import Capture, CurrentStudy, ReceivedImage, Room
 from dicom_node.ledger.tables import Credential, now
 from dicom_node.network.ingest import IncomingObject
 from tests.support.consoles import Console, page_at, room_screens
@@ -238,6 +238,32 @@ def test_a_screen_says_what_is_behind_or_old_and_then_clears(node, look, monkeyp
     assert look()["study"]["is_old"]
     let_time_pass(monkeypatch, minutes=6)
     assert (look()["study"], look()["message"]) == (None, screen.WAITING)
+
+
+@pytest.mark.parametrize(("captured", "expected"), [(1, 1), (9, 9), (0, 9), (60, 9)])
+def test_a_still_that_comes_late_is_as_old_as_its_capture(captured, expected):
+    """The second still arrives 9 minutes after the first. The device's clock is two hours ahead."""
+    start = now()
+
+    def image(captured, received):
+        at = start + timedelta(hours=2, minutes=captured)
+        return ReceivedImage(
+            None, Capture("", "", None, at, (1, 1), None), start + timedelta(minutes=received)
+        )
+
+    current = CurrentStudy(None, [image(0, 0), image(captured, 9)], False, False)
+    assert current.last_capture == start + timedelta(minutes=expected)
+
+
+def test_a_new_picture_prolongs_the_session(node, console):
+    node.receive(stills())
+    console.add_person("viewer")
+    client = console.log_in("viewer")
+    soon = now() + timedelta(minutes=5)
+    with console.ledger.write() as session:
+        session.execute(update(Credential).values(expires_at=soon))
+    client.get("/api/images/1/frames/1?size=screen", headers={"Sec-Fetch-Dest": "image"}).raise_for_status()
+    assert max(expires_at for (expires_at,) in node.rows(Credential.expires_at)) > soon
 
 
 def test_a_stream_ends_with_its_login_and_does_not_prolong_it(node, console, monkeypatch):
