@@ -65,30 +65,27 @@ def _empty_document() -> Dataset:
 
 
 class _Page(FPDF):
-    """A page sets text from top to bottom, at a scale, and embeds only the fonts that its words need."""
+    """A page sets text from top to bottom, at a scale.
 
-    def __init__(self, scale: float, font_folder: Path) -> None:
+    Latin-1 gets a standard font, since embedding one takes longer than all the rest. A paragraph with other
+    letters is left out and noted, unless the page has been given fonts for it.
+    """
+
+    def __init__(self, scale: float) -> None:
         super().__init__(format="A4")
         self.scale = scale
-        self.font_folder = font_folder
+        self.left_out = ""
         self.set_margin(MARGIN)
         self.add_page()
 
-    def use_font_for(self, words: str, size: float, bold: bool = False) -> None:
-        # Embedding a font takes ten times as long as all the rest, so Latin-1 gets a standard one.
-        if max(words, default="") <= "\xff":
-            self.set_font(STANDARD_FONT, "B" if bold else "", size * self.scale)
-            self.set_text_shaping(False)
-            return
-        if "firago" not in self.fonts:
-            file = self.font_folder / "FiraGO.ttf"
-            file.write_bytes(typefaces.alphabetic_font())
-            self.add_font("firago", fname=file)
-        if "cjk" not in self.fonts and typefaces.needs_cjk(words):
-            self.add_font("cjk", fname=typefaces.CJK_FILE)
+    def embed_fonts(self, letters: str, folder: Path) -> None:
+        """Add fonts with only these letters. fpdf2 would take half a second to read and cut a whole one."""
+        for family in ["firago", "cjk"] if typefaces.needs_cjk(letters) else ["firago"]:
+            file = folder / f"{family}.otf"
+            file.write_bytes(typefaces.subset(letters, is_cjk=family == "cjk"))
+            self.add_font(family, fname=file)
+        if "cjk" in self.fonts:
             self.set_fallback_fonts(["cjk"])
-        self.set_font("firago", size=size * self.scale)
-        self.set_text_shaping(True)
 
     def paragraph(
         self,
@@ -99,7 +96,15 @@ class _Page(FPDF):
         width: float = 0,
     ) -> None:
         words = typefaces.settable(words)
-        self.use_font_for(words, size, bold)
+        is_latin = max(words, default="") <= "\xff"
+        if is_latin:
+            self.set_font(STANDARD_FONT, "B" if bold else "", size * self.scale)
+        elif "firago" in self.fonts:
+            self.set_font("firago", size=size * self.scale)
+        else:
+            self.left_out += f"{words} "
+            return
+        self.set_text_shaping(not is_latin)
         self.set_text_color(colour)
         height = 0.47 * size * self.scale
         room = (width or self.w - self.r_margin - self.x) - 2 * self.c_margin
@@ -155,38 +160,45 @@ def _typeset(
     encoder: ResultEncoder, heading: Heading, title: str, tiles: Sequence[Tile], scale: float
 ) -> tuple[bytes, int]:
     """Return the report as a PDF, and its number of pages."""
-    study = encoder.study
-    with TemporaryDirectory() as font_folder:
-        page = _Page(scale, Path(font_folder))
-        page.set_title(title)
-        page.set_creation_date(encoder.written_at)
-        page.paragraph(title, 18, bold=True)
-        if heading.institution:
-            page.paragraph(heading.institution, colour=MUTED)
-        page.paragraph(
-            study.status, 10, INK if study.verification and study.validated else WARNING, bold=True
-        )
-        page.section("Patient")
-        page.paragraph(heading.name, 13, bold=True)
-        page.facts(
-            [
-                ("Patient ID", heading.patient_id),
-                ("Born", heading.born),
-                ("Examined", heading.examined),
-                ("Accession number", heading.accession_number),
-            ]
-        )
-        _clinicians_part(page, study)
-        _models_part(page, study)
-        if tiles:
-            page.section("The most affected images")
-            page.pictures(tiles)
-            if legend := codes.outline_legend(tile.finding for tile in tiles):
-                page.paragraph(legend, 8, MUTED)
-        page.section("About this report")
-        for line in _lines(" ".join(study.small_print), SMALL_PRINT_SIZE * scale):
-            page.paragraph(line, SMALL_PRINT_SIZE, MUTED)
+    page = _Page(scale)
+    _fill(page, encoder, heading, title, tiles)
+    if not (letters := page.left_out):
         return bytes(page.output()), page.pages_count
+    with TemporaryDirectory() as folder:
+        page = _Page(scale)
+        page.embed_fonts(letters, Path(folder))
+        _fill(page, encoder, heading, title, tiles)
+        return bytes(page.output()), page.pages_count
+
+
+def _fill(page: _Page, encoder: ResultEncoder, heading: Heading, title: str, tiles: Sequence[Tile]) -> None:
+    study = encoder.study
+    page.set_title(title)
+    page.set_creation_date(encoder.written_at)
+    page.paragraph(title, 18, bold=True)
+    if heading.institution:
+        page.paragraph(heading.institution, colour=MUTED)
+    page.paragraph(study.status, 10, INK if study.verification and study.validated else WARNING, bold=True)
+    page.section("Patient")
+    page.paragraph(heading.name, 13, bold=True)
+    page.facts(
+        [
+            ("Patient ID", heading.patient_id),
+            ("Born", heading.born),
+            ("Examined", heading.examined),
+            ("Accession number", heading.accession_number),
+        ]
+    )
+    _clinicians_part(page, study)
+    _models_part(page, study)
+    if tiles:
+        page.section("The most affected images")
+        page.pictures(tiles)
+        if legend := codes.outline_legend(tile.finding for tile in tiles):
+            page.paragraph(legend, 8, MUTED)
+    page.section("About this report")
+    for line in _lines(" ".join(study.small_print), SMALL_PRINT_SIZE * page.scale):
+        page.paragraph(line, SMALL_PRINT_SIZE, MUTED)
 
 
 @lru_cache(64)

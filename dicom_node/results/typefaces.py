@@ -1,11 +1,13 @@
 """These fonts set a patient's or a clinician's name in its own script, whatever the machine has installed."""
 
+import unicodedata
 from functools import cache
 from io import BytesIO
 from pathlib import Path
 
 import noto_cjk_sans_jp_regular
 import pymupdf_fonts
+import uharfbuzz
 from anyascii import anyascii
 from fontTools.ttLib import TTFont
 
@@ -17,6 +19,21 @@ CJK_FILE = Path(str(noto_cjk_sans_jp_regular.FONT_PATH))
 def alphabetic_font() -> bytes:
     """Return FiraGO, which has Latin, Greek, Cyrillic, Arabic, Hebrew, Thai, Devanagari and Georgian."""
     return bytes(pymupdf_fonts.myfont("figo"))
+
+
+def subset(letters: str, is_cjk: bool) -> bytes:
+    """Return a font that is cut down to some letters, with all the forms that shaping may give them."""
+    spellings = [letters]
+    # HarfBuzz may take a letter apart, and joins its accents to it one by one.
+    for letter in set(unicodedata.normalize("NFC", letters)):
+        parts = unicodedata.normalize("NFKD", letter)
+        spellings += [letter, parts]
+        spellings += [unicodedata.normalize("NFC", parts[:end]) for end in range(2, len(parts))]
+    wanted = uharfbuzz.SubsetInput()
+    wanted.unicode_set.update(map(ord, " ".join(spellings)))
+    wanted.flags = uharfbuzz.SubsetFlags.NOTDEF_OUTLINE
+    font = uharfbuzz.Blob.from_file_path(CJK_FILE) if is_cjk else uharfbuzz.Blob(alphabetic_font())
+    return bytes(uharfbuzz.subset(uharfbuzz.Face(font), wanted).blob.data)
 
 
 def needs_cjk(words: str) -> bool:

@@ -11,12 +11,13 @@ from types import SimpleNamespace
 import highdicom as hd
 import numpy as np
 import pytest
+import uharfbuzz
 from pydicom import dcmread
 from pydicom.sr.coding import Code
 
 from dicom_node.imaging.frames import Frames
 from dicom_node.imaging.headers import IMAGE_CLASSES
-from dicom_node.results import codes, encoder
+from dicom_node.results import codes, encoder, typefaces
 from dicom_node.results.seg import MAX_FRAMES, encoded_mask
 from dicom_node.results.sr import content, rejection
 from dicom_node.results.verification import Verification
@@ -170,6 +171,25 @@ def test_a_picture_is_decoded_once_and_no_larger_than_it_is_shown(tmp_path, monk
     results_of(assessed)
 
     assert shapes == [(500, 750), (250, 375)]
+
+
+@pytest.mark.parametrize(
+    "name", ["Nguye\u0302\u0303n", "قباني (لنزار", "क्षत्रिय श्री", "นามสกุล น้ำ", "Łukasz Griffin", "山田 홍길동"]
+)
+def test_a_font_that_is_cut_down_sets_a_name_as_the_whole_one_does(name):
+    def outlines(file):
+        font = uharfbuzz.Font(uharfbuzz.Face(file))
+        text = uharfbuzz.Buffer()
+        text.add_str(name)
+        text.guess_segment_properties()
+        uharfbuzz.shape(font, text)
+        glyphs = zip(text.glyph_infos, text.glyph_positions, strict=True)
+        return [(font.get_glyph_extents(glyph.codepoint), place.position) for glyph, place in glyphs]
+
+    is_cjk = typefaces.needs_cjk(name)
+    whole = typefaces.CJK_FILE.read_bytes() if is_cjk else typefaces.alphabetic_font()
+
+    assert outlines(typefaces.subset(name, is_cjk)) == outlines(whole)
 
 
 def test_results_differ_only_by_the_time_of_writing(tmp_path, monkeypatch):
