@@ -137,9 +137,11 @@ def resend(studies: StudyArguments) -> None:
 @acts_on_studies
 def retract(studies: StudyArguments, reason: str, superseded: bool, send_nothing: bool) -> None:
     """Withdraw the results of each STUDY from every destination that has them."""
-    # This imports pydicom, which the other commands do without.
+    # These import pydicom, which the other commands do without.
     from dicom_node.ledger.studies import retraction
+    from dicom_node.results.writer import load_standard
 
+    load_standard()  # Otherwise the first notice would load it while the write lock is held.
     action = partial(
         retraction.retract,
         spool=studies.ledger.open_spool(),

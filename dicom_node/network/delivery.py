@@ -75,7 +75,8 @@ class DeliveryTask:
     def _deliver(self) -> bool:
         """Send one batch, and tell whether anything was due."""
         with self.ledger.read() as session:
-            due = outbox.due(session, self.destination, except_studies=list(self.stalled))
+            if not (due := outbox.due(session, self.destination, except_studies=list(self.stalled))):
+                return False
             unwanted = self._unwanted(session, [delivery.result_id for delivery in due])
         if unwanted:
             with self.ledger.write() as session:
@@ -83,7 +84,7 @@ class DeliveryTask:
                 outbox.drop(session, self.destination, self._unwanted(session, unwanted))
         if wanted := [delivery for delivery in due if delivery.result_id not in unwanted]:
             self._send(wanted)
-        return bool(due)
+        return True
 
     def _unwanted(self, session: Session, result_ids: Sequence[int]) -> list[int]:
         return outbox.unwanted(session, self.destination, self.client.settings.destinations, result_ids)

@@ -168,7 +168,10 @@ def _action(visitor: Visitor, request: BulkAction) -> Action:
         case "discard":
             return partial(actions.discard, spool=visitor.spool, actor=actor)
         case "retract":
-            from dicom_node.ledger.studies.retraction import retract  # This is slow to import.
+            # These are slow to import.
+            from dicom_node.ledger.studies.retraction import retract
+            from dicom_node.results.writer import load_standard
 
+            load_standard()  # Otherwise the first notice would load it while the write lock is held.
             options = request.model_dump(include={"reason", "superseded", "send_nothing"})
             return partial(retract, spool=visitor.spool, actor=actor, **options)

@@ -95,9 +95,9 @@ def read_the_report_to_sign(study_id: Id, visitor: Viewer) -> ReportToSign:
         if reason := sign_offs.obstacle(session, study):
             raise HTTPException(409, f"Study {study_id} cannot be signed: {reason}.")
         spec = SPECS[study.route]
-        shown = sign_offs.shown_report(session, study)
-        signed = sign_offs.of_current_report(session, study)
         frames = findings.frames(session, study)
+        shown = sign_offs.shown_report(session, study, frames)
+        signed = sign_offs.of_current_report(session, study)
         version = study.reports[-1].version
         verification = sign_offs.verification_of(signed) if signed else None
     visitor.saw("study.viewed", [study.study_uid])

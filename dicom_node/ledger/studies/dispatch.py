@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import func, select, update
+from sqlalchemy import bindparam, func, insert, select, update
 from sqlalchemy.orm import Session
 
 from dicom_node.ledger import audit
@@ -15,6 +15,15 @@ NOT_CONFIGURED = "it is not among the destinations. Add it again, or name it as 
 NOT_RECONCILED = "the node was restored, and sends nothing until `scopenode backup reconcile` has checked it"
 
 _REPORTED = select(Study).where(Study.state == State.REPORTED).limit(BATCH)
+_GROUPED_BY = Delivery.state, Result.kind, Delivery.destination, Delivery.reason
+_PROGRESS = (
+    select(*_GROUPED_BY, func.max(Report.version).label("version"))
+    .select_from(Report)
+    .join(Result)
+    .join(Delivery)
+    .where(Report.study_id == bindparam("study"))
+    .group_by(*_GROUPED_BY)
+)
 
 
 def takes(destination: Destination, result: Result) -> bool:
@@ -42,15 +51,18 @@ def dispatch(session: Session, study: Study, destinations: Sequence[Destination]
     report = study.current_report
     results = [result for result in report.results if not result.is_notice] if report else []
     current = Delivery.result_id.in_([result.id for result in results])
-    deliveries.cancel(session, deliveries.of_findings(study), ~current)
-    deliveries.start_again(session, deliveries.of_notices(study), Delivery.state == "refused")
-
     recipients = origins.recipients(session, study, destinations) if results else set()
     configured = {destination.ae_title: destination for destination in destinations}
+    # Most studies come here once, with nothing in the outbox to put right.
+    was_queued = deliveries.any_exists(session, deliveries.of_study(study))
+    if was_queued:
+        deliveries.cancel(session, deliveries.of_findings(study), ~current)
+        deliveries.start_again(session, deliveries.of_notices(study), Delivery.state == "refused")
+        deliveries.cancel(session, current, Delivery.destination.in_(configured.keys() - recipients))
     for title in sorted(recipients):
         _queue(session, study, results, title, configured.get(title))
-    deliveries.cancel(session, current, Delivery.destination.in_(configured.keys() - recipients))
-    _suspend(session, deliveries.of_study(study), list(configured))
+    if was_queued or not recipients <= configured.keys():
+        _suspend(session, deliveries.of_study(study), list(configured))
 
     lifecycle.enter(session, study, State.DELIVERING)
     update_state(
@@ -76,16 +88,8 @@ def update_state(session: Session, study: Study, why_kept: str = "no destination
     """Move a delivering or incomplete study to the state that follows from its deliveries."""
     if study.state not in (State.DELIVERING, State.INCOMPLETE):
         return
-    columns = Delivery.state, Result.kind, Delivery.destination, Delivery.reason
     newest = study.reports[-1]
-    rows = session.execute(
-        select(*columns, func.max(Report.version).label("version"))
-        .select_from(Report)
-        .join(Result)
-        .join(Delivery)
-        .where(Report.study_id == study.id)
-        .group_by(*columns)
-    ).all()
+    rows = session.execute(_PROGRESS, {"study": study.id}).all()
     faults = {
         f"{'results' if state == 'suspended' else kind} for {destination}: {reason}"
         for state, kind, destination, reason, _ in rows
@@ -136,9 +140,11 @@ def _queue(
             record(session, "delivery.withheld", study, destination, reason="it takes signed results only")
         return
     own = Delivery.result_id.in_(wanted), Delivery.destination == title
-    deliveries.start_again(session, *own, Delivery.state.not_in(["stored", "delivered"]))
     states = dict(session.execute(select(Delivery.result_id, Delivery.state).where(*own)).all())
-    session.add_all(Delivery(result_id=each, destination=title) for each in wanted if each not in states)
+    if states:
+        deliveries.start_again(session, *own, Delivery.state.not_in(["stored", "delivered"]))
+    if new := [{"result_id": each, "destination": title} for each in wanted if each not in states]:
+        session.connection().execute(insert(Delivery), new)
     owed = sum(states.get(each) != "delivered" for each in wanted)
     record(session, "delivery.queued", study, destination or title, results=owed)
 

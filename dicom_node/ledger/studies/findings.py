@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from pydantic import BaseModel, TypeAdapter
-from sqlalchemy import delete, select, update
+from sqlalchemy import delete, insert, select, update
 from sqlalchemy.orm import Session
 
 from dicom_node.ledger.studies.consensus import Consensus, consensus_of
@@ -63,28 +63,31 @@ def record(session: Session, study: Study, assessment: "StudyAssessment") -> Non
     """Store a report's findings. Call it in the transaction that records the report."""
     from dicom_node.imaging.headers import written_date  # Imports pydicom, which most commands do without.
 
-    image_ids = {PurePath(image.path).name: image.id for image in _images(session, study)}
+    images = session.execute(select(Image.id, Image.path).filter_by(study_id=study.id, conflict=None))
+    image_ids = {PurePath(path).name: image_id for image_id, path in images}
     earlier = session.get(Conclusion, study.id)
     if earlier and earlier.pipeline != assessment.pipeline:  # Reviews were compared with another model.
         session.execute(update(Review).filter_by(study_id=study.id).values(agrees=None, model_answer=None))
     reviewed = labels(session, study)
     spec = SPECS[assessment.pipeline]
     session.execute(delete(ReportedFrame).where(ReportedFrame.study_id == study.id))
+    rows = []
     for still in assessment.stills:
         image_id = image_ids[still.path.name]
         review = reviewed.get((image_id, still.frame))
-        session.add(
-            ReportedFrame(
-                study_id=study.id,
-                position=still.position,
-                image_id=image_id,
-                frame=still.frame,
-                pipeline=assessment.pipeline,
-                doubt=review_priority(spec, still.outcome, review) if still.decoded else None,
-                outcome=still.outcome.with_changes(notes={}).model_dump_json(),
-                seconds=_seconds_into_clip(still),
-            )
+        rows.append(
+            {
+                "study_id": study.id,
+                "position": still.position,
+                "image_id": image_id,
+                "frame": still.frame,
+                "pipeline": assessment.pipeline,
+                "doubt": review_priority(spec, still.outcome, review) if still.decoded else None,
+                "outcome": still.outcome.with_changes(notes={}).model_dump_json(),
+                "seconds": _seconds_into_clip(still),
+            }
         )
+    session.connection().execute(insert(ReportedFrame), rows)
     summary = assessment.summary
     examined = written_date(assessment.stills[0].header, "StudyDate")
     particulars = StoredReportDetails(
@@ -121,6 +124,8 @@ def _seconds_into_clip(still: "Still") -> float | None:
     """Return a frame's time by its clip's header (PS3.3 C.7.6.5), or None if that states none."""
     from dicom_node.imaging.headers import number, texts
 
+    if not still.frame_reference:
+        return None
     with suppress(ValueError):  # A malformed time is no time.
         if intervals := texts(still.header, "FrameTimeVector")[: still.frame]:
             milliseconds = sum(map(float, intervals))
@@ -130,7 +135,7 @@ def _seconds_into_clip(still: "Still") -> float | None:
             milliseconds = (still.frame - 1) * 1000 / rate
         else:
             return None
-        if still.frame_reference and 0 <= milliseconds < math.inf:
+        if 0 <= milliseconds < math.inf:
             return milliseconds / 1000
     return None
 
@@ -161,6 +166,13 @@ def frames(session: Session, study: Study) -> list[ListedFrame]:
     for image_id in sorted(images.keys() - {each.image.id for each in listed}):
         listed.append(ListedFrame(len(listed) + 1, images[image_id], 1, None))
     return listed
+
+
+def covers_all_images(session: Session, study: Study) -> bool:
+    """Tell whether the newest report has a frame of each image that counts."""
+    reported = select(ReportedFrame.image_id).filter_by(study_id=study.id)
+    counted = select(Image.id).filter_by(study_id=study.id, conflict=None)
+    return session.scalar(counted.where(Image.id.not_in(reported)).limit(1)) is None
 
 
 def _images(session: Session, study: Study) -> Sequence[Image]:

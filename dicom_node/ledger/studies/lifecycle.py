@@ -142,10 +142,11 @@ def enter(
     rules = STATES[state]
     if study.state not in rules.entered_from:
         raise TransitionError(f"{study.state} -> {state}")
+    has_changed = study.state != state
     study.state = state
     study.reason = reason
     study.state_since = node_status.running_seconds(session)
-    if not rules.needs_worker:
+    if has_changed and not rules.needs_worker:
         end_job(session, study)
     if not rules.results_may_leave:
         deliveries.cancel(session, deliveries.of_findings(study))

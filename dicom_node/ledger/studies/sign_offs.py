@@ -13,10 +13,11 @@ from dicom_node.errors import UserError
 from dicom_node.imaging.indication import other_colitis
 from dicom_node.ledger import audit
 from dicom_node.ledger.studies import clinical, findings, lifecycle, orders
+from dicom_node.ledger.studies.findings import ListedFrame
 from dicom_node.ledger.tables import Account, Conclusion, Image, Report, SignOff, State, Study, now
 from dicom_node.results.assessment import FRAMES, FrameAssessment
 from dicom_node.results.verification import Decision, Drawing, Verification
-from models.findings import Finding, Summary
+from models.findings import BY_REVIEW, Finding, Summary
 from models.plugins import SPECS
 from models.report_form import Entries, FormError
 
@@ -77,7 +78,7 @@ def obstacle(session: Session, study: Study) -> str | None:
         return "a new version of its report is being written"
     if study.state not in SIGNABLE_STATES:
         return f"it is {study.state}"
-    if not all(frame.outcome for frame in findings.frames(session, study)):
+    if not findings.covers_all_images(session, study):
         return "its report does not cover all its images. Retry the study"
     return None
 
@@ -101,12 +102,13 @@ def sign(
             f"You were looking at version {version}, but the report is now at version {report.version}. "
             "Read that one, and sign again."
         )
-    shown = shown_report(session, study)
+    listed = findings.frames(session, study)
+    shown = shown_report(session, study, listed)
     form = SPECS[study.route].report_form
     complete = form.checked(entries)
     drawings = [each for each in drawings if each.outline is not None or each.sites is not None]
     if drawings:
-        _check_drawings(session, study, drawings)
+        _check_drawings(study, listed, drawings)
     if rejects and not (comment or complete):
         raise FormError("To reject the model's result, enter your own finding, or say why in the comment.")
     is_changed = form.amends(complete, shown.summary)
@@ -175,11 +177,10 @@ def verification_of(sign_off: SignOff) -> Verification:
     return Verification.model_validate_json(sign_off.verification)
 
 
-def shown_report(session: Session, study: Study) -> ShownReport:
-    """Return the model's part of a study's current report."""
+def shown_report(session: Session, study: Study, listed: Sequence[ListedFrame]) -> ShownReport:
+    """Return the model's part of a study's current report, given the study's frames."""
     if sign_off := of_current_report(session, study):
         return ShownReport.model_validate_json(sign_off.shown)
-    listed = findings.frames(session, study)
     outcomes = {(each.image.id, each.frame): each.outcome for each in listed}
     frames = {}
     for image in {each.image for each in listed if each.outcome}:
@@ -208,13 +209,13 @@ def acceptance(session: Session, *conditions: ColumnElement[bool]) -> list[Accep
     return [Acceptance(**row) for row in session.execute(rows).mappings()]
 
 
-def _check_drawings(session: Session, study: Study, drawings: Sequence[Drawing]) -> None:
+def _check_drawings(study: Study, listed: Sequence[ListedFrame], drawings: Sequence[Drawing]) -> None:
     if not SPECS[study.route].outlines_lesions:
         raise FormError(f"The report of a {SPECS[study.route].title.lower()} takes no drawings.")
     positions = [drawing.position for drawing in drawings]
     if len(set(positions)) < len(positions):
         raise FormError("Give each image one drawing at most.")
-    frames = {each.position: each for each in findings.frames(session, study)}
+    frames = {each.position: each for each in listed}
     for position in positions:
         if position not in frames:
             raise FormError(f"Study {study.id} has no image {position}.")
@@ -228,7 +229,8 @@ def _check_drawings(session: Session, study: Study, drawings: Sequence[Drawing])
 def _inputs_sha256(session: Session, study: Study) -> str:
     images = session.scalars(select(Image.sha256).filter_by(study_id=study.id, conflict=None))
     inputs = [study.route, study.identity.sha256, clinical.on_file(session, study).model_dump_json()]
-    if study.route == "uc":  # Of an order, only this can change what a report says.
+    if study.route in SPECS and SPECS[study.route].reads_indication:
+        # Of an order, only this can change what a report says.
         inputs.append(other_colitis([], orders.indication_of(session, study)) or "")
     return hashlib.sha256(" ".join([*inputs, *sorted(images)]).encode()).hexdigest()
 
@@ -236,6 +238,8 @@ def _inputs_sha256(session: Session, study: Study) -> str:
 def _has_other_stains(session: Session, study: Study, sign_off: SignOff) -> bool:
     """Tell whether a review has changed a stain that the signed report rests on."""
     reviewed = findings.reviewed_stains(session, study)
+    if not reviewed and BY_REVIEW not in sign_off.shown:  # This spares parsing each frame under the lock.
+        return False
     shown = ShownReport.model_validate_json(sign_off.shown)
     return any(
         findings.corrects_stain(reviewed.get((checksum, each.frame)), each.outcome)
