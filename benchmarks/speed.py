@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import commands, intake, learning, room, serving, stages
+from benchmarks import commands, features, intake, learning, room, serving, stages
 from benchmarks.rig import CORES, Pacs, Rig
 from models.runtime import Runtime
 
@@ -27,6 +27,7 @@ ROWS = {
     "training": learning.training,
     "memory": serving.memory,
     "commands": commands.commands,
+    "features": features.features,
     "start-up": commands.start_up,
     "stages": stages.stages,
 }
