@@ -9,9 +9,11 @@ import numpy as np
 import pypdfium2
 import pytest
 from playwright.sync_api import expect
+from sqlalchemy import delete
 
 from dicom_node.ledger.studies import actions, erasure, retraction
-from dicom_node.ledger.tables import Account, Report, SignOff
+from dicom_node.ledger.tables import Account, Report, ReportedFrame, SignOff
+from models.findings import BY_REVIEW
 from tests.support.consoles import Console, chromium, page_at
 from tests.support.programs import validation_errors
 from tests.support.stepped import PATIENT, Pacs, SteppedNode, changed, small_study
@@ -341,3 +343,27 @@ def test_a_long_comment_still_fits_the_page(clinic):
     clinic.signed(comment="\n".join(["A line."] * 60))
     [page] = pdf_pages(clinic.chart.kind("DOC")[0].EncapsulatedDocument)
     assert page.count("A line.") == 60
+
+
+def test_a_report_that_lacks_an_image_cannot_be_signed(clinic):
+    clinic.node.run(small_study(2))
+    with clinic.node.ledger.write() as session:
+        session.execute(delete(ReportedFrame).filter_by(position=2))
+
+    answer = clinic.sign(entries={"mayo": 1})
+
+    assert answer.status_code == 409
+    assert "does not cover all its images" in answer.text
+
+
+def test_a_signature_lapses_if_it_rests_on_a_stain_that_no_reviewer_states(clinic, monkeypatch):
+    model = clinic.node.analyst.model
+    finding = model.finding
+    traits = {"stain": "acetic", "stain_basis": BY_REVIEW}
+    monkeypatch.setattr(model, "finding", lambda picture: finding(picture).with_changes(traits=traits))
+    clinic.node.run(small_study(1))
+
+    clinic.sign(entries={"mayo": 1}).raise_for_status()
+    clinic.node.run()
+
+    assert clinic.chart.received == []
