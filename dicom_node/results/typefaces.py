@@ -7,7 +7,7 @@ from pathlib import Path
 
 import noto_cjk_sans_jp_regular
 import pymupdf_fonts
-import uharfbuzz
+import uharfbuzz  # type: ignore[import-untyped]
 from anyascii import anyascii
 from fontTools.ttLib import TTFont
 
