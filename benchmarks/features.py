@@ -46,7 +46,9 @@ class Chart(socketserver.TCPServer):
 
     class Handler(socketserver.BaseRequestHandler):
         def handle(self):
-            control_id = _read_block(self.request).split(b"|")[9].decode()
+            if not (message := _read_block(self.request)):  # The node connects before its last check.
+                return
+            control_id = message.split(b"|")[9].decode()
             self.request.sendall(hl7_peers.framed(hl7_peers.message("ACK^R01^ACK", f"MSA|AA|{control_id}")))
             self.server.received += 1
 
@@ -61,6 +63,14 @@ class Clinic:
     chart: Chart
     clinician: httpx.Client
     administrator: httpx.Client
+
+    def sizes(self, usual):
+        usual = max(usual // 40, 1) if self.rig.small else usual
+        return usual, 10 * usual
+
+    def row(self, work, perform, jobs):
+        """Time a function on a usual job and on one of ten times that size."""
+        return _row(work, *(_timed(self.node.data_dir, partial(perform, job)) for job in jobs))
 
     def report(self, studies):
         """Have studies reported and delivered, and return their numbers."""
@@ -99,6 +109,10 @@ class Clinic:
         [(_, report)] = self.rig.pacs.reports.values()
         assert report.VerificationFlag == "VERIFIED"
 
+    def erase(self, patient_id):
+        request = {"patient_id": patient_id, "reason": "A benchmark"}
+        self.administrator.post("/api/patients/erase", json=request).raise_for_status()
+
     def act(self, action, ids, until=None, **options):
         """Apply a bulk action, and wait until the studies are in the state that ends it."""
         answer = self.administrator.post("/api/actions", json={"action": action, "studies": ids, **options})
@@ -113,40 +127,52 @@ class Clinic:
 
 
 def features(rig):
-    def sizes(usual):
-        usual = max(usual // 40, 1) if rig.small else usual
-        return usual, 10 * usual
-
     with _clinic(rig) as clinic:
+        yield from _results_in(clinic)
+        yield from _one_study(clinic)
+        yield from _many_studies(clinic)
+    yield from _erasure(rig)
 
-        def row(work, usual, perform, jobs):
-            timings = [_timed(clinic.node.data_dir, partial(perform, job)) for job in jobs]
-            return _row(work.format(f"{usual:,}"), *timings)
 
-        messages = sizes(100)
-        yield row("HL7: {} results in over MLLP", messages[0], clinic.send_results, messages)
+def _results_in(clinic):
+    messages = clinic.sizes(100)
+    yield clinic.row(f"HL7: {messages[0]} results in over MLLP", clinic.send_results, messages)
 
-        stills = sizes(inputs.STILLS["uc"])
-        warm_up, *long_studies = clinic.report([inputs.study("uc", count) for count in (1, *stills)])
-        clinic.download(warm_up)
-        clinic.sign(warm_up)
-        yield row("The PDF of {} stills, downloaded", stills[0], clinic.download, long_studies)
-        yield row("Sign-off of {} stills, until the PACS has it", stills[0], clinic.sign, long_studies)
-        clinic.wait_for_state([warm_up, *long_studies], State.DELIVERED)
 
-        few, many = sizes(10)
-        ids = clinic.report([inputs.study("uc", 1) for _ in range(few + many)])
-        groups = ids[:few], ids[few:]
-        retry = partial(clinic.act, "retry", until=State.DELIVERED)
-        yield row("Bulk `retry` of {} studies, until done", few, retry, groups)
-        resend = partial(clinic.act, "resend", until=State.DELIVERED)
-        yield row("Bulk `resend` of {} studies, until delivered", few, resend, groups)
-        yield row("HL7: {} reports out, with their PDFs", few, clinic.send_to_chart, groups)
-        clinic.wait_for_state(ids, State.DELIVERED)
-        retract = partial(clinic.act, "retract", until=State.RETRACTED, reason="A benchmark")
-        yield row("Bulk `retract` of {} studies, until delivered", few, retract, groups)
-        yield row("Bulk `discard` of {} studies", few, partial(clinic.act, "discard"), groups)
+def _one_study(clinic):
+    few, many = clinic.sizes(inputs.STILLS["uc"])
+    patients = {"WARM-UP": 1, "FEW": few, "MANY": many}
+    studies = [inputs.study("uc", stills) for stills in patients.values()]
+    for patient_id, images in zip(patients, studies, strict=True):
+        for image in images:
+            image.PatientID = patient_id
+    warm_up, *ids = clinic.report(studies)
+    clinic.download(warm_up)
+    clinic.sign(warm_up)
+    yield clinic.row(f"The PDF of {few} stills, downloaded", clinic.download, ids)
+    yield clinic.row(f"Sign-off of {few} stills, until the PACS has it", clinic.sign, ids)
+    clinic.wait_for_state([warm_up, *ids], State.DELIVERED)
+    clinic.erase("WARM-UP")
+    yield clinic.row(f"Erasure in the console of a patient with {few} stills", clinic.erase, ["FEW", "MANY"])
 
+
+def _many_studies(clinic):
+    few, many = clinic.sizes(10)
+    warm_up, *ids = clinic.report([inputs.study("uc", 1) for _ in range(1 + few + many)])
+    groups = ids[:few], ids[few:]
+    retry = partial(clinic.act, "retry", until=State.DELIVERED)
+    resend = partial(clinic.act, "resend", until=State.DELIVERED)
+    retract = partial(clinic.act, "retract", until=State.RETRACTED, reason="A benchmark")
+    retract([warm_up])
+    yield clinic.row(f"Bulk `retry` of {few} studies, until done", retry, groups)
+    yield clinic.row(f"Bulk `resend` of {few} studies, until delivered", resend, groups)
+    yield clinic.row(f"HL7: {few} reports out, with their PDFs", clinic.send_to_chart, groups)
+    clinic.wait_for_state(ids, State.DELIVERED)
+    yield clinic.row(f"Bulk `retract` of {few} studies, until delivered", retract, groups)
+    yield clinic.row(f"Bulk `discard` of {few} studies", partial(clinic.act, "discard"), groups)
+
+
+def _erasure(rig):
     # The smallest ledger that the console's benchmark makes has a thousand studies.
     ledgers = (1000, 1000) if rig.small else (1000, 10_000)
     yield _row("`erase` of one patient among 1,000 studies", *(_erase(rig, count) for count in ledgers))
@@ -183,14 +209,15 @@ def _watch_lock(database, done):
     """Return the longest time for which every try to get the write lock failed."""
     longest = 0
     with closing(sqlite3.connect(database, timeout=0)) as connection:
-        free_at = time.perf_counter()
+        locked_at = None
         while not done.wait(POLL_SECONDS):
             try:
                 connection.executescript("BEGIN IMMEDIATE; ROLLBACK")
             except sqlite3.OperationalError:
-                longest = max(longest, time.perf_counter() - free_at)
+                locked_at = locked_at or time.perf_counter()
+                longest = max(longest, time.perf_counter() - locked_at + POLL_SECONDS)
             else:
-                free_at = time.perf_counter()
+                locked_at = None
     return longest
 
 
@@ -203,9 +230,7 @@ def _poll(condition):
 
 def _read_block(connection):
     block = b""
-    while not block.endswith(END):
-        received = connection.recv(1 << 16)
-        assert received, "the node hung up"
+    while not block.endswith(END) and (received := connection.recv(1 << 16)):
         block += received
     return block
 
