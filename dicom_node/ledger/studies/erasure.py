@@ -140,8 +140,9 @@ def erase(
         study_uids = [study.study_uid for study in studies]
         merged_with = _merged_with(session, patient_id, issuer, identities)
         has_orders_or_merges = _erase_orders_and_merges(session, _named(patient_id, issuer, identities))
+        discarded: set[str] = set()
         for study in studies:
-            _erase_from_study(session, spool, study, identities, actor, erasure)
+            discarded |= _erase_from_study(session, spool, study, identities, actor, erasure)
         erasure.studies = len(studies)
         erasure.has_namesake = bool(
             session.scalar(select(StudyIdentity.id).filter_by(patient_id=patient_id).limit(1))
@@ -159,7 +160,7 @@ def erase(
             audit.record(
                 session, "patient.erased", None, actor, studies=erasure.studies, reason_sha256=typed.sha256
             )
-        _erase_unfinished_files(session, spool, patient_id, issuer, study_ids)
+        _erase_unfinished_files(session, spool, patient_id, issuer, study_ids, discarded)
     try:
         ledger.compact()
     except DBAPIError as error:
@@ -195,8 +196,8 @@ def _erase_from_study(
     identities: Collection[StudyIdentity],
     actor: str,
     erasure: Erasure,
-) -> None:
-    """Remove what is the patient's. Another patient's images in the same study stay."""
+) -> set[str]:
+    """Remove what is the patient's, and return its files' paths. Another patient's images stay."""
     images = session.scalars(select(Image).filter_by(study_id=study.id).order_by(Image.id)).all()
     erased_identities = {each for each in study.identities if each in identities}
     was_theirs = study.identity in erased_identities
@@ -209,9 +210,14 @@ def _erase_from_study(
         report for report in study.reports if was_theirs or report.identity in erased_identities
     ]
     erased_images = [image for image in images if image.identity in erased_identities]
+    left = [image for image in images if image.identity not in erased_identities]
     _note_copies(session, study, erased_reports, was_theirs, erasure)
-    _delete_reports(session, spool, study, erased_reports)
-    _delete_images(session, spool, erased_images)
+    paths = {result.path for report in erased_reports for result in report.results}
+    paths |= {image.path for image in erased_images}
+    for path in paths:
+        spool.discard_on_commit(session, path)
+    _delete_reports(session, study, erased_reports)
+    _delete_images(session, erased_images)
     if was_theirs or erased_reports:
         # A sign-off holds the findings of all the images that it covered, and a typed comment.
         session.execute(delete(SignOff).filter_by(study_id=study.id))
@@ -230,7 +236,6 @@ def _erase_from_study(
         images=len(erased_images),
         last_version=study.last_version,
     )
-    left = [image for image in images if image not in erased_images]
     if not left:
         session.execute(delete(StudyIdentity).filter_by(study_id=study.id))
         session.execute(delete(Study).filter_by(id=study.id))
@@ -241,6 +246,7 @@ def _erase_from_study(
         lifecycle.hold(session, study, Hold.CONFLICT, actor)
     else:
         dispatch.update_state(session, study)
+    return paths
 
 
 def _note_copies(
@@ -258,22 +264,18 @@ def _note_copies(
         erasure.exports |= {json.loads(each)["folder"] for each in session.scalars(exported)}
 
 
-def _delete_reports(session: Session, spool: Spool, study: Study, reports: Sequence[Report]) -> None:
+def _delete_reports(session: Session, study: Study, reports: Sequence[Report]) -> None:
     ids = [report.id for report in reports]
     for report in reports:
         if report.retraction:
             reasons.erase(report.retraction)
-        for result in report.results:
-            spool.discard_on_commit(session, result.path)
     session.execute(delete(Delivery).where(deliveries.of_study(study, Report.id.in_(ids))))
     session.execute(delete(Result).where(Result.report_id.in_(ids)))
     session.execute(delete(Report).where(Report.id.in_(ids)))
 
 
-def _delete_images(session: Session, spool: Spool, images: Sequence[Image]) -> None:
+def _delete_images(session: Session, images: Sequence[Image]) -> None:
     ids = [image.id for image in images]
-    for image in images:
-        spool.discard_on_commit(session, image.path)
     for table in Review, ReportedFrame, Arrival:
         session.execute(delete(table).where(table.image_id.in_(ids)))
     session.execute(delete(Image).where(Image.id.in_(ids)))
@@ -387,10 +389,18 @@ def _has_all_words(typed: str, words: Iterable[str]) -> bool:
 
 
 def _erase_unfinished_files(
-    session: Session, spool: Spool, patient_id: str, issuer: str | None, study_ids: Sequence[int]
+    session: Session,
+    spool: Spool,
+    patient_id: str,
+    issuer: str | None,
+    study_ids: Sequence[int],
+    discarded: Collection[str],
 ) -> None:
-    """Remove the patient's files that the ledger never got: a worker's drafts, and what a crash left."""
-    marked = list(spool.marked())
+    """Remove the patient's files that the ledger never got: a worker's drafts, and what a crash left.
+
+    The files that are `discarded` already have markers too, and need not be read.
+    """
+    marked = [path for path in spool.marked() if path not in discarded]
     drafts = tuple(f"results/{study_id}-" for study_id in study_ids)
     for path in set(marked) - retention.named_among(session, marked):
         if path.startswith(drafts) or _is_of_patient(spool, path, patient_id, issuer):
