@@ -174,7 +174,10 @@ def connect(settings: Settings) -> Engine:
     # Statement parameters are patient data, and must not reach an error message.
     if not settings.database_url:
         url = URL.create("sqlite", database=str(settings.data_dir / SQLITE_FILE))
-        engine = create_engine(url, hide_parameters=True, connect_args={"timeout": LOCK_SECONDS})
+        # A connection forgets its cached pages when another writes, so the last one used is used again.
+        engine = create_engine(
+            url, hide_parameters=True, pool_use_lifo=True, connect_args={"timeout": LOCK_SECONDS}
+        )
         event.listen(engine, "connect", _make_durable)
         return engine
     try:
