@@ -29,7 +29,7 @@ def augment(layers: Tensor, level: Augmentation, upright: bool) -> tuple[Tensor,
     if level != "none":
         layers = _move(layers, level, upright)
     layers = layers.movedim(-1, 1).contiguous()
-    pictures = layers[:, :3] / 255
+    pictures = layers[:, :3].float().div_(255)
     planes = layers[:, 3:].float()
     # Sixteen bits are too few for colours, and for the coordinates of a zoom.
     with torch.autocast(layers.device.type, enabled=False):
@@ -99,9 +99,10 @@ def _move(layers: Tensor, level: Augmentation, upright: bool) -> Tensor:
                 step_across = -step_across
         moves.append([index * rows * columns + first, step_down, step_across, *shifts])
 
-    firsts, steps_down, steps_across, *all_shifts = _beside(layers, torch.tensor(moves)).split(1, dim=1)
+    table = _beside(layers, torch.tensor(moves, dtype=torch.int32))  # Wider indices outweigh the pixels.
+    firsts, steps_down, steps_across, *all_shifts = table.split(1, dim=1)
     source_rows, source_columns = (
-        (torch.arange(size, device=layers.device) - shift).clamp(0, size - 1)
+        (torch.arange(size, dtype=table.dtype, device=table.device) - shift).clamp(0, size - 1)
         for size, shift in zip((rows, columns), all_shifts, strict=True)
     )
     sources = (firsts + steps_down * source_rows)[:, :, None] + (steps_across * source_columns)[:, None]

@@ -72,7 +72,8 @@ def test_no_step_of_fine_tuning_waits_for_the_gpu(samples, tmp_path, pipeline, n
     ],
 )
 def test_probes_frozen_encoders_and_detectors_mix_no_devices(samples, tmp_path, pipeline, name, changes):
-    fit(samples[pipeline], tmp_path, name, recipe_of(pipeline, name, **changes))
+    waits = fit(samples[pipeline], tmp_path, name, recipe_of(pipeline, name, **changes))
+    assert not any(place.startswith("loop.py") for place in waits)
 
 
 def test_the_simulation_refuses_and_counts_what_cuda_does():
