@@ -175,6 +175,12 @@ def validate(settings: Settings, name: str, data: Path, file: Path, approver: st
     if scored.state != "passed":
         raise UserError(f"{bundle.card.title} has not met every requirement, and is for research use.")
     click.echo(f"{bundle.card.title} is validated, approved by {approver}.")
+    if bundle.card.pipeline == "uc" and not required.is_by_examination:
+        click.echo(
+            "No threshold was by examination, so this does not show how often its call, subscore or extent "
+            'for a whole examination is right here. Yet its reports drop "research use" for those too.',
+            err=True,
+        )
 
 
 @models.command()

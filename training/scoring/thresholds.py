@@ -59,6 +59,11 @@ class Thresholds(BaseModel):
             )
         return thresholds
 
+    @property
+    def is_by_examination(self) -> bool:
+        """Tell whether a least value is set for some measure of whole examinations."""
+        return any(name.endswith("by examination") for limits in self.at_least.values() for name in limits)
+
     def left_out(self, card: Card) -> set[str]:
         """Return the separable outputs of a bundle for which these thresholds set nothing."""
         limited = {*self.at_least, *self.at_most}

@@ -99,7 +99,9 @@ def test_subscores_alone_train_a_bundle_that_passes_validation(scopenode, data, 
     site = Site(scopenode, tmp_path / "node")
     site.run("models", "install", out)
     options = ["--data", tmp_path, "--thresholds", tmp_path / "thresholds.toml", "--approver", "The lead"]
-    assert "is validated" in site.run("models", "validate", "uc-site", *options)
+    verdict = site.run("models", "validate", "uc-site", *options)
+    assert "is validated" in verdict
+    assert "No threshold was by examination" not in verdict
 
 
 def test_only_the_worst_images_take_the_subscore_and_own_labels_stand(tmp_path):

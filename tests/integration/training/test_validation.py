@@ -54,7 +54,9 @@ def test_only_a_validation_in_force_lifts_research_use(site, validate, cases, tm
     site.run("models", "activate", "uc-site")
     site.report(study(positives=[True]))
 
-    assert validate(MODEST, cases, "uc-site", "--out", tmp_path / "page").exit_code == 0
+    passed = validate(MODEST, cases, "uc-site", "--out", tmp_path / "page")
+    assert passed.exit_code == 0
+    assert "No threshold was by examination" in passed.stderr
     site.run("retry", 1)
     site.report([])
     assert "approved by The lead" in site.run("models", "list")
