@@ -5,8 +5,10 @@ never imports torch. The last line that it prints has a verdict and a sentence, 
 """
 
 import json
+import logging
 import sys
 from collections.abc import Sequence
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -60,6 +62,19 @@ def check(settings: Settings, pipeline: PipelineName, folder: Path, stills: Sequ
     except ScopeNodeError as error:
         return Verdict("unavailable", str(error))
 
+    # The models warn where they do without a CUDA graph or the GPU's decoder, which only costs speed.
+    warnings = BufferingHandler(capacity=100)
+    warnings.setLevel(logging.WARNING)
+    logging.getLogger("models").addHandler(warnings)
+    try:
+        kind, sentence = _compare(runtime, pipeline, folder, stills)
+    finally:
+        logging.getLogger("models").removeHandler(warnings)
+    remarks = dict.fromkeys(record.getMessage() for record in warnings.buffer)
+    return Verdict(kind, " ".join([sentence, *remarks]))
+
+
+def _compare(runtime: Runtime, pipeline: PipelineName, folder: Path, stills: Sequence[Path]) -> Verdict:
     place = f"on {_device_name(runtime.device)} in {runtime.precision_name}"
     try:
         found = answers(Analyst(pipeline, folder, runtime=runtime), stills)
@@ -68,7 +83,7 @@ def check(settings: Settings, pipeline: PipelineName, folder: Path, stills: Sequ
     is_reference = runtime.device.type == "cpu" and runtime.precision == torch.float32
     if is_reference:
         return judge(place, found, None)
-    reference = Runtime.create("cpu", "float32", settings.threads)
+    reference = Runtime.create("cpu", "float32", runtime.threads)
     return judge(place, found, answers(Analyst(pipeline, folder, runtime=reference), stills))
 
 

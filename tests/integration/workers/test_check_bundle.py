@@ -1,6 +1,7 @@
 """`scopenode doctor` runs each bundle on its device, and compares it with float32 on the CPU."""
 
 import json
+import logging
 import shutil
 from dataclasses import replace
 
@@ -84,6 +85,7 @@ class DecliningModel(PerPictureModel):
 
     @classmethod
     def load(cls, bundle, runtime):
+        logging.getLogger("models.nvjpeg").warning("JPEG is decoded on the CPU.")
         return cls(bundle)
 
     def assess_picture(self, picture):
@@ -97,7 +99,9 @@ def test_a_plug_in_that_declines_every_still_is_not_said_to_agree(stills, tmp_pa
     monkeypatch.setitem(SPECS, "uc", replace(SPECS["uc"], implementation=f"{__name__}:DecliningModel"))
     verdict = check(Settings(data_dir=tmp_path), "uc", SPECS["uc"].reference_bundle, stills)
     assert verdict.kind == "inconclusive"
-    assert "(it is no stomach), so nothing was compared" in verdict.sentence
+    assert verdict.sentence.endswith(
+        "(it is no stomach), so nothing was compared. JPEG is decoded on the CPU."
+    )
 
 
 def answers(value=0.5, positive=True, unscreened=(), study=0.5):
