@@ -1,5 +1,6 @@
 """These types are what models take and give. Positions are fractions of the picture, and so fit any size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from io import BytesIO
 from typing import Any, Literal, NamedTuple, Self
@@ -187,6 +188,11 @@ class NotAssessed(BaseModel):
 
 
 Outcome = Finding | NotAssessed
+
+
+def declined(outcomes: Sequence[Outcome], reason: str) -> list[Outcome]:
+    """Take back every finding. A picture that was not assessed keeps its own reason."""
+    return [NotAssessed(reason=reason) if isinstance(each, Finding) else each for each in outcomes]
 
 
 class Grade(NamedTuple):

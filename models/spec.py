@@ -81,6 +81,8 @@ class PipelineSpec:
     """If true, the pipeline's studies are matched with HPV, cytology and histology results."""
     reads_indication: bool = False
     """If true, a study whose indication names a colitis other than UC is not assessed."""
+    provisional: Callable[[Sequence[Outcome]], list[Outcome]] = list
+    """Given an unfinished study's outcomes in capture order, this returns what a room's screen may show."""
 
     measurements: Mapping[str, Code] = field(default_factory=dict)
     """Each name in a finding's `measurements` has its code here. Their values run from 0 to 1."""

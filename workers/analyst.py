@@ -17,7 +17,7 @@ from dicom_node.imaging.comparison import thumbnail
 from dicom_node.imaging.frames import open_frames, read_header
 from dicom_node.imaging.headers import caption, captured_at, number, text
 from dicom_node.imaging.image_file import open_image
-from dicom_node.imaging.indication import other_colitis
+from dicom_node.imaging.indication import other_colitis, unlearnt
 from dicom_node.imaging.samples import DecodeError
 from dicom_node.imaging.sampling import sample
 from dicom_node.results import patient_study
@@ -30,13 +30,13 @@ from models.findings import (
     NOTHING_ASSESSED,
     WORKING_SIZE,
     Clinical,
-    Finding,
     NotAssessed,
     Outcome,
     Picture,
     Pixels,
     Stain,
     Summary,
+    declined,
 )
 from models.plugins import SPECS, PipelineName
 
@@ -221,11 +221,10 @@ class Analyst:
         if not (model := self.model):
             return Summary(NOTHING_ASSESSED, outcomes)
         if other_disease:
-            reason = f"the indication names {other_disease}, which the model never learnt"
-            declined: list[Outcome] = [
-                NotAssessed(reason=reason) if isinstance(each, Finding) else each for each in outcomes
-            ]
-            return Summary(f"Not assessed: {reason}. This does not exclude disease.", declined)
+            reason = unlearnt(other_disease)
+            return Summary(
+                f"Not assessed: {reason}. This does not exclude disease.", declined(outcomes, reason)
+            )
 
         def picture_at(index: int) -> Picture | NotAssessed:
             progress()

@@ -134,3 +134,8 @@ def _affirms(statement: str, pattern: str) -> bool:
         if not (DENIED_BEFORE.search(before) or DENIED_AFTER.match(after)):
             return True
     return False
+
+
+def unlearnt(disease: str) -> str:
+    """Return why a study with this other colitis is not assessed."""
+    return f"the indication names {disease}, which the model never learnt"

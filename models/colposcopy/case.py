@@ -7,12 +7,9 @@ from collections.abc import Collection, Sequence
 
 from models.colposcopy import wording
 from models.colposcopy.classifier import CLINICAL_INPUTS, STAINS, CaseClassifier
-from models.colposcopy.detector import MAX_SITES
 from models.colposcopy.outputs import HSIL_SITES, LSIL, TARGETS, area_output
-from models.findings import NO_MODEL, BiopsySite, Clinical, Finding, Outcome, Stain, Summary, percent
-
-Findings = dict[int, Finding]
-"""The key is a picture's place in the study, from 0."""
+from models.colposcopy.ranking import Findings, with_ranked_sites
+from models.findings import NO_MODEL, Clinical, Finding, Outcome, Stain, Summary, percent
 
 
 def conclude_case(
@@ -23,7 +20,7 @@ def conclude_case(
 ) -> Summary:
     """Summarise a colposcopy, and name each question that the bundle's `outputs` leave open."""
     findings = {index: each for index, each in enumerate(outcomes) if isinstance(each, Finding)}
-    findings = _with_ranked_sites(findings)
+    findings = with_ranked_sites(findings)
     best = _best_of_each_stain(findings)
     areas = {stain: area_output(stain, outputs) for stain in STAINS}
     targets = [target for target in TARGETS if target in outputs]
@@ -89,23 +86,4 @@ def _best_of_each_stain(findings: Findings) -> dict[Stain, int]:
     by_sharpness = sorted(findings, key=lambda index: findings[index].notes["sharpness"])
     return {
         stain: index for index in by_sharpness for stain in STAINS if findings[index].traits["stain"] == stain
-    }
-
-
-def _with_ranked_sites(findings: Findings) -> Findings:
-    """Keep a case's three most confident sites, from one picture of each stain.
-
-    No hour of the clock is taken from both pictures.
-    """
-    candidates = [(index, site) for index, finding in findings.items() for site in finding.sites]
-    pictures: dict[bool, int] = {}
-    chosen: list[tuple[int, BiopsySite]] = []
-    for index, site in sorted(candidates, key=lambda pair: pair[1].confidence, reverse=True):
-        is_first_of_stain = pictures.setdefault(findings[index].traits["stain"] == "iodine", index) == index
-        repeats = site.clock and any(other.clock == site.clock and place != index for place, other in chosen)
-        if is_first_of_stain and not repeats and len(chosen) < MAX_SITES:
-            chosen.append((index, site.model_copy(update={"rank": len(chosen) + 1})))
-    return {
-        index: finding.with_changes(sites=tuple(site for place, site in chosen if place == index))
-        for index, finding in findings.items()
     }

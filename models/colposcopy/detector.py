@@ -10,11 +10,11 @@ from torchvision.models.detection.mask_rcnn import MaskRCNN, MaskRCNNHeads, Mask
 from torchvision.ops import FeaturePyramidNetwork
 
 from models.card import Architecture
+from models.colposcopy.ranking import MAX_SITES
 from models.nets.encoder import Encoder
 from models.nets.inference import ConvertibleNetwork, for_inference
 from models.runtime import Runtime
 
-MAX_SITES = 3
 CLASSES = 2
 """The classes are background and HSIL."""
 

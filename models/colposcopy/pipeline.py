@@ -17,6 +17,7 @@ from models.colposcopy.cervix import Colpophotograph, find_colpophotograph
 from models.colposcopy.classifier import STAINS, CaseClassifier, case_classifier
 from models.colposcopy.detector import Detector
 from models.colposcopy.outputs import HSIL_SITES, PPV, REGION_KINDS, SIL_AREAS, area_words
+from models.colposcopy.provisional import GREEN_FILTER_NOTE
 from models.colposcopy.segmenter import Segmenter
 from models.colposcopy.sites import detected_sites
 from models.colposcopy.stain import AssignedStain, assign_stains
@@ -155,6 +156,9 @@ class ColposcopyPipeline(Pipeline):
         photograph = cast(Colpophotograph, batch.pictures[row])
         stain = cast(Stain, photograph.stain)
         notes = {"sharpness": [float(outputs["sharpness"])], "colours": photograph.colours}
+        if stain == "acetic" and photograph.traits["stain_basis"] == BY_DESCRIPTION:
+            [chances] = self.stain_classifier([photograph.colours]).tolist()
+            notes[GREEN_FILTER_NOTE] = [chances[stain_classifier.CLASSES.index("green filter")]]
         if "embedding" in outputs:
             notes["embedding"] = outputs["embedding"].tolist()
         finding = Finding(

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import get_args
 
 from models.codes import ABNORMAL_STRUCTURE, Code, private
+from models.colposcopy.provisional import provisional
 from models.colposcopy.report_form import FORM
 from models.findings import SALINE_OR_ACETIC, Finding, Outcome, Stain
 from models.spec import Choice, Labels, PipelineSpec, Question, SegmentDescription
@@ -38,6 +39,7 @@ SPEC = PipelineSpec(
     reference_bundle=Path(__file__).parent / "reference",
     training_package="training.colposcopy",
     takes_clinical_data=True,
+    provisional=provisional,
     measurements={
         "lesion_share": private("LESION-SHARE", "Outlined share of the cervix"),
         "lsil_probability": private("LSIL-PROBABILITY", "Probability of LSIL or worse, for the whole case"),

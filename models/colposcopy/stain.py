@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from models.colposcopy.stain_classifier import CLASSES, StainClassifier
+from models.colposcopy.stain_words import SURELY_GREEN, WHITE_LIGHT
 from models.findings import (
     BY_COLOUR,
     BY_DESCRIPTION,
@@ -14,9 +15,6 @@ from models.findings import (
     Stain,
     Trait,
 )
-
-WHITE_LIGHT = "saline", "acetic"
-SURELY_GREEN = 0.9
 
 
 class AssignedStain(NamedTuple):

@@ -31,7 +31,10 @@ def colour_percentiles(pixels: Pixels) -> list[float]:
     rgb = pixels.reshape(-1, 3).astype(np.float32)
     lab = cv2.cvtColor(rgb[None] / 255, cv2.COLOR_RGB2Lab)[0]
     ratios = np.diff(np.log(rgb + 8), axis=1)
-    return list(np.percentile(np.c_[lab, ratios], PERCENTILES, axis=0).T.flatten().round(3).tolist())
+    # Sorting is several times faster than np.percentile, and gives the same values.
+    ranks = np.multiply(PERCENTILES, (len(rgb) - 1) / 100)
+    percentiles = [np.interp(ranks, np.arange(len(rgb)), np.sort(each)) for each in (*lab.T, *ratios.T)]
+    return list(np.concatenate(percentiles).round(3).tolist())
 
 
 class StainClassifier(ConvertibleNetwork):

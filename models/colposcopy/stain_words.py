@@ -4,6 +4,10 @@ import re
 
 from models.findings import Stain
 
+WHITE_LIGHT = "saline", "acetic"
+SURELY_GREEN = 0.9
+"""From this probability of the green filter on, a picture's colours overrule the words "acetic acid"."""
+
 # The numbers are SNOMED CT codes. "Green" may be a surname, so it counts only where it stands alone.
 WORDS: dict[Stain, str] = {
     "acetic": r"\b(ac[eé]t(ic|o|i[qc])|essig)\w*|\b2869004\b",

@@ -66,8 +66,8 @@ class RoomStudy(Part):
     """False means that the findings are for research use."""
     summary: str | None
     """The report's summary is given once it covers all the stills."""
-    awaits_sites: bool
-    """The report may add biopsy sites, which no provisional finding has."""
+    sites_may_move: bool
+    """A later still may have better biopsy sites than those that are shown."""
     idle_seconds: int
     """The last still was made this long ago."""
     is_old: bool
@@ -145,7 +145,8 @@ def _with_study(session: Session, current: CurrentStudy, warnings: list[str], se
         examination=SPECS[study.route].title if study.route in SPECS else "Unknown examination",
         validated=all(frame.is_validated for frame in frames),
         summary=report.summary if report else None,
-        awaits_sites=is_open and bool(SPECS[study.route].biopsy_sites),
+        sites_may_move=is_open
+        and any(isinstance(each.outcome, Finding) and each.outcome.sites for each in frames),
         idle_seconds=int(idle.total_seconds()),
         is_old=idle > OLD_AFTER,
         stills=stills,

@@ -27,7 +27,7 @@ function show({ study = null, message = "", warnings = [] }) {
   if (!study) failures.clear();
   one("#patient").hidden = stills.hidden = !study;
   one("#research").hidden = !study || study.validated;
-  one("#sites").hidden = !study?.awaits_sites;
+  one("#sites").hidden = !study?.sites_may_move;
   setText(one("#message"), message);
   const age = study ? `The last still is ${inWords(study.idle_seconds)} old.` : "";
   setText(one("#age"), age);

@@ -10,16 +10,15 @@ from dataclasses import dataclass, replace
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from dicom_node.imaging.indication import other_colitis
+from dicom_node.imaging.indication import other_colitis, unlearnt
 from dicom_node.ledger.registry import bundles
 from dicom_node.ledger.studies import findings, orders, sign_offs
 from dicom_node.ledger.studies.rooms import ReceivedImage
 from dicom_node.ledger.tables import Conclusion, Image, Report, ReportedFrame, State, Study
 from dicom_node.results.assessment import FRAMES
-from models.findings import BY_COLOUR, NO_MODEL, SALINE_OR_ACETIC, Finding, NotAssessed, Outcome
+from models.findings import NO_MODEL, Finding, NotAssessed, Outcome, declined
 from models.plugins import SPECS
 
-WHITE_LIGHT = "saline", "acetic", SALINE_OR_ACETIC
 OPEN_STATES = State.RECEIVING, State.ANALYSING
 
 Frames = dict[int, Outcome]
@@ -54,9 +53,11 @@ def shown_frames(session: Session, study: Study, images: Sequence[ReceivedImage]
         shown.append(ShownFrame(image.id, is_reported=is_reported, is_validated=is_validated))
         outcomes.append(frames)
     if study.state in OPEN_STATES:
-        _withhold_first_white_light(outcomes)
-        if SPECS[study.route].reads_indication:
-            _decline_other_colitis(outcomes, _other_colitis(session, study, images))
+        spec = SPECS[study.route]
+        disease = _other_colitis(session, study, images) if spec.reads_indication else None
+        stored = [outcome for frames in outcomes for outcome in frames.values()]
+        revised = iter(declined(stored, unlearnt(disease)) if disease else spec.provisional(stored))
+        outcomes = [{frame: next(revised) for frame in frames} for frames in outcomes]
     return [_with_most_affected(each, frames) for each, frames in zip(shown, outcomes, strict=True)]
 
 
@@ -91,38 +92,21 @@ def _reported_outcomes(session: Session, study: Study) -> dict[int, Frames]:
 
 
 def _stored_outcomes(image: Image, active_checksum: str | None) -> Frames:
-    """Return what the active bundle found, without biopsy sites, of which the report keeps only a few."""
+    """Return what the active bundle found. Only a positive finding keeps its outline."""
     if not image.assessment or image.bundle_checksum not in (active_checksum, NO_MODEL):
         return {}
     frames: Frames = {}
     for assessed in FRAMES.validate_json(image.assessment):
         outcome = assessed.outcome
         if isinstance(outcome, Finding):
-            outcome = outcome.with_changes(sites=(), region=outcome.region if outcome.positive else None)
+            outcome = outcome.with_changes(region=outcome.region if outcome.positive else None)
         frames[assessed.frame] = outcome
     return frames
-
-
-def _withhold_first_white_light(outcomes: Sequence[Frames]) -> None:
-    """Withhold the first white-light picture, which may show saline, unless its stain was stated."""
-    for frames in outcomes:
-        for frame, outcome in frames.items():
-            if outcome.traits.get("stain") not in WHITE_LIGHT:
-                continue
-            if isinstance(outcome, Finding) and outcome.traits.get("stain_basis") == BY_COLOUR:
-                frames[frame] = NotAssessed(reason="it may precede the acetic acid")
-            return
 
 
 def _other_colitis(session: Session, study: Study, images: Sequence[ReceivedImage]) -> str | None:
     stated = next(filter(None, (each.capture.other_colitis for each in images)), None)
     return stated or other_colitis([], orders.indication_of(session, study))
-
-
-def _decline_other_colitis(outcomes: Sequence[Frames], disease: str | None) -> None:
-    declined = NotAssessed(reason=f"the indication names {disease}, which the model never learnt")
-    for frames in outcomes if disease else ():
-        frames.update({frame: declined for frame, each in frames.items() if isinstance(each, Finding)})
 
 
 def _with_most_affected(shown: ShownFrame, frames: Frames) -> ShownFrame:

@@ -206,14 +206,14 @@ def test_stills_that_the_report_does_not_stand_behind_have_no_findings(node, con
     assert "Crohn's disease" in reason()
 
 
-def test_a_colposcopy_withholds_its_first_white_light_still_and_its_unranked_sites(node, viewer, look):
+def test_a_colposcopy_withholds_its_first_still_and_shows_the_sites_of_its_report(node, viewer, look):
     bundle = BUNDLES / "colposcopy"
     node.start(Pacs("PACS"), bundles={"colposcopy": bundle})
     node.analyst = Analyst("colposcopy", bundle)
     acetic = changed(demo_studies.colposcopy()[2:3], StationName=ROOM.device)
     node.receive([*acetic, *changed(acetic, SOPInstanceUID="1.2.3", InstanceNumber=9)])
     assess(node)
-    assert look()["study"]["awaits_sites"]
+    assert look()["study"]["sites_may_move"]
     provisional = look()["study"]["stills"]
     assert [still["positive"] for still in provisional] == [True, None]
     assert "may precede the acetic acid" in provisional[1]["statement"]
@@ -221,12 +221,13 @@ def test_a_colposcopy_withholds_its_first_white_light_still_and_its_unranked_sit
 
     with room_screens(viewer, ROOM) as screens:
         next(screens)
-        assert PIL.Image.open(BytesIO(viewer.get(provisional[0]["overlay"]).content)).mode == "P"
+        early = viewer.get(provisional[0]["overlay"]).content
         node.analyse()
         reported = until(screens, lambda each: statuses(each) == ["reported"] * 2)["study"]["stills"]
         assert {still["positive"] for still in reported} == {True, None}
         with_sites = next(still["overlay"] for still in reported if still["positive"])
-        assert PIL.Image.open(BytesIO(viewer.get(with_sites).content)).mode == "RGBA"
+        assert viewer.get(with_sites).content == early
+        assert PIL.Image.open(BytesIO(early)).mode == "RGBA"  # An outline alone would have a palette.
 
 
 def test_a_screen_says_what_is_behind_or_old_and_then_clears(node, look, monkeypatch):

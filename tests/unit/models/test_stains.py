@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from models.colposcopy.provisional import provisional
 from models.colposcopy.stain_words import described_stain
 from models.findings import BY_COLOUR, BY_DESCRIPTION, BY_ORDER, BY_REVIEW, Clinical, Picture
 from tests.support.models import reference
@@ -53,6 +54,13 @@ def stains(outcomes):
 )
 def test_words(caption, stain):
     assert described_stain(caption) == stain
+
+
+def test_a_provisional_finding_is_withheld_where_the_green_filter_is_captioned_as_acetic_acid():
+    pictures = [shown(each, "Acetic acid") for each in ("green filter", "acetic")]
+    filtered, acetic = provisional(reference("colposcopy").assess(pictures))
+    assert filtered.reason == "it seems to show the green filter"
+    assert acetic.positive
 
 
 def test_the_first_of_several_white_light_pictures_gets_no_outline():
