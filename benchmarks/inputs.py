@@ -41,7 +41,19 @@ def still(kind, number):
 
 
 def study(kind, stills=None):
-    return as_study((still(kind, number % 6) for number in range(stills or STILLS[kind])), pipeline_of(kind))
+    """Return a new study. Its stills repeat six pictures, each of which is compressed only once."""
+    images = as_study([np.zeros((8, 8, 3), np.uint8)] * (stills or STILLS[kind]), pipeline_of(kind))
+    for number, image in enumerate(images):
+        compressed = _compressed(kind, number % 6)
+        image.Rows = compressed.Rows
+        image.Columns = compressed.Columns
+        image.PixelData = compressed.PixelData
+    return images
+
+
+@cache
+def _compressed(kind, number):
+    return as_study([still(kind, number)], pipeline_of(kind))[0]
 
 
 def clip(seconds):

@@ -12,7 +12,7 @@ from sqlalchemy import func, select
 
 from benchmarks import inputs
 from benchmarks.rig import QUIET_PERIOD, storescu
-from benchmarks.serving import ROUNDS, _compared
+from benchmarks.serving import ROUNDS, compared
 from dicom_node.ledger.tables import Image
 from tests.support import servers
 from tests.support.programs import memory_kib, receiving_processes
@@ -49,7 +49,7 @@ def intake(rig):
                 rounds[state, senders].append((rate, images_per_second(orthanc.port, files)))
     for (state, senders), rates in rounds.items():
         work = f"Intake with fsync, 1080p stills from {senders} `storescu`, while studies are {state}"
-        yield work, TARGETS[senders], _compared(rates, "images/s")
+        yield work, TARGETS[senders], compared(rates, "images/s")
     proportional, peak, processes = max(memory)
     yield (
         f"Memory of the node and its receivers, {processes} processes in all",

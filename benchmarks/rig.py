@@ -1,14 +1,17 @@
 """This module has a PACS with a stopwatch, and starts the two nodes that it times."""
 
 import json
+import os
 import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from tempfile import mkdtemp
+from tempfile import TemporaryDirectory, mkdtemp
 
 import torch
 from pydicom.uid import ComprehensiveSRStorage
@@ -128,12 +131,16 @@ class Rig:
             self.backlog(port, [inputs.study(kind, 1) for _ in range(workers)])
             yield port
 
-    def backlog(self, port, studies):
+    def backlog(self, port, studies, senders=1):
         """Return the seconds from the first byte sent to the last result stored."""
-        command = storescu(port, self.saved(studies), "-xn" if "NumberOfFrames" in studies[0][0] else "-xy")
-        start = time.perf_counter()
-        run(*command, check=True)
-        return self.pacs.last_report(studies) - start
+        proposal = "-xn" if "NumberOfFrames" in studies[0][0] else "-xy"
+        with TemporaryDirectory(dir=self.scratch) as folder, ThreadPoolExecutor(senders) as pool:
+            shares = [chain.from_iterable(studies[number::senders]) for number in range(senders)]
+            files = [save(list(share), Path(folder, str(number))) for number, share in enumerate(shares)]
+            os.sync()  # Or the first fsync would pay for writing the inputs.
+            start = time.perf_counter()
+            list(pool.map(lambda each: run(*storescu(port, each, proposal), check=True), files))
+            return self.pacs.last_report(studies) - start
 
     def wait_after(self, port, images):
         """Return the seconds beyond the quiet period, for a study that is sent at one image a second."""

@@ -6,7 +6,6 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-import torch
 
 from benchmarks import inputs
 from benchmarks.rig import QUIET_PERIOD
@@ -23,31 +22,23 @@ ROUNDS = 3
 """The two sides take turns, since a machine's speed drifts."""
 
 
-def backlog(rig, kind, gpu=False):
+def backlog(rig, kind):
     # One process a core is the baseline's fastest way through a backlog.
-    workers = Runtime.create().parallel_batches
-    count = 1 if rig.small else workers * STUDIES_PER_WORKER[kind] * (5 if gpu else 1)
+    workers = Runtime.create("cpu").parallel_batches
+    count = 1 if rig.small else workers * STUDIES_PER_WORKER[kind]
     studies = [inputs.study(kind, 2 if rig.small else None) for _ in range(count)]
     rounds = []
     for _ in range(1 if rig.small else ROUNDS):
-        with rig.baseline(kind, workers, gpu) as port:
+        with rig.baseline(kind, workers) as port:
             plain = 3600 * count / rig.backlog(port, studies)
-        with rig.scopenode(kind, gpu) as node:
+        with rig.scopenode(kind) as node:
             rounds.append((3600 * count / rig.backlog(node.port, studies), plain))
             memory = f"; worker {_worker_megabytes(node)} MB" if kind == "paper" else ""
     yield (
-        f"Backlog of {TITLES[kind]}{', on a GPU' * gpu}",
-        "3x" if kind == "paper" and not gpu else "5x",
-        _compared(rounds, "studies an hour") + memory,
+        f"Backlog of {TITLES[kind]}",
+        "3x" if kind == "paper" else "5x",
+        compared(rounds, "studies an hour") + memory,
     )
-
-
-def gpu(rig):
-    if not torch.cuda.is_available():
-        yield "The backlogs on a GPU", "5x", "Not run: no GPU"
-        return
-    for kind in TITLES:
-        yield from backlog(rig, kind, gpu=True)
 
 
 def outside_networks(rig):
@@ -113,7 +104,7 @@ def memory(rig):
     )
 
 
-def _compared(rounds, unit):
+def compared(rounds, unit):
     """Describe the median round of our rate and theirs, and the range of the ratios."""
     rounds = sorted(rounds, key=lambda rates: rates[0] / rates[1])
     ratios = [ours / theirs for ours, theirs in rounds]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import commands, features, intake, learning, room, serving, stages
+from benchmarks import commands, features, gpu, intake, learning, room, serving, stages
 from benchmarks.rig import CORES, Pacs, Rig
 from models.runtime import Runtime
 
@@ -23,7 +23,7 @@ ROWS = {
     "room": room.room,
     "video": serving.video,
     "intake": intake.intake,
-    "gpu": serving.gpu,
+    "gpu": gpu.backlogs,
     "training": learning.training,
     "memory": serving.memory,
     "commands": commands.commands,

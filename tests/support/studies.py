@@ -44,7 +44,8 @@ def encoded(image):
 
 def save(images, folder):
     folder.mkdir(parents=True, exist_ok=True)
-    paths = [folder / f"{len(list(folder.iterdir())) + n}.dcm" for n in range(len(images))]
+    first = len(list(folder.iterdir()))
+    paths = [folder / f"{first + n}.dcm" for n in range(len(images))]
     for path, image in zip(paths, images, strict=True):
         path.write_bytes(encoded(image))
     return paths
