@@ -1,6 +1,5 @@
 """This module times backlogs on a GPU. Each row yields its work, its target and what it measured."""
 
-
 import torch
 
 from benchmarks import inputs

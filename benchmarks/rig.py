@@ -24,7 +24,18 @@ from dicom_node.results.encoder import FORMATS
 from models.plugins import reference_folder
 from tests.support import servers
 from tests.support.plain import untrained_paper_bundle
-from tests.support.programs import BIN, ROOT, background, free_port, program, run, wait_for, wait_for_port
+from tests.support.programs import (
+    BIN,
+    ROOT,
+    background,
+    embedded_worker,
+    free_port,
+    program,
+    run,
+    wait_for,
+    wait_for_port,
+    worker_processes,
+)
 from tests.support.studies import associate, save
 
 QUIET_PERIOD = 2
@@ -101,6 +112,10 @@ class Rig:
         with servers.node(self.folder(), *flags, "--quiet-period", QUIET_PERIOD, env=env) as node:
             self.pacs.log = node.log
             self.backlog(node.port, [inputs.study(kind, 2)])
+            further = worker_processes(embedded_worker(node.process.pid))
+            wait_for(lambda: node.log.read_text().count("A worker is ready") > len(further))
+            if further:  # Each should have seen a study.
+                self.backlog(node.port, [inputs.study(kind, 6) for _ in range(8 * len(further))])
             yield node
 
     @contextmanager

@@ -89,6 +89,11 @@ class Runtime:
         return self.device.type == "cpu" and self.precision == torch.bfloat16
 
     @property
+    def free_gpu_bytes(self) -> int:
+        """Return how much of the GPU's memory is free, or 0 on a CPU."""
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else 0
+
+    @property
     def parallel_batches(self) -> int:
         """Return how many batches `map` works on at once, so that each gets an equal share of the threads."""
         return max(count for count in range(1, MAX_PARALLEL_BATCHES + 1) if self.threads % count == 0)

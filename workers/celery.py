@@ -22,6 +22,7 @@ from dicom_node.periodic import PeriodicTask
 from dicom_node.settings import Settings
 from models.errors import ScopeNodeError
 from models.plugins import PIPELINES, PipelineName
+from workers.processes import FurtherProcesses
 from workers.slots import Slots
 from workers.watchdog import LOADING_SECONDS
 from workers.worker import Worker
@@ -44,6 +45,7 @@ bugs = BugRecorder()
 stopping = threading.Event()
 threads = ThreadPoolExecutor(max(STUDIES_AT_ONCE.values()), "study")
 in_hand: set[Future[None]] = set()
+further_processes = FurtherProcesses()
 app = Celery("scopenode", config_source=broker.configuration(settings))
 
 
@@ -76,9 +78,10 @@ def attend(pipeline: PipelineName) -> None:
 def choose_runtime(**_signal: Any) -> None:
     """Exit before taking any study if the settings ask for a device that this machine lacks."""
     try:
-        _ = worker.models.runtime
+        runtime = worker.models.runtime
     except ScopeNodeError as error:  # Celery would log any other exception from a signal, and carry on.
         sys.exit(f"Error: {error}")
+    further_processes.share(runtime, settings.worker_processes)
 
 
 @signals.worker_ready.connect
@@ -89,6 +92,7 @@ def load_models(**_: Any) -> None:
     builders = min(max(runtime.threads // CORES_PER_BUILDER, 1), MAX_BUILDERS)
     worker.reporter.builder.start(builders, runtime.niceness)
     served = [pipeline for pipeline in PIPELINES if pipeline in app.amqp.queues.consume_from]
+    further_processes.start(served)
     PeriodicTask("The worker's heartbeat", partial(beat, served), heartbeats.INTERVAL_SECONDS).start(stopping)
     PeriodicTask("The worker's watchdog", exit_if_stalled).start(stopping)
     with suppress(SQLAlchemyError), worker.watchdog.watching():  # They are then loaded for the first study.
@@ -102,6 +106,7 @@ def load_models(**_: Any) -> None:
 @signals.worker_shutdown.connect
 def sign_off(**_: Any) -> None:
     """Finish the studies in hand, and tell the ledger that this worker no longer serves any pipeline."""
+    further_processes.stop()
     threads.shutdown()
     stopping.set()
     with suppress(SQLAlchemyError):

@@ -1,4 +1,4 @@
-"""This module starts a child process of the node, and tells when that has died or frozen."""
+"""This module starts child processes, and replaces those that have died or frozen."""
 
 import os
 import signal
@@ -8,6 +8,10 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
+
+from dicom_node.errors import bug_log
+from dicom_node.periodic import PausedError
 
 SILENCE_SECONDS = 20
 """A child writes to its standard output each second. One that is silent for so long counts as frozen."""
@@ -16,13 +20,13 @@ SILENCE_SECONDS = 20
 class ChildProcess:
     """A child process runs a module, which must exit when its standard input closes."""
 
-    def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(self, module: str, *arguments: str, environment: Mapping[str, str] | None = None) -> None:
         self.input, other_end = socket.socketpair()
         with other_end:
             # Its own group keeps Ctrl-C away from it. Its own session would too, but Linux may share the
             # cores out evenly between sessions, whatever the priorities within them.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module],
+                [sys.executable, "-P", "-m", module, *arguments],
                 env=environment,
                 stdin=other_end.fileno(),
                 stdout=subprocess.PIPE,
@@ -60,3 +64,35 @@ class ChildProcess:
         self.input.close()
         if self.process.stdout:
             self.process.stdout.close()
+
+
+class SupervisedProcess:
+    """A supervised process is a child that is replaced when it dies or freezes.
+
+    The child writes an empty line as its sign of life, and any other line to report a bug.
+    """
+
+    def __init__(self, module: str, *arguments: str, environment: Mapping[str, str] | None = None) -> None:
+        self._start = partial(ChildProcess, module, *arguments, environment=environment)
+        self.child: ChildProcess | None = None
+        self.fault: str | None = None
+        """The last child ended for this reason, and no other has shown a sign of life since."""
+
+    def keep_running(self) -> None:
+        """Start or replace the child and log its bugs. Raise PausedError until a replacement is ready."""
+        if child := self.child:
+            for bug in filter(None, child.read().decode().splitlines()):
+                bug_log.error("%s", bug)
+            if fault := child.fault():
+                self.stop()
+                self.fault = fault
+            elif child.heard_at:
+                self.fault = None
+        self.child = self.child or self._start()
+        if self.fault:
+            raise PausedError(f"It {self.fault}, and is being replaced.")
+
+    def stop(self, seconds: float = 0) -> None:
+        if child := self.child:
+            self.child = None
+            child.stop(seconds)

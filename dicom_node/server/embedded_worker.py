@@ -25,6 +25,7 @@ WORKER_SETTINGS = {
     "device",
     "precision",
     "threads",
+    "worker_processes",
 }
 DRAIN_SECONDS = 10
 STABLE_SECONDS = 60
@@ -56,7 +57,7 @@ class EmbeddedWorker:
         if self.child is None:
             with self.ledger.write() as session:
                 jobs.end_leases(session)
-            self.child = ChildProcess("workers.embedded", self.environment)
+            self.child = ChildProcess("workers.embedded", environment=self.environment)
         elif time.monotonic() - self.child.started_at > STABLE_SECONDS:
             self.restarts = 0
         if self.restarts > MOST_RESTARTS:

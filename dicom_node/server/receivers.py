@@ -10,12 +10,10 @@ import time
 from collections import Counter
 from collections.abc import Generator
 
-from dicom_node.errors import bug_log
 from dicom_node.network.messages import Message
 from dicom_node.network.scp import receiver_process
 from dicom_node.network.scp.reader import MessageReader
-from dicom_node.periodic import PausedError
-from dicom_node.server.child_process import ChildProcess
+from dicom_node.server.child_process import ChildProcess, SupervisedProcess
 from dicom_node.settings import Settings
 
 MOST_BY_DEFAULT = 3
@@ -24,41 +22,13 @@ RESPONSIVE_SECONDS = 2
 """A process that has been silent for longer gets no new association."""
 
 
-class ReceiverProcess:
-    """A receiver process is a child of the node, which replaces it when it dies or freezes."""
-
-    def __init__(self) -> None:
-        self.child: ChildProcess | None = None
-        self.fault: str | None = None
-        """The last child ended for this reason, and no other has shown a sign of life since."""
-
-    def keep_running(self) -> None:
-        """Start or replace the child and log its bugs. Raise PausedError until a replacement is ready."""
-        if child := self.child:
-            for bug in filter(None, child.read().decode().splitlines()):
-                bug_log.error("%s", bug)
-            if fault := child.fault():
-                self.stop()
-                self.fault = fault
-            elif child.heard_at:
-                self.fault = None
-        self.child = self.child or ChildProcess(receiver_process.__name__)
-        if self.fault:
-            raise PausedError(f"It {self.fault}, and is being replaced.")
-
-    def stop(self) -> None:
-        if child := self.child:
-            self.child = None
-            child.stop()
-
-
 class Receivers:
     """The receivers read associations and write files. The node alone commits, so images share commits."""
 
     def __init__(self, settings: Settings) -> None:
         default = min(_cores() - 1, MOST_BY_DEFAULT)
         count = default if settings.receivers is None else settings.receivers
-        self.processes = [ReceiverProcess() for _ in range(count)]
+        self.processes = [SupervisedProcess(receiver_process.__name__) for _ in range(count)]
         self.associations = Counter[ChildProcess]()
         self.lock = threading.Lock()
 

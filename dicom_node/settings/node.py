@@ -71,6 +71,7 @@ class Settings(BaseSettings):
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     threads: int | None = Field(None, ge=1, le=1024)
+    worker_processes: int | None = Field(None, ge=1, le=64)
     data_dir: Path = Path("scopenode-data")
     spool_dir: Path | None = None
     purge_after_days: float = Field(30, ge=0, le=36500)

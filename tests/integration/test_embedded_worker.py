@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 
 import pytest
 
@@ -10,7 +9,7 @@ from dicom_node.errors import UserError
 from dicom_node.server import embedded_worker, node
 from dicom_node.server.child_process import ChildProcess
 from dicom_node.settings import Settings
-from tests.support.programs import ROOT, children, free_port, wait_for
+from tests.support.programs import ROOT, children, free_port, has_ended, wait_for
 
 
 def test_the_worker_gets_each_setting_that_it_reads(tmp_path, monkeypatch):
@@ -37,15 +36,9 @@ def test_a_missing_gpu_stops_the_node_before_it_takes_an_image(tmp_path, monkeyp
 
 def test_a_childs_own_children_end_with_it(tmp_path):
     (tmp_path / "parent.py").write_text("import subprocess\nsubprocess.run(['sleep', '600'])")
-    child = ChildProcess("parent", os.environ | {"PYTHONPATH": str(tmp_path)})
+    child = ChildProcess("parent", environment=os.environ | {"PYTHONPATH": str(tmp_path)})
     [grandchild] = wait_for(lambda: children(child.process.pid))
 
     child.stop(seconds=10)
 
-    def has_ended():
-        try:
-            return "zombie" in Path(f"/proc/{grandchild}/status").read_text()
-        except (FileNotFoundError, ProcessLookupError):
-            return True
-
-    wait_for(has_ended)
+    wait_for(lambda: has_ended(grandchild))

@@ -17,10 +17,11 @@ from dicom_node.ledger import audit
 from dicom_node.ledger.database import Ledger
 from dicom_node.ledger.tables import Image, Study
 from dicom_node.network.ingest import Ingest
-from dicom_node.network.scp import server
+from dicom_node.network.scp import receiver_process, server
 from dicom_node.periodic import PausedError, PeriodicTask
 from dicom_node.server import child_process
-from dicom_node.server.receivers import ReceiverProcess, Receivers
+from dicom_node.server.child_process import SupervisedProcess
+from dicom_node.server.receivers import Receivers
 from dicom_node.settings import Settings
 from tests.support.programs import free_port, wait_for
 from tests.support.stepped import small_study
@@ -160,7 +161,7 @@ def test_a_process_that_dies_or_freezes_is_a_problem_until_it_is_replaced(node, 
 
 
 def test_a_process_is_small_shares_the_nodes_session_and_exits_when_the_node_is_gone():
-    process = ReceiverProcess()
+    process = SupervisedProcess(receiver_process.__name__)
     wait_for(lambda: process.keep_running() or process.child.heard_at)
     pid = process.child.process.pid
     assert "sqlalchemy" not in Path(f"/proc/{pid}/maps").read_text()

@@ -78,13 +78,24 @@ def cpu_seconds(pid):
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
+def has_ended(pid):
+    try:
+        return "zombie" in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def worker_processes(parent_pid):
+    """The process IDs of a node's own worker, or of a worker's further processes."""
+    with suppress(OSError):
+        commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in children(parent_pid)}
+        return [pid for pid, command in commands.items() if "workers.embedded" in command]
+    return []
+
+
 def embedded_worker(node_pid):
     """The worker's process ID, or None while it is being replaced."""
-    with suppress(OSError):
-        for pid in children(node_pid):
-            if "workers.embedded" in Path(f"/proc/{pid}/cmdline").read_text():
-                return pid
-    return None
+    return next(iter(worker_processes(node_pid)), None)
 
 
 def receiving_processes(node_pid):
