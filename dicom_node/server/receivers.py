@@ -29,23 +29,27 @@ class Receivers:
         default = min(_cores() - 1, MOST_BY_DEFAULT)
         count = default if settings.receivers is None else settings.receivers
         self.processes = [SupervisedProcess(receiver_process.__name__) for _ in range(count)]
-        self.associations = Counter[ChildProcess]()
+        self.associations = Counter[ChildProcess | None]()
+        """This counts the associations that each process reads. None stands for the node."""
         self.lock = threading.Lock()
 
     def read(self, reader: MessageReader, connection: socket.socket) -> Generator[Message]:
         """Yield an association's messages, as read by the process that has the fewest associations.
 
         The node reads them itself while no process is ready, and for TLS, whose state cannot be passed on.
+        It also reads a lone association, whose sender waits for each answer and would gain only a detour.
         """
-        children = self._responsive_children()
-        if not children or isinstance(connection, ssl.SSLSocket):
-            yield from reader.messages(connection)
-            return
+        children = [] if isinstance(connection, ssl.SSLSocket) else self._responsive_children()
         with self.lock:
-            child = min(children, key=self.associations.__getitem__)
+            child = (
+                min(children, key=self.associations.__getitem__, default=None) if self.associations else None
+            )
             self.associations += Counter([child])
         try:
-            yield from receiver_process.read_remotely(child.input, reader, connection)
+            if child:
+                yield from receiver_process.read_remotely(child.input, reader, connection)
+            else:
+                yield from reader.messages(connection)
         finally:
             with self.lock:
                 self.associations -= Counter([child])

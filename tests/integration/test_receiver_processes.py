@@ -47,7 +47,7 @@ class Node:
         for process in self.receivers.processes:
             with suppress(PausedError):
                 process.keep_running()
-        return len(self.receivers._responsive_children()) == 2 and not self.receiver.associations
+        return len(self.receivers._responsive_children()) == 2 and len(self.receiver.associations) <= 1
 
     def associate(self, images):
         """Return an association, once a process reads it."""
@@ -61,7 +61,10 @@ class Node:
 def running(tmp_path_factory):
     node = Node(tmp_path_factory.mktemp("node"))
     node.receiver.start()
+    wait_for(node.is_ready)
+    lone = node.associate(small_study(1))  # While the node has this one, the processes get the others.
     yield node
+    lone.release()
     node.receiver.stop()
     node.receivers.stop()
 
@@ -72,12 +75,13 @@ def node(running):
     return running
 
 
-def test_associations_are_spread_evenly_and_share_one_limit(node, monkeypatch):
-    monkeypatch.setattr(server, "MAX_ASSOCIATIONS", 4)
+def test_associations_after_the_first_are_spread_evenly_and_share_one_limit(node, monkeypatch):
+    monkeypatch.setattr(server, "MAX_ASSOCIATIONS", 5)
     images = small_study(1)
     associations = [node.associate(images) for _ in range(4)]
 
-    assert list(node.receivers.associations.values()) == [2, 2]
+    first, second = (process.child for process in node.receivers.processes)
+    assert node.receivers.associations == {None: 1, first: 2, second: 2}
     assert associate(node.settings.port, images).is_rejected
     for association in associations:
         association.release()

@@ -194,9 +194,10 @@ def test_a_600_mb_clip_streams_through_a_receiver_with_little_memory(site, tmp_p
         file.seek(600_000_000, os.SEEK_CUR)
         file.write(b"\xfe\xff\xdd\xe0\0\0\0\0")
 
-    association = associate(node.port, [clip])
-    assert association.send_c_store(path).Status == 0
-    association.release()
+    # The node reads the first association, and a receiver process the second.
+    for association in [associate(node.port, [clip]) for _ in range(2)]:
+        assert association.send_c_store(path).Status == 0
+        association.release()
 
     own, *others = map(memory_kib, receiving_processes(node.process.pid))
     assert own < 200_000
