@@ -6,7 +6,6 @@ from typing import Any
 
 import timm
 import torch
-from timm.layers import Attention
 from timm.models import ConvNeXt, VisionTransformer
 from torch import Tensor, nn
 
@@ -84,9 +83,4 @@ def frozen_extractor(
         for name, layer in list(network.named_modules()):
             if isinstance(layer, nn.Conv2d):
                 network.set_submodule(name, FullPrecision(layer))
-    if device.type == "cpu" and precision == torch.bfloat16 and not torch.cpu._is_amx_tile_supported():
-        # Without AMX, torch's fused attention makes no use of bfloat16, and takes twice as long as timm's.
-        for layer in network.modules():
-            if isinstance(layer, Attention):
-                layer.fused_attn = False  # type: ignore[misc]
     return for_inference(FeatureExtractor(network, blocks), device, precision).requires_grad_(False)
