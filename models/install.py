@@ -7,12 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from models.backbone_files import is_intact
 from models.card import Backbone, BundleError, backbone_cache, file_sha256
 
 HUB_WEIGHTS = "model.safetensors"
+MAX_TIMEOUT_SECONDS = 86400
+
+# A site behind a slow mirror may set a huge number to mean "never", which overflows in the hub's HTTP client.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, MAX_TIMEOUT_SECONDS)
 
 
 def install(backbone: Backbone) -> None:
@@ -38,7 +42,8 @@ def install_from_hub(repository: str) -> Backbone:
 
     with _scratch() as folder:
         with _downloading(repository, f"fetch its {HUB_WEIGHTS} elsewhere and install that with --as"):
-            revision = get_hf_file_metadata(hf_hub_url(repository, HUB_WEIGHTS)).commit_hash or "main"
+            url = hf_hub_url(repository, HUB_WEIGHTS)
+            revision = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).commit_hash or "main"
             config, file = (
                 Path(hf_hub_download(repository, name, revision=revision, local_dir=folder))
                 for name in ("config.json", HUB_WEIGHTS)

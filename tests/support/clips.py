@@ -7,7 +7,7 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 
 CODECS = {
-    "mpeg2video": (uid.MPEG2MPHL, {"qscale": "2", "bf": "2", "b": "8M"}),
+    "mpeg2video": (uid.MPEG2MPHL, {"qmin": "2", "qmax": "2", "bf": "2", "b": "8M"}),
     "libx264": (uid.MPEG4HP41, {"crf": "16", "preset": "veryfast"}),
     "libx265": (uid.HEVCMP51, {"crf": "14", "preset": "ultrafast", "x265-params": "log-level=none"}),
 }
@@ -19,7 +19,8 @@ def encode(
     content = BytesIO()
     with av.open(content, "w", container) as output:
         stream = output.add_stream(codec, rate=25, options=CODECS[codec][1] | {"g": "20"})
-        (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], pixel_format
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = pixel_format
         if rotation:
             stream.set_display_rotation(rotation, hflip=mirrored)
         if bt709:

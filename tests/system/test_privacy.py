@@ -61,7 +61,7 @@ def test_nothing_names_a_patient_and_only_configured_peers_are_reached(site):
     images = study(positives=[True] * 4, PatientBirthDate="19x", **SECRETS)
     as_clip(images[1], [picture("uc", True).pixels] * 3)
     images[2].PixelData = images[2].PixelData[:16] + bytes(len(images[2].PixelData) - 16)
-    images[3].SOPInstanceUID = "../../../escape"
+    images[3].SOPInstanceUID = "../../../outside-the-spool"
     delivered(site, images)
 
     metrics = urllib.request.urlopen(f"http://127.0.0.1:{site.node.http_port}/metrics")
@@ -73,7 +73,7 @@ def test_nothing_names_a_patient_and_only_configured_peers_are_reached(site):
     assert all(
         path.stat().st_mode & 0o077 == 0 for path in [site.node.data_dir, *site.node.data_dir.rglob("*")]
     )
-    assert not list(site.folder.parent.rglob("*escape*"))
+    assert not list(site.folder.parent.rglob("*outside-the-spool*"))
 
     reached = re.findall(r'sin6?_port=htons\((\d+)\).*?"([^"]+)"', (site.folder / "calls").read_text())
     broker_port = re.findall(r":(\d+)/", site.env["SCOPENODE_BROKER_URL"])[0]

@@ -90,4 +90,4 @@ class ScreenTask:
 
 def _some(samples: Sequence[Sample]) -> dict[int, Sample]:
     rows = np.random.default_rng(0).permutation(len(samples))[:MAX_PICTURES]
-    return {int(row): samples[row] for row in sorted(rows)}
+    return {row: samples[row] for row in sorted(rows.tolist())}

@@ -71,7 +71,7 @@ def put_together(
         if index % 2:
             drawn.append(LabelledExamination(rows, False, 0))
             continue
-        mayo = samples[rng.choice(inflamed)].mayo
+        mayo = samples[int(rng.choice(inflamed))].mayo
         if len(by_grade[mayo]) < WINDOW:
             mayo = None
         run = WINDOW if rng.random() < 0.5 else int(rng.integers(WINDOW, length + 1))

@@ -124,7 +124,7 @@ class Experiment:
         given = self.truth.clone()
         for part, label in product((self.split.train, self.split.validation), (0, 1)):
             rows = [row for row in self.task.images.usable(part) if self.truth[row] == label]
-            given[rng.permutation(rows)[math.ceil(self.share * len(rows)) :]] = MISSING
+            given[rng.permutation(rows)[math.ceil(self.share * len(rows)) :].tolist()] = MISSING
         return given
 
     def _run(self, method: str, changes: Changes, seed: int) -> Run:
@@ -208,7 +208,7 @@ class Experiment:
             "",
             *head("Location probe, normal", "Location probe, UC"),
             *(
-                row(method, calls[method], *map(cell, probes[method]))
+                row(method, calls[method], *(cell(each.tolist()) for each in probes[method]))
                 for method in (SUPERVISED, LOCATION, DISENTANGLED, PROPOSED, WITHIN_SEGMENT)
             ),
             "\nA probe reads location from the UC feature, within one class. Chance is 33.3.",

@@ -1,5 +1,8 @@
 """Backbones of a site's own choice: from a file or the hub, into a bundle, and on to another machine."""
 
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
 import pytest
 import timm
 import torch
@@ -8,6 +11,7 @@ from safetensors.torch import save_file
 from models.card import BACKBONES, CARD_FILE, Bundle, copy_backbones
 from models.nets.encoder import Encoder
 from models.plugins import reference_folder
+from tests.support.programs import BIN, run
 from training.bundle_files import BACKBONE_FOLDER, pack, unpacked
 from training.recipe import NetworkRecipe
 
@@ -63,3 +67,20 @@ def test_a_hub_name_is_pinned_as_it_is_installed(scopenode):
     assert scopenode("models", "install", "resnet18.a1_in1k").exit_code == 0
     recipe = NetworkRecipe(encoder=backbone.name, frozen=True, blocks=[4], input_size=[64, 64])
     assert Encoder(recipe.architecture)(torch.rand(1, 3, 64, 64))[0].shape == (1, 512, 2, 2)
+
+
+def test_a_timeout_that_is_meant_as_never_still_lets_the_hub_be_asked():
+    asked = []
+
+    class EmptyHub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_ETAG_TIMEOUT": "2000000000"}
+        refused = run(BIN / "scopenode", "models", "install", env=env | {"HF_HUB_OFFLINE": "0"})
+        hub.shutdown()
+    assert "Cannot download" in refused.stderr
+    assert asked[0].endswith("model.safetensors")
