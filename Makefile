@@ -1,9 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-LOWEST := dist/lowest
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-all test-gpu test-lowest constraints lint backbone reference demo-bundles
+.PHONY: demo test test-all test-gpu constraints lint backbone reference demo-bundles
 
 demo: backbone
 	$(BIN)/scopenode demo
@@ -22,16 +21,6 @@ test-gpu: .venv
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else f"make test-gpu needs an NVIDIA GPU, and torch {torch.__version__} finds none. See docs/operations.md.")'
 	$(BIN)/scopenode models install
 	$(BIN)/pytest tests/unit/models tests/integration/workers tests/integration/training tests/gpu
-
-# Checks the lower bounds in pyproject.toml, by installing exactly those. UV_TORCH_BACKEND=cpu spares the download
-# of NVIDIA's libraries.
-test-lowest: backbone
-	$(BIN)/uv venv --clear --python $(BIN)/python $(LOWEST)
-	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --only-binary :all: -r pyproject.toml
-	$(BIN)/uv pip install --python $(LOWEST) . pytest hypothesis
-	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest tests/unit tests/integration/test_frames.py \
-		tests/integration/console/test_access.py tests/integration/console/test_postgresql.py
-	$(LOWEST)/bin/scopenode demo --out $(LOWEST)/demo < /dev/null
 
 # Moves the pins to the newest versions that fit. Run `make test-all` before committing them.
 constraints: .venv

@@ -5,6 +5,8 @@ import logging
 import traceback
 from pathlib import Path
 
+lazy from sqlalchemy import exc
+
 from models.errors import ScopeNodeError
 
 PROJECT_ROOT = Path(__file__).parents[1]
@@ -20,9 +22,7 @@ class UserError(ScopeNodeError):
 
 def cause(error: Exception) -> str:
     """Describe an error in a few words that are safe to log: other messages may quote a header."""
-    from sqlalchemy.exc import DBAPIError  # Slow to import, and `--help` does without it.
-
-    if isinstance(error, DBAPIError) and is_outage(error):
+    if isinstance(error, exc.DBAPIError) and is_outage(error):
         return str(error.orig).partition("\n")[0]
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
@@ -31,8 +31,6 @@ def cause(error: Exception) -> str:
 
 def is_outage(error: Exception) -> bool:
     """Tell whether a disk or the database failed, so that the same work can succeed later."""
-    from sqlalchemy import exc
-
     if isinstance(error, OSError):
         return error.errno not in (None, errno.ENOMEM)
     is_bad_statement = isinstance(error, exc.IntegrityError | exc.ProgrammingError | exc.DataError)

@@ -8,15 +8,12 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from dicom_node.errors import UserError, note_place
 from dicom_node.logs import protect_patient_data
 
 TIMEOUT_SECONDS = 120
-
-Arguments = ParamSpec("Arguments")
-Value = TypeVar("Value")
 
 
 class SubprocessError(UserError):
@@ -38,7 +35,7 @@ class Subprocess:
             self._running = pool, pool.submit(os.getpid)
         return self._running
 
-    def run(self, seconds: float, job: Callable[..., Value], *arguments: Any) -> Value:
+    def run[Value](self, seconds: float, job: Callable[..., Value], *arguments: Any) -> Value:
         """Return a job's result, unless it crashes the process or takes more than `seconds`."""
         with self._lock:
             for _ in range(2):  # It may have died while idle.
@@ -61,14 +58,14 @@ class Subprocess:
 _SHARED = Subprocess()
 
 
-def in_subprocess(
+def in_subprocess[**Arguments, Value](
     job: Callable[Arguments, Value], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Value:
     """Run a job in the node's own subprocess, so that no picture or workbook can stop intake."""
     return _SHARED.run(TIMEOUT_SECONDS, partial(job, *args, **kwargs))
 
 
-def _noting_place(job: Callable[..., Value], *arguments: Any) -> Value:
+def _noting_place[Value](job: Callable[..., Value], *arguments: Any) -> Value:
     try:
         return job(*arguments)
     except Exception as error:

@@ -4,14 +4,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
-Item = TypeVar("Item")
-Answer = TypeVar("Answer")
-
-BatchWork = Callable[[Sequence[Item]], Sequence[Answer]]
+type BatchWork[Item, Answer] = Callable[[Sequence[Item]], Sequence[Answer]]
 """Such a function gives one answer for each item, in order."""
 
 
@@ -34,7 +31,7 @@ class Batcher:
         self._waiting: dict[BatchWork[Any, Any], list[Request]] = {}
         self._lock = threading.Lock()
 
-    def submit(self, work: BatchWork[Item, Answer], item: Item) -> Future[Answer]:
+    def submit[Item, Answer](self, work: BatchWork[Item, Answer], item: Item) -> Future[Answer]:
         """Queue an item for the next batch of the same work."""
         request = Request(item, Future())
         with self._lock:
@@ -71,7 +68,9 @@ class Batcher:
         self._run(work, batch[half:])
 
 
-def prefetch(start: Callable[[Item], Future[Answer]], items: Iterable[Item], lead: int) -> Iterator[Answer]:
+def prefetch[Item, Answer](
+    start: Callable[[Item], Future[Answer]], items: Iterable[Item], lead: int
+) -> Iterator[Answer]:
     """Start work on items at most `lead` ahead, and yield the answers. A pool's `map` reads all at once."""
     running = deque[Future[Answer]]()
     for item in items:

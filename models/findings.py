@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, ConfigDict
+lazy import cv2
 
 Pixels = NDArray[np.uint8]
 """The axes are rows, columns and RGB."""
@@ -108,8 +109,6 @@ class Region(BaseModel):
 
     def mask(self, rows: int, columns: int) -> Mask:
         """Return the region as a mask of the whole picture, at the given size."""
-        import cv2  # The receiver reads findings, but never draws them.
-
         left, top, right, bottom = self.box.in_pixels(rows, columns)
         scores = cv2.resize(np.asarray(Image.open(BytesIO(self.scores_png))), (right - left, bottom - top))
         mask = np.zeros((rows, columns), bool)

@@ -11,6 +11,7 @@ from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf
 
 from models.backbone_files import is_intact
 from models.card import Backbone, BundleError, backbone_cache, file_sha256
+lazy from models.nets.added_backbones import add_backbone
 
 HUB_WEIGHTS = "model.safetensors"
 MAX_TIMEOUT_SECONDS = 86400
@@ -38,8 +39,6 @@ def install(backbone: Backbone) -> None:
 
 def install_from_hub(repository: str) -> Backbone:
     """Download a repository's timm weights, and pin them to their present revision and checksum."""
-    from models.nets.added_backbones import add_backbone  # It imports torch, which takes seconds.
-
     with _scratch() as folder:
         with _downloading(repository, f"fetch its {HUB_WEIGHTS} elsewhere and install that with --as"):
             url = hf_hub_url(repository, HUB_WEIGHTS)

@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 from torch.nn import functional
+lazy from torchcodec.decoders import decode_jpeg
 
 from models.batching import Batcher
 from models.findings import Pixels
@@ -31,10 +32,7 @@ class NvJpegDecoder:
     """This decoder takes frames from many threads, and decodes them in batches."""
 
     def __init__(self, runtime: Runtime) -> None:
-        # It loads CUDA's libraries, which a build of torch for CPUs lacks.
-        from torchcodec.decoders import decode_jpeg
-
-        self._decode_jpeg = decode_jpeg
+        self._decode_jpeg = decode_jpeg  # This loads CUDA's libraries, and fails if torch's build lacks them.
         self._runtime = runtime
         self._batcher = Batcher(runtime.thread_pool(THREADS, "nvjpeg"), BATCH_SIZE)
 
@@ -74,6 +72,6 @@ def hardware_decoder(runtime: Runtime) -> NvJpegDecoder | None:
         return None
     try:
         return NvJpegDecoder(runtime)
-    except (ImportError, OSError, RuntimeError):
+    except ImportError, OSError, RuntimeError:
         log.warning("JPEG is decoded on the CPU: TorchCodec is not built for CUDA %s.", torch.version.cuda)
         return None

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from models.batching import Answer, Batcher, BatchWork, Item, prefetch
+from models.batching import Batcher, BatchWork, prefetch
 from models.errors import ScopeNodeError
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -117,7 +117,7 @@ class Runtime:
         )
         return [part.view(each.shape).numpy() for part, each in zip(parts, tensors, strict=True)]
 
-    def map(self, work: BatchWork[Item, Answer], items: Iterable[Item]) -> Iterator[Answer]:
+    def map[Item, Answer](self, work: BatchWork[Item, Answer], items: Iterable[Item]) -> Iterator[Answer]:
         """Apply `work` to batches of items in parallel, and yield the answers in order.
 
         Callers with the same `work` share batches. One thread takes a batch all the way from pixels to

@@ -156,7 +156,7 @@ def _study_result(exported: ExportedStudy, folder: Path) -> StudyResult:
     return StudyResult(
         summary=findings["summary"],
         pipeline=findings["pipeline"],
-        images=list(map(_image_result, exported.stills, findings["images"])),
+        images=list(map(_image_result, exported.stills, findings["images"], strict=True)),
         findings=findings,
         dicom=[dcmread(folder / name) for name in findings["results"]],
     )

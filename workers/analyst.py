@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from pydicom import Dataset
 
@@ -39,10 +39,10 @@ from models.findings import (
     declined,
 )
 from models.plugins import SPECS, PipelineName
-
-if TYPE_CHECKING:
-    from models.model import Model
-    from models.runtime import Runtime
+lazy from models.batching import prefetch
+lazy from models.model import Model, load_model
+lazy from models.nvjpeg import hardware_decoder
+lazy from models.runtime import Runtime
 
 BATCH_SIZE = 64
 """So many images are assessed between two writes to the ledger."""
@@ -70,13 +70,8 @@ class Analyst:
         pipeline: PipelineName,
         bundle_folder: Path,
         video_sample_rate: float = 1,
-        runtime: "Runtime | None" = None,
+        runtime: Runtime | None = None,
     ) -> None:
-        # These import torch, which takes seconds.
-        from models.model import load_model
-        from models.nvjpeg import hardware_decoder
-        from models.runtime import Runtime
-
         self.runtime = runtime or Runtime.create()
         self.hardware_decoder: HardwareDecoder | None = hardware_decoder(self.runtime)
         self.precision = self.runtime.precision_name
@@ -104,8 +99,6 @@ class Analyst:
 
         The next are decoded while the model works, and few are held at once.
         """
-        from models.batching import prefetch
-
         size = self.model.working_size if self.model else WORKING_SIZE
         places: list[tuple[int, int, bool]] = []
         thumbnails: dict[int, str | None] = {}

@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy.orm import Session
 
@@ -16,9 +16,7 @@ from dicom_node.settings import Settings
 from models.card import BundleError, backbone_cache
 from models.plugins import PipelineName
 from workers.analyst import Analyst
-
-if TYPE_CHECKING:
-    from models.runtime import Runtime
+lazy from models.runtime import Runtime
 
 NOT_LOADED = "it has yet to load the active bundle"
 NICENESS = 10
@@ -50,7 +48,7 @@ def another_can_serve(session: Session, pipeline: PipelineName) -> bool:
     return active is not None and bool(states & {active.title, NOT_LOADED})
 
 
-def load(settings: Settings, pipeline: PipelineName, checksum: str, runtime: "Runtime") -> Analyst:
+def load(settings: Settings, pipeline: PipelineName, checksum: str, runtime: Runtime) -> Analyst:
     """Load an installed bundle. If that fails, the analyst's `fault` says why."""
     spool = settings.spool
     fault = None
@@ -81,10 +79,8 @@ class ModelCache:
         self._loading = threading.Lock()
 
     @cached_property
-    def runtime(self) -> "Runtime":
+    def runtime(self) -> Runtime:
         """Return the runtime that all of this worker's bundles share."""
-        from models.runtime import Runtime  # It imports torch, which takes seconds.
-
         return replace(Runtime.from_settings(self.settings), niceness=NICENESS)
 
     def active(self, pipeline: PipelineName) -> tuple[Analyst, ActiveBundle]:

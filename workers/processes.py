@@ -8,14 +8,11 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
 from dicom_node.periodic import PeriodicTask
 from dicom_node.server.child_process import SupervisedProcess
 from models.plugins import PipelineName
-
-if TYPE_CHECKING:
-    from models.runtime import Runtime
+lazy from models.runtime import Runtime
 
 THREADS_EACH = 4
 GPU_BYTES_EACH = 6 * 10**9
@@ -39,7 +36,7 @@ class FurtherProcesses:
         self._processes: list[SupervisedProcess] = []
         self._supervision = ExitStack()
 
-    def share(self, runtime: "Runtime", wanted: int | None) -> None:
+    def share(self, runtime: Runtime, wanted: int | None) -> None:
         """Decide on the number of processes, and cut the runtime's threads down to the share of one."""
         count = wanted or default_count(runtime.threads, runtime.free_gpu_bytes)
         runtime.threads = max(runtime.threads // count, 1)

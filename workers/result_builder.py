@@ -7,7 +7,7 @@ after every operation. So a serving worker leaves it to subprocesses, which neve
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from dicom_node.isolation import Subprocess
 from dicom_node.ledger.spool import Spool
@@ -19,8 +19,6 @@ from workers.watchdog import STALL_SECONDS, Watchdog
 
 SECONDS_PER_FRAME = 2
 """A subprocess counts as hung once it has had this long for each frame, on top of a step's usual time."""
-
-Value = TypeVar("Value")
 
 
 class StoredResults(NamedTuple):
@@ -61,7 +59,7 @@ class ResultBuilder:
         """Build a report's results, and keep nothing."""
         self._run(study_id, len(assessment.stills), _build, assessment)
 
-    def _run(self, study_id: int, frames: int, job: Callable[..., Value], *arguments: Any) -> Value:
+    def _run[Value](self, study_id: int, frames: int, job: Callable[..., Value], *arguments: Any) -> Value:
         with self.watchdog.paused():
             if not self.subprocesses:
                 return job(*arguments)

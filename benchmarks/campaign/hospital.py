@@ -260,7 +260,7 @@ class Hospital:
                 with suppress(UserError), self.ledger.write() as session:
                     study = session.scalars(select(Study).filter_by(study_uid=study_uid)).one()
                     action(session, study, actor="campaign", **options)
-            except (SQLAlchemyError, OSError):
+            except SQLAlchemyError, OSError:
                 return False
             return True
 

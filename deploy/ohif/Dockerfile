@@ -1,5 +1,5 @@
 # OHIF for the trial, from the release that the tests use.
-FROM node:22-slim AS release
+FROM node:26-slim AS release
 WORKDIR /ohif
 RUN npm pack @ohif/app@3.13.2 && tar -xzf ./*.tgz --exclude '*.map'
 

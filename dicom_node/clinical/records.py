@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from datetime import date
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from pydicom import Dataset
 
@@ -65,10 +65,7 @@ class HeaderValues(NamedTuple):
     """Each names a value and quotes its wording."""
 
 
-ClinicalT = TypeVar("ClinicalT", bound=Clinical)
-
-
-def combined(earlier: ClinicalT, later: ClinicalT) -> ClinicalT:
+def combined[Values: Clinical](earlier: Values, later: Values) -> Values:
     """Return the earlier values, overridden by each later one that is known."""
     known = later.stated if isinstance(later, Record) else later.model_dump(exclude_none=True)
     return earlier.model_copy(update=known)

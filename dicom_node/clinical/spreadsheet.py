@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
+lazy from openpyxl import load_workbook
+
 from dicom_node.errors import UserError
 
 MAX_TITLE_ROWS = 50
@@ -146,8 +148,6 @@ def _text(path: Path, encoding: str | None) -> str:
 
 
 def _worksheets(path: Path) -> Iterator[tuple[str, Iterator[Row]]]:
-    from openpyxl import load_workbook
-
     try:
         workbook = load_workbook(path, read_only=True, data_only=True)
     except (BadZipFile, KeyError) as error:

@@ -7,12 +7,9 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from dicom_node.settings.laboratory import Histology
 from models.findings import Cytology, Zone
-
-Value = TypeVar("Value")
 
 MISSING = (
     r"|-|--|\?|#?n ?a|#?n/a|nan|none|null|unknown"
@@ -33,7 +30,7 @@ def not_understood(written: str, advice: str) -> ValueError:
 
 
 @dataclass(frozen=True)
-class Spellings(Generic[Value]):
+class Spellings[Value]:
     """A table of spellings parses one kind of value, and gives None for one that is stated as unknown."""
 
     advice: str
@@ -69,7 +66,7 @@ def phrases(text: str, patterns: Mapping[str, str]) -> Iterator[tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Diagnoses(Generic[Value]):
+class Diagnoses[Value]:
     """A table of diagnoses parses a pathologist's statement, which may name and deny several findings."""
 
     advice: str

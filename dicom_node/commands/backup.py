@@ -18,6 +18,8 @@ from dicom_node.ledger.restore import restore_backup
 from dicom_node.ledger.studies import lifecycle, reconciliation
 from dicom_node.periodic import PeerError
 from dicom_node.settings import Settings
+lazy from dicom_node.network.clients.connect import client_for
+lazy from dicom_node.network.reconciliation import reconcile as reconcile_study
 
 
 @click.group()
@@ -75,10 +77,6 @@ def reconcile(destination: str | None, config: Path | None, data_dir: Path | Non
 
     A study of which a destination knows more is held. The node goes on checking each new study.
     """
-    # These import pynetdicom, which is slow to load.
-    from dicom_node.network.clients.connect import client_for
-    from dicom_node.network.reconciliation import reconcile as reconcile_study
-
     settings = Settings.load(config, data_dir=data_dir, destinations=destinations_from(destination))
     if not settings.destinations:
         raise UserError(

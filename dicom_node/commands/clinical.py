@@ -11,6 +11,10 @@ from dicom_node.commands.output import print_table
 from dicom_node.ledger.database import Ledger
 from dicom_node.settings import Settings
 from models.card import file_sha256
+lazy from dicom_node.clinical.exports import read_export
+lazy from dicom_node.clinical.records import Record
+lazy from dicom_node.ledger.studies import clinical as records
+lazy from dicom_node.ledger.studies.clinical import import_export, waiting_records
 
 
 @click.command()
@@ -49,9 +53,6 @@ def clinical(
     """
     if sum(map(bool, [export, waiting, remove, remove_waiting])) != 1:
         raise click.UsageError("Give one of EXPORT, --waiting, --remove and --remove-waiting.")
-    # This imports pydicom, which the other commands do without.
-    from dicom_node.ledger.studies import clinical as records
-
     with open_ledger(Settings.load(config, data_dir=data_dir)) as ledger:
         if export:
             _import(ledger, export, encoding)
@@ -71,9 +72,6 @@ def clinical(
 
 
 def _import(ledger: Ledger, path: Path, encoding: str | None) -> None:
-    from dicom_node.clinical.exports import read_export
-    from dicom_node.ledger.studies.clinical import import_export
-
     export = read_export(path, ledger.settings.laboratory, encoding)
     outcome = import_export(ledger, export, file_sha256(path), user())
     click.echo(
@@ -84,9 +82,6 @@ def _import(ledger: Ledger, path: Path, encoding: str | None) -> None:
 
 
 def _list_waiting(ledger: Ledger, patient_id: str, limit: int) -> None:
-    from dicom_node.clinical.records import Record
-    from dicom_node.ledger.studies.clinical import waiting_records
-
     with ledger.read() as session:
         found = list(islice(waiting_records(session, patient_id), limit + 1))
     rows = []

@@ -223,7 +223,7 @@ def _inference(settings: Settings, pipeline: PipelineName) -> CheckResult:
     """Run the active bundle on generated stills. That needs torch, so other processes do it."""
     try:
         bundle, _ = _active_bundle(settings, pipeline)
-    except (ScopeNodeError, OSError, DBAPIError):  # The check of the bundle reports the same error.
+    except ScopeNodeError, OSError, DBAPIError:  # The check of the bundle reports the same error.
         return CheckResult("note", "Not run, since the bundle cannot be opened.")
     with tempfile.TemporaryDirectory() as stills:
         _output_of(settings, "training.demo.stills", pipeline, stills)

@@ -9,7 +9,7 @@ import click
 def print_table(headings: list[str], rows: Sequence[Sequence[object]]) -> None:
     cells = [list(map(str, row)) for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+    click.echo("\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells))
 
 
 def local_time(moment: datetime) -> str:

@@ -11,6 +11,7 @@ from dicom_node.commands.options import config_option, data_dir_option, destinat
 from dicom_node.errors import UserError
 from dicom_node.logs import start_logging
 from dicom_node.settings import Settings
+lazy from dicom_node.server.node import running
 
 
 @click.command()
@@ -43,9 +44,6 @@ def serve(
     stopping = threading.Event()
     for interruption in signal.SIGINT, signal.SIGTERM:
         signal.signal(interruption, lambda *_: stopping.set())
-
-    # This slow import comes late, so that a mistake in the settings is reported at once.
-    from dicom_node.server.node import running
 
     with running(settings, stopping):
         stopping.wait()

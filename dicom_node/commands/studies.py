@@ -20,6 +20,8 @@ from dicom_node.ledger.tables import State
 from dicom_node.settings import Settings
 from dicom_node.typed_dates import typed_days
 from models.plugins import PIPELINES
+lazy from dicom_node.ledger.studies import retraction
+lazy from dicom_node.results.writer import load_standard
 
 
 @dataclass(frozen=True)
@@ -137,10 +139,6 @@ def resend(studies: StudyArguments) -> None:
 @acts_on_studies
 def retract(studies: StudyArguments, reason: str, superseded: bool, send_nothing: bool) -> None:
     """Withdraw the results of each STUDY from every destination that has them."""
-    # These import pydicom, which the other commands do without.
-    from dicom_node.ledger.studies import retraction
-    from dicom_node.results.writer import load_standard
-
     load_standard()  # Otherwise the first notice would load it while the write lock is held.
     action = partial(
         retraction.retract,

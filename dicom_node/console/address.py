@@ -12,8 +12,7 @@ URL_FILE = "console-url.txt"
 def is_loopback(host: str) -> bool:
     """Tell whether a host is "localhost" or a loopback address. No name is looked up."""
     try:
-        # Before Python 3.13, ipaddress does not see through an IPv4 address that is mapped to IPv6.
-        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+        return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
 

@@ -3,10 +3,11 @@
 import re
 from datetime import UTC, datetime
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastapi.responses import HTMLResponse
 from markupsafe import Markup, escape
+lazy from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dicom_node import __version__
 from dicom_node.console.api.health import delivery_warnings
@@ -15,9 +16,6 @@ from dicom_node.results import codes
 from dicom_node.results.heading import person_name
 from models.findings import percent
 from models.plugins import SPECS
-
-if TYPE_CHECKING:
-    from jinja2 import Environment
 
 EXAMINATIONS = {name: spec.title for name, spec in SPECS.items()}
 
@@ -53,9 +51,7 @@ def _with_code(text: str) -> Markup:
 
 
 @cache
-def _environment() -> "Environment":
-    from jinja2 import Environment, PackageLoader, StrictUndefined
-
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,

@@ -16,6 +16,7 @@ from dicom_node.errors import UserError
 from dicom_node.ledger.tables import Account
 from dicom_node.network.ingest import Ingest
 from dicom_node.settings import Settings
+lazy from dicom_node.console.auth.certificate import self_signed
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +66,6 @@ def _certificate(settings: Settings) -> tuple[Path | None, Path | None]:
     """Return the files of the certificate and its key, and make them if HTTPS lacks any."""
     if settings.http_certificate or not address.is_encrypted(settings):
         return settings.http_certificate, settings.http_private_key
-
-    from dicom_node.console.auth.certificate import self_signed
 
     certificate, key, fingerprint = self_signed(settings)
     log.warning(

@@ -14,6 +14,7 @@ from dicom_node.console.auth.access import RecentEvents, address_of, cookie_name
 from dicom_node.console.rendering import render
 from dicom_node.ledger import accounts, audit
 from dicom_node.settings.oidc import Oidc
+lazy from dicom_node.console.auth import provider
 
 DENIED = "The provider did not log you in."
 CALLBACK_PATH = "/login/sso/callback"
@@ -27,8 +28,6 @@ router = APIRouter(include_in_schema=False)
 @router.get("/login/sso")
 async def begin(request: Request, destination: Annotated[str, Query(alias="next")] = "/") -> Response:
     """Send the browser to the provider. A link leads here, since the security policy keeps forms at home."""
-    from dicom_node.console.auth import provider  # This is slow to import.
-
     destination = own_path(destination)
     try:
         authorization = await provider.begin(_oidc(request), _redirect_uri(request))
@@ -63,8 +62,6 @@ async def finish(request: Request, state: str = "", code: str = "") -> Response:
 async def _redeem(
     request: Request, oidc: Oidc, code: str, nonce: str, code_verifier: str, destination: str
 ) -> Response:
-    from dicom_node.console.auth import provider
-
     if not code:
         return _login_page(403, DENIED, destination)
     failures: RecentEvents = request.app.state.failures

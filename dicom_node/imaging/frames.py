@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydicom import Dataset, uid
 
@@ -16,9 +15,7 @@ from dicom_node.imaging.headers import MAX_FRAMES, frame_count, number, text
 from dicom_node.imaging.image_file import ImageFile, Span, open_image
 from dicom_node.imaging.samples import DAMAGED, MAX_SIDE, DecodeError, Samples
 from models.findings import WORKING_SIZE, Pixels
-
-if TYPE_CHECKING:
-    from dicom_node.imaging.video import Clip
+lazy from dicom_node.imaging.video import Clip
 
 MAX_FRAME_BYTES = 500_000_000
 JOINED_FRAMES = re.compile(rb"\xff\xd9\0?\xff[\xd8\x4f]\xff")
@@ -37,7 +34,7 @@ def read_header(path: Path) -> Dataset:
 
 
 @contextmanager
-def open_frames(path: Path, hardware_decoder: HardwareDecoder | None = None) -> Iterator["Frames"]:
+def open_frames(path: Path, hardware_decoder: HardwareDecoder | None = None) -> Iterator[Frames]:
     """Open a file for decoding any number of its frames."""
     with open_image(path) as image:
         yield Frames(image, hardware_decoder)
@@ -89,10 +86,8 @@ class Frames:
         return self.stated_count
 
     @cached_property
-    def clip(self) -> "Clip":
+    def clip(self) -> Clip:
         """Return the video stream."""
-        from dicom_node.imaging.video import Clip  # FFmpeg is slow to load, and most studies do without it.
-
         self._check_header()
         return Clip(partial(self.image.excerpt, self._fragments))
 
@@ -120,7 +115,7 @@ class Frames:
         """Turn any error of a codec into a DecodeError, since each codec has errors of its own."""
         try:
             yield
-        except (DecodeError, MemoryError):
+        except DecodeError, MemoryError:
             raise
         except Exception as error:
             raise self._undecodable() from error

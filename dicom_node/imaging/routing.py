@@ -23,7 +23,7 @@ class Route(NamedTuple):
     def pipeline(self) -> PipelineName | None:
         return None if self.target in ("hold", "unknown") else self.target
 
-    def joined_by(self, other: "Route") -> "Route":
+    def joined_by(self, other: Route) -> Route:
         """Return a study's route, once another of its images has been routed."""
         if other.target in ("unknown", self.target) or self.target == "hold":
             return self

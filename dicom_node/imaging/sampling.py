@@ -4,17 +4,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
 from math import ceil
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+lazy from av import VideoFrame
 
 from dicom_node.imaging.frames import Frames
 from dicom_node.imaging.headers import number, text
 from dicom_node.imaging.samples import DecodeError
 from models.findings import Pixels
-
-if TYPE_CHECKING:
-    from av import VideoFrame
+lazy from dicom_node.imaging.video import luma
 
 MAX_STILLS = 50
 """An object with more frames is a clip, if it says how fast they are shown."""
@@ -82,9 +81,7 @@ def _sharpest(frames: Frames, shorter_side: int, per_second: float) -> Iterator[
 
 
 def _from_video(frames: Frames, step: int, shorter_side: int) -> Iterator[Candidate]:
-    from dicom_node.imaging.video import luma
-
-    def pixels(picture: "VideoFrame") -> Pixels:
+    def pixels(picture: VideoFrame) -> Pixels:
         return frames.to_srgb(frames.clip.as_rgb(picture, shorter_side))
 
     # Encoders seldom leave 8 frames in a row that no other builds on.

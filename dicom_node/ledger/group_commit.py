@@ -3,14 +3,13 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from dicom_node.ledger.database import Ledger
 
-Value = TypeVar("Value")
 PendingWrite = tuple[Callable[[Session], Any], Future[Any]]
 
 
@@ -30,7 +29,7 @@ class GroupCommit:
         self.is_committing = False
         self.changed = threading.Condition()
 
-    def write(self, work: Callable[[Session], Value]) -> Value:
+    def write[Value](self, work: Callable[[Session], Value]) -> Value:
         """Run `work` in a transaction, and return its result once that is committed.
 
         If other work fails in the same transaction, `work` is undone and runs again.

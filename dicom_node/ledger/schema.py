@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, Engine, text
 from sqlalchemy.exc import DBAPIError
+lazy from alembic import command, config, util
 
 from dicom_node.errors import UserError
 
@@ -24,8 +25,6 @@ def is_current(engine: Engine) -> bool:
 
 def upgrade(connection: Connection, spool: Path) -> None:
     """Run the migrations in the connection's transaction. Some read the spool's files."""
-    from alembic import command, config, util
-
     alembic = config.Config(attributes={"connection": connection, "spool": spool})
     alembic.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     try:

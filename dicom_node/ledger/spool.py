@@ -11,12 +11,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
+
+lazy from sqlalchemy.orm import Session
 
 from models.card import file_sha256
-
-if TYPE_CHECKING:  # A receiver process has no database, and saves SQLAlchemy's memory.
-    from sqlalchemy.orm import Session
 
 FOLDERS = ("incoming", "images", "results")
 PROBE = "images/probe"
@@ -122,11 +121,11 @@ class Spool:
         (self.root / path).unlink(missing_ok=True)
         self.unmark(path)
 
-    def keep_on_commit(self, session: "Session", path: str) -> None:
+    def keep_on_commit(self, session: Session, path: str) -> None:
         """Remove a file's marker once this transaction is committed."""
         session.info[AFTER_COMMIT].append(partial(self.unmark, path))
 
-    def discard_on_commit(self, session: "Session", path: str) -> None:
+    def discard_on_commit(self, session: Session, path: str) -> None:
         """Delete a file once this transaction is committed."""
         self.mark(path)  # A crash after the commit then leaves no file unaccounted for.
         session.info[AFTER_COMMIT].append(partial(self.discard, path))

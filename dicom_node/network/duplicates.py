@@ -7,6 +7,8 @@ from dicom_node.isolation import SubprocessError, in_subprocess
 from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies.intake import Comparison, IncomingImage
 from dicom_node.ledger.tables import Image
+lazy from dicom_node.imaging import comparison
+lazy from dicom_node.results.assessment import FRAMES
 
 
 def compare(spool: Spool, incoming: IncomingImage, known: Image) -> Comparison:
@@ -26,10 +28,7 @@ def compare(spool: Spool, incoming: IncomingImage, known: Image) -> Comparison:
 
 
 def _decode_and_compare(file: Path, known_file: Path | None, assessment: str | None) -> bool:
-    # The decoders take more memory than the receiver may, so only this process loads them.
-    from dicom_node.imaging import comparison
-    from dicom_node.results.assessment import FRAMES
-
+    """Compare in the node's subprocess, since the decoders take more memory than the node may."""
     if known_file:
         return comparison.same_picture(file, known_file)
     frames = FRAMES.validate_json(assessment or "[]")

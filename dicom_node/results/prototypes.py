@@ -7,7 +7,7 @@ longer than copying its bytes, which is all that pydicom does for one that it ha
 from collections.abc import Callable
 from functools import cache, wraps
 from io import BytesIO
-from typing import Any, ParamSpec
+from typing import Any
 
 from pydicom import DataElement, Dataset
 from pydicom.charset import convert_encodings, default_encoding
@@ -19,11 +19,10 @@ from pydicom.tag import BaseTag, Tag
 
 from dicom_node.results import character_sets
 
-Arguments = ParamSpec("Arguments")
 SPECIFIC_CHARACTER_SET = Tag("SpecificCharacterSet")
 
 
-def prototype(build: Callable[Arguments, Dataset]) -> Callable[Arguments, Dataset]:
+def prototype[**Arguments](build: Callable[Arguments, Dataset]) -> Callable[Arguments, Dataset]:
     """Make a function build its data set once for the same arguments, and keep it encoded.
 
     It is kept for good and shared, so the arguments must not depend on a study, and nobody may change it.

@@ -33,6 +33,8 @@ from dicom_node.server.health import Health
 from dicom_node.server.receivers import Receivers
 from dicom_node.settings import Settings
 from models.card import BundleError, Card, check_installed
+lazy from dicom_node.console.server import serving
+lazy from dicom_node.network.hl7.listener import Listener
 
 PEER_STUCK_SECONDS = 180
 """A task that talks to a peer may take this long, which is more than the timeout of any request."""
@@ -85,15 +87,11 @@ def running(settings: Settings, stopping: threading.Event) -> Iterator[None]:
             stack.enter_context(task.running(stopping))
         stack.callback(receiver.stop)
         if hl7_socket:
-            from dicom_node.network.hl7.listener import Listener
-
             listener = Listener(ingest, hl7_socket)
             listener.start()
             stack.callback(listener.stop)
 
-        # This import comes late, so that DICOM does not wait for the web framework to load.
-        from dicom_node.console.server import serving
-
+        # The web framework loads only now, so that DICOM does not wait for it.
         stack.enter_context(serving(ingest, http_socket, health.problems))
         _log_start(settings, bundles)
         yield

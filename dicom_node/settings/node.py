@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import click
 from pydantic import Field, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+lazy from pydicom.datadict import tag_for_keyword
 
 from dicom_node.errors import UserError
 from dicom_node.settings.laboratory import Laboratory
@@ -28,8 +29,6 @@ class Rule(Table):
     @field_validator("when", mode="before")
     @classmethod
     def _keywords_and_lists(cls, when: Any) -> Any:
-        from pydicom.datadict import tag_for_keyword
-
         if not isinstance(when, dict):
             return when
         if unknown := [keyword for keyword in when if tag_for_keyword(keyword) is None]:

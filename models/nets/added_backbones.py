@@ -48,7 +48,7 @@ def _check_fit(name: str, file: Path) -> None:
         )
     except (KeyError, RuntimeError, ValueError, SafetensorError) as error:
         raise BundleError(f"{file.name} does not hold the weights of a {architecture}.") from error
-    if not all(map(torch.equal, first.parameters(), second.parameters())):
+    if not all(map(torch.equal, first.parameters(), second.parameters(), strict=True)):
         raise BundleError(f"{file.name} does not hold the weights of a {architecture}.")
     if not hasattr(first, "forward_intermediates"):
         raise BundleError(f"timm gives no feature maps of a {architecture}. Choose another backbone.")

@@ -81,7 +81,7 @@ def cpu_seconds(pid):
 def has_ended(pid):
     try:
         return "zombie" in Path(f"/proc/{pid}/status").read_text()
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return True
 
 

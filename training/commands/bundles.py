@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -13,9 +13,19 @@ from dicom_node.errors import UserError
 from dicom_node.settings import Settings
 from models.card import BACKBONES, Backbone, Bundle, Card, copy_backbones
 from models.plugins import PIPELINES, PipelineName, reference_folder
-
-if TYPE_CHECKING:
-    from training.commands.node_bundles import NodeBundles
+lazy from dicom_node.ledger.registry import bundle_store
+lazy from models.install import install as install_backbone
+lazy from models.install import install_from_hub
+lazy from models.model import load_model
+lazy from models.nets.added_backbones import add_file
+lazy from models.nets.backbones import is_published
+lazy from models.runtime import Runtime
+lazy from training.bundle_files import BACKBONE_FOLDER, pack, unpacked
+lazy from training.commands.node_bundles import NodeBundles, describe_checks
+lazy from training.data.manifest import read_manifest
+lazy from training.data.set_aside import manifest_to_score
+lazy from training.evaluate import validation
+lazy from training.scoring.thresholds import Thresholds, template
 
 HUB_PREFIX = "hf-hub:"
 bundle_argument = click.argument("name", metavar="BUNDLE")
@@ -86,8 +96,6 @@ def install(settings: Settings, sources: tuple[str, ...], name: str | None) -> N
     """
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Read when the hub's client is imported.
     if name:
-        from models.nets.added_backbones import add_file
-
         if len(sources) != 1:
             raise UserError("With --as, name one safetensors file.")
         sources = (add_file(Path(sources[0]), name).name,)
@@ -97,8 +105,6 @@ def install(settings: Settings, sources: tuple[str, ...], name: str | None) -> N
     backbones |= {BACKBONES[source] for source in sources if source in BACKBONES}
     _download(backbones)
     if backbones and settings.broker_url:  # Workers on other machines take them from the spool.
-        from dicom_node.ledger.registry import bundle_store
-
         settings.spool.mkdir(0o700, parents=True, exist_ok=True)  # This may precede the node's first start.
         bundle_store.share(settings.spool, backbones)
     for source in sources:
@@ -112,8 +118,6 @@ def install(settings: Settings, sources: tuple[str, ...], name: str | None) -> N
 @with_settings
 def export(settings: Settings, name: str, out: Path) -> None:
     """Pack a BUNDLE, or a bundle's folder, with its backbones, for a machine without internet."""
-    from training.bundle_files import pack
-
     if out.exists():
         raise UserError(f"{out} exists. Choose another name, or remove it.")
     bundle = _anywhere(settings, name)
@@ -127,8 +131,6 @@ def export(settings: Settings, name: str, out: Path) -> None:
 @with_settings
 def thresholds(settings: Settings, name: str) -> None:
     """Print a file of thresholds for a BUNDLE's validation, to fill in."""
-    from training.scoring.thresholds import template
-
     click.echo(template(_anywhere(settings, name).card))
 
 
@@ -149,12 +151,6 @@ def thresholds(settings: Settings, name: str) -> None:
 @with_settings
 def validate(settings: Settings, name: str, data: Path, file: Path, approver: str, out: Path | None) -> None:
     """Score a BUNDLE on patients that are new to it. Passing lifts "research use"; failing exits 1."""
-    from training.commands.node_bundles import describe_checks
-    from training.data.manifest import read_manifest
-    from training.data.set_aside import manifest_to_score
-    from training.evaluate import validation
-    from training.scoring.thresholds import Thresholds
-
     node_bundles = _node_bundles(settings)
     bundle = node_bundles.open(name)
     required = Thresholds.read(file, bundle.card)
@@ -223,22 +219,16 @@ def shadow(settings: Settings, name: str, past: int, stop: bool) -> None:
 
 def _from_hub(source: str) -> str:
     """Download a backbone that this machine does not know yet, and return its name for recipes."""
-    from models.nets.backbones import is_published
-
     if not source.startswith(HUB_PREFIX) and not is_published(source):
         raise UserError(
             f"{source} is no folder or file, nor one of the backbones {', '.join(BACKBONES)} "
             "or another that timm publishes."
         )
-    from models.install import install_from_hub
-
     repository = source.removeprefix(HUB_PREFIX) if source.startswith(HUB_PREFIX) else f"timm/{source}"
     return install_from_hub(repository).name
 
 
 def _install_bundle(settings: Settings, source: Path) -> None:
-    from training.bundle_files import BACKBONE_FOLDER, unpacked
-
     with unpacked(source) as bundle:
         copy_backbones(bundle.card.backbones, source=bundle.folder / BACKBONE_FOLDER)
         _download(
@@ -252,17 +242,12 @@ def _install_bundle(settings: Settings, source: Path) -> None:
 
 def _try_out(bundle: Bundle) -> None:
     """Load a bundle once, so that one which cannot load is never there to be activated."""
-    from models.model import load_model
-    from models.runtime import Runtime
-
     load_model(bundle, Runtime.create("cpu"))  # The settings may name a GPU that only the workers have.
 
 
 def _download(backbones: Iterable[Backbone]) -> None:
-    from models.install import install
-
     for backbone in backbones:
-        install(backbone)
+        install_backbone(backbone)
         click.echo(f"{backbone.name} is installed at {backbone.path}")
 
 
@@ -289,7 +274,5 @@ def _has_node(settings: Settings) -> bool:
     return bool(settings.database_url) or (settings.data_dir / "scopenode.db").is_file()
 
 
-def _node_bundles(settings: Settings, create: bool = False) -> "NodeBundles":
-    from training.commands.node_bundles import NodeBundles
-
+def _node_bundles(settings: Settings, create: bool = False) -> NodeBundles:
     return NodeBundles(settings, create)

@@ -5,7 +5,6 @@ Torch takes seconds to import, so each command checks its input first.
 
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -19,9 +18,14 @@ from training.data.manifest import VALIDATION_FILE, Sample, read_manifest, write
 from training.data.requirements import lacking_columns
 from training.data.set_aside import patients_to_set_aside
 from training.recipe import Recipe
-
-if TYPE_CHECKING:
-    from models.runtime import Runtime
+lazy from dicom_node.commands.ledger_access import user
+lazy from dicom_node.ledger.database import Ledger
+lazy from models.runtime import Runtime
+lazy from training.data.export import Export, describe
+lazy from training.data.importers import IMPORTERS
+lazy from training.data.pictures import lesions_of, read_picture
+lazy from training.synthetic.generated import write_examinations
+lazy from training.uc.experiment import Experiment
 
 COUNTED_COLUMNS = (
     "uc",
@@ -57,8 +61,6 @@ def experiment(data: Path, out: Path, recipe: str, labelled: float, seeds: int, 
     chosen = Recipe.read("uc", recipe)
     samples = read_manifest(data)
     runtime = runtime_of(config)
-
-    from training.uc.experiment import Experiment
 
     click.echo(Experiment(samples, chosen, labelled, out, runtime).run(seeds))
     click.echo(f"The tables and the prediction strips are in {out}")
@@ -100,10 +102,6 @@ def export(
     if out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty. Choose another folder, or remove it.")
 
-    from dicom_node.commands.ledger_access import user
-    from dicom_node.ledger.database import Ledger
-    from training.data.export import Export, describe
-
     ledger = Ledger(settings)
     exported = Export(ledger, ledger.open_spool(), pipeline, out, outlines_from).run(
         labelled_only, set_aside, keep, user()
@@ -135,8 +133,6 @@ def export(
 @click.option("--recipe", default="small-data", show_default=True, help="With --for: a name, or a file.")
 def check(manifest: Path, pipeline: PipelineName | None, recipe: str) -> None:
     """Open every image and outline of MANIFEST, name each bad row, and count the labels."""
-    from training.data.pictures import lesions_of, read_picture
-
     chosen = Recipe.read(pipeline, recipe) if pipeline else None
     samples = read_manifest(
         manifest, lambda each: lesions_of(each, read_picture(each.image, each.frame).shape)
@@ -177,8 +173,6 @@ def set_aside_patients(manifest: Path, out: Path, share: float) -> None:
 @out_option
 def import_download(name: str, download: Path, out: Path) -> None:
     """Write a manifest for the unpacked DOWNLOAD of a public data set. Its images stay where they are."""
-    from training.data.importers import IMPORTERS
-
     manifest = _new_manifest(out)
     samples = list(IMPORTERS[name](download, out))
     if not samples:
@@ -205,18 +199,14 @@ def generate(pipeline: PipelineName, out: Path, patients: int, rows: int, seed: 
     if hard and pipeline != "uc":
         raise UserError(f"There are no hard {pipeline} examinations. Leave out --hard.")
 
-    from training.synthetic.generated import write_examinations
-
     manifest = _new_manifest(out)
     samples = write_examinations(pipeline, patients, rows, seed, out / "images", hard)
     write_manifest(manifest, samples)
     _describe(samples)
 
 
-def runtime_of(config: Path | None) -> "Runtime":
+def runtime_of(config: Path | None) -> Runtime:
     settings = Settings.load(config)
-
-    from models.runtime import Runtime
 
     return Runtime.from_settings(settings)
 

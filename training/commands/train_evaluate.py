@@ -18,6 +18,10 @@ from training.commands.learning import EXISTING, data_option, out_option, pipeli
 from training.data.manifest import VALIDATION_FILE, read_manifest, read_manifests
 from training.data.set_aside import manifest_to_score
 from training.recipe import About, Recipe
+lazy from models.pipeline import load
+lazy from training.evaluate import evaluation
+lazy from training.fit.parent import Parent
+lazy from training.fit.trainer import Trainer
 
 
 @click.command()
@@ -90,9 +94,6 @@ def train(
     others = read_manifests(decline)
     runtime = runtime_of(config)
 
-    from training.fit.parent import Parent
-    from training.fit.trainer import Trainer
-
     parent = Parent(earlier, fine_tunes=start is not None) if earlier else None
     card = Trainer(pipeline, samples, others, chosen, out, runtime, stain_colours, parent).train(described)
     patients = {each.patient for each in samples} | (patients_of(earlier) if earlier else set())
@@ -123,9 +124,6 @@ def evaluate(bundle: str, data: Path, out: Path, stress: bool, config: Path | No
             err=True,
         )
     runtime = runtime_of(config)
-
-    from models.pipeline import load
-    from training.evaluate import evaluation
 
     for figure in evaluation.evaluate(opened, load(opened, runtime), samples, stress, out):
         click.echo(figure)

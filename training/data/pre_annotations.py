@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy import cv2
 
 from dicom_node.errors import UserError
 from models.findings import BiopsySite, Region
@@ -32,8 +33,6 @@ def write_outline(
     sites: Sequence[BiopsySite] = (),
 ) -> None:
     """Write an outline as a labelme file. Unless it `is_checked`, it waits for a person to correct it."""
-    import cv2  # Reading a manifest does without it.
-
     rows, columns = size
     mask = region.mask(rows, columns) if region else np.zeros((rows, columns), bool)
     outlines, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
@@ -70,7 +69,7 @@ def is_draft(path: Path) -> bool:
     try:
         annotation = json.loads(path.read_bytes())
         return not annotation["flags"][FLAG] and annotation[STAMP] == _stamp(annotation["shapes"])
-    except (KeyError, TypeError, ValueError):  # Reading its lesions names any fault.
+    except KeyError, TypeError, ValueError:  # Reading its lesions names any fault.
         return False
 
 

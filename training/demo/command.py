@@ -17,6 +17,15 @@ from dicom_node.errors import UserError
 from dicom_node.settings import Settings
 from models.card import Bundle, check_installed
 from models.plugins import PipelineName, reference_folder
+lazy from dicom_node.commands.ledger_access import opened, user
+lazy from dicom_node.console.address import console_url, login_link
+lazy from dicom_node.ledger import accounts
+lazy from dicom_node.ledger.tables import Account
+lazy from dicom_node.server.node import running
+lazy from training.data.pictures import read_picture
+lazy from training.demo.small_pacs import SmallPacs
+lazy from training.demo.studies import colonoscopy, colposcopy
+lazy from training.synthetic.wrapping import as_study
 
 DEMO_PIPELINES = ("uc", "colposcopy")
 BUNDLES = Path(__file__).parent / "bundles"
@@ -43,9 +52,6 @@ def demo(images: Path | None, pipeline: PipelineName | None, out: Path) -> None:
     folders = {kind: reference_folder(kind) if images else BUNDLES / kind for kind in DEMO_PIPELINES}
     for kind in kinds:
         check_installed(Bundle.open(folders[kind], kind).card.backbones)
-
-    from dicom_node.server.node import running
-    from training.demo.small_pacs import SmallPacs
 
     studies = [_study(kind, images) for kind in kinds]
     with closing(SmallPacs()) as pacs:
@@ -78,11 +84,6 @@ def demo(images: Path | None, pipeline: PipelineName | None, out: Path) -> None:
 
 
 def _open_console(node: Settings, folder: str) -> None:
-    from dicom_node.commands.ledger_access import opened, user
-    from dicom_node.console.address import console_url, login_link
-    from dicom_node.ledger import accounts
-    from dicom_node.ledger.tables import Account
-
     with opened(node, write=True) as session:
         account = session.get(Account, "demo") or accounts.add(session, "demo", "administrator", user())
         link = login_link(console_url(node), accounts.invite(session, account, user()))
@@ -101,12 +102,8 @@ def _open_console(node: Settings, folder: str) -> None:
 
 
 def _study(pipeline: PipelineName, images: Path | None) -> list[Dataset]:
-    from training.data.pictures import read_picture
-    from training.demo import studies
-    from training.synthetic.wrapping import as_study
-
     if images is None:
-        return studies.colonoscopy() if pipeline == "uc" else studies.colposcopy()
+        return colonoscopy() if pipeline == "uc" else colposcopy()
     files = [
         file for file in sorted(images.iterdir()) if file.suffix.lower() in SUFFIXES and file.name[0] != "."
     ]

@@ -21,6 +21,10 @@ from training.bundle_files import patients_of
 from training.data.manifest import Sample
 from training.run_folder import hashes_of
 from training.scoring.thresholds import STAIN, Thresholds
+lazy from models.pipeline import load
+lazy from models.runtime import Runtime
+lazy from training.evaluate.evaluation import evaluate, figures_of
+lazy from training.scoring.prediction import examine
 
 PATIENTS_NAMED = 5
 
@@ -40,11 +44,6 @@ def validate(
     hashes = hashes_of(samples)
     with ledger.read() as session:
         _refuse_learnt(session, bundle, samples, hashes)
-
-    from models.pipeline import load
-    from models.runtime import Runtime
-    from training.evaluate.evaluation import evaluate, figures_of
-    from training.scoring.prediction import examine
 
     runtime = Runtime.from_settings(settings)
     pipeline = load(bundle, runtime)

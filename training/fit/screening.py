@@ -78,7 +78,7 @@ class ScreenTask:
         if others := self.images.usable(range(len(self.own), len(self.own) + len(self.others))):
             foreign = self.images.pooled(screen.encoder, others).flatten(0, 1)
             mean = features.mean(dim=0)
-            regression = LogisticRegression(C=0.01, class_weight="balanced", max_iter=500)
+            regression = LogisticRegression(alpha=100, class_weight="balanced", max_iter=500)
             regression.fit(
                 (torch.cat([features, foreign]) - mean) / scale, [0] * len(features) + [1] * len(foreign)
             )

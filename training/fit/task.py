@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from numpy.typing import ArrayLike
@@ -23,12 +23,7 @@ from models.runtime import Runtime
 from training.data.manifest import Sample
 from training.data.splits import Split
 from training.recipe import NetworkRecipe
-
-if TYPE_CHECKING:
-    from training.scoring.prediction import Examined, Illustrations
-
-Module = TypeVar("Module", bound=nn.Module)
-Item = TypeVar("Item")
+from training.scoring.prediction import Examined, Illustrations
 
 _STARTING_WEIGHTS = ContextVar[Mapping[str, torch.Tensor]]("starting_weights")
 
@@ -77,9 +72,9 @@ class Plan:
     """An upright pipeline's pictures have a right way up, so augmentation does not turn them."""
     meanings: Mapping[str, str]
     limits: tuple[str, ...]
-    figures: Callable[[Sequence["Examined"], Sequence[str]], list[Figure]]
+    figures: Callable[[Sequence[Examined], Sequence[str]], list[Figure]]
     """An output is served only if the interval of its first figure clears the baseline."""
-    illustrations: Callable[[Sequence["Examined"], Sequence[str]], "Illustrations"]
+    illustrations: Callable[[Sequence[Examined], Sequence[str]], Illustrations]
     omissions: Mapping[str, Callable[[Sample], Sample | None]]
     """Each omission removes an input that a real case may lack."""
     obstructions: Mapping[str, Callable[[Pixels], Pixels]] = field(default_factory=dict)
@@ -104,7 +99,7 @@ def starting_from(weights: Mapping[str, torch.Tensor]) -> Iterator[None]:
         _STARTING_WEIGHTS.reset(token)
 
 
-def initialised(build: Callable[[], Module], seed: int, runtime: Runtime) -> Module:
+def initialised[Module: nn.Module](build: Callable[[], Module], seed: int, runtime: Runtime) -> Module:
     """Build a network from a seed and its encoders' public weights, on the runtime's device."""
     torch.manual_seed(seed)
     network = build()
@@ -120,19 +115,19 @@ def initialised(build: Callable[[], Module], seed: int, runtime: Runtime) -> Mod
     return network.to(runtime.device)
 
 
-def draw(items: Sequence[Item], count: int) -> list[Item]:
+def draw[Item](items: Sequence[Item], count: int) -> list[Item]:
     """Draw items at random, with replacement, by torch's generator."""
     return [items[index] for index in torch.randint(len(items), [count]).tolist()]
 
 
-def chunks(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
+def chunks[Item](items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def calibrate(calibration: Calibration, logits: Any, labels: ArrayLike, balanced: bool) -> None:
     """Fit Platt scaling. With `balanced`, probabilities read as if both classes were equally common."""
     spread = float(logits.std()) or 1
-    regression = LogisticRegression(C=10, class_weight="balanced" if balanced else None)
+    regression = LogisticRegression(alpha=0.1, class_weight="balanced" if balanced else None)
     regression.fit(logits.reshape(-1, 1) / spread, labels)
     # A negative slope would turn a useless network upside down, and the evidence map with it.
     calibration.slope.fill_(max(regression.coef_.item() / spread, 1e-6))

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -12,9 +11,12 @@ from dicom_node.errors import UserError
 from dicom_node.settings import Settings
 from models.findings import Clinical
 from models.plugins import PIPELINES, PipelineName
-
-if TYPE_CHECKING:
-    from workers.analyst import Analyst
+lazy from dicom_node.clinical.exports import read_export
+lazy from models.runtime import Runtime
+lazy from workers.analyst import Analyst
+lazy from workers.offline.export import export_study
+lazy from workers.offline.folders import sort_into_studies
+lazy from workers.offline.laboratory import match_export
 
 
 @click.command()
@@ -44,11 +46,6 @@ def analyze(
 ) -> None:
     """Analyse DICOM files or folders, and write the results and findings.json."""
     settings = Settings.load(config)
-
-    from dicom_node.clinical.exports import read_export
-    from workers.offline.export import export_study
-    from workers.offline.folders import sort_into_studies
-    from workers.offline.laboratory import match_export
 
     export = read_export(clinical, settings.laboratory, encoding) if clinical else None
     contents = sort_into_studies(paths, settings.rules, pipeline)
@@ -83,10 +80,7 @@ def analyze(
         raise UserError(" ".join(faults))
 
 
-def _analysts(settings: Settings, pipelines: set[PipelineName]) -> dict[PipelineName, "Analyst"]:
-    from models.runtime import Runtime  # It imports torch, which takes seconds.
-    from workers.analyst import Analyst
-
+def _analysts(settings: Settings, pipelines: set[PipelineName]) -> dict[PipelineName, Analyst]:
     runtime = Runtime.from_settings(settings)
     return {
         name: Analyst(name, settings.bundle_folder(name), settings.video_sample_rate, runtime)

@@ -43,7 +43,7 @@ def _analysed(
     files: StudyFiles, analyst: Analyst, clinical: Clinical, settings: Settings, out: Path
 ) -> ExportedStudy:
     checksums = map(file_sha256, files.paths)
-    images = list(map(AssessedImage, files.paths, checksums, analyst.assess(files.paths)))
+    images = list(map(AssessedImage, files.paths, checksums, analyst.assess(files.paths), strict=True))
     given = records.Record(**clinical.model_dump())
     study = analyst.conclude(images, given.inputs, laboratory=settings.laboratory)
     stated = records.read_headers((still.header for still in study.stills), None, settings.laboratory)

@@ -15,6 +15,8 @@ from dicom_node.ledger.studies.selection import Action, Selection
 from dicom_node.ledger.tables import State, Study
 from dicom_node.typed_dates import typed_days
 from models.plugins import PipelineName
+lazy from dicom_node.ledger.studies.retraction import retract
+lazy from dicom_node.results.writer import load_standard
 
 MAX_NAMED = 10_000
 REFUSALS_SHOWN = 3
@@ -168,10 +170,6 @@ def _action(visitor: Visitor, request: BulkAction) -> Action:
         case "discard":
             return partial(actions.discard, spool=visitor.spool, actor=actor)
         case "retract":
-            # These are slow to import.
-            from dicom_node.ledger.studies.retraction import retract
-            from dicom_node.results.writer import load_standard
-
             load_standard()  # Otherwise the first notice would load it while the write lock is held.
             options = request.model_dump(include={"reason", "superseded", "send_nothing"})
             return partial(retract, spool=visitor.spool, actor=actor, **options)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+lazy import cv2
 
 from dicom_node.results.verification import Stroke
 from models.findings import Region
@@ -19,8 +20,6 @@ def strokes_of(regions: Sequence[Region | None]) -> list[list[Stroke]]:
 
 def _strokes(region: Region) -> list[Stroke]:
     """Trace a region's edges. Larger ones come first, so that a hole follows the area that it lies in."""
-    import cv2  # The receiver imports this module, but only its subprocess draws.
-
     edges, _ = cv2.findContours(
         region.mask(SIZE, SIZE).view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE
     )

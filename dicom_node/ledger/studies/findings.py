@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from pathlib import PurePath
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from pydantic import BaseModel, TypeAdapter
 from sqlalchemy import delete, insert, select, update
@@ -17,9 +17,8 @@ from dicom_node.ledger.tables import Conclusion, Image, ReportedFrame, Review, S
 from models.findings import BY_REVIEW, Finding, Inflammation, Measure, Outcome, Stain
 from models.plugins import SPECS
 from models.spec import PipelineSpec
-
-if TYPE_CHECKING:
-    from dicom_node.results.assessment import Still, StudyAssessment
+lazy from dicom_node.imaging.headers import number, texts, written_date
+lazy from dicom_node.results.assessment import Still, StudyAssessment
 
 OUTCOME: TypeAdapter[Outcome] = TypeAdapter(Outcome)
 NOT_ASSESSED_PRIORITY = 0.25
@@ -59,10 +58,8 @@ class ListedFrame(NamedTuple):
         return self.outcome if isinstance(self.outcome, Finding) else None
 
 
-def record(session: Session, study: Study, assessment: "StudyAssessment") -> None:
+def record(session: Session, study: Study, assessment: StudyAssessment) -> None:
     """Store a report's findings. Call it in the transaction that records the report."""
-    from dicom_node.imaging.headers import written_date  # Imports pydicom, which most commands do without.
-
     images = session.execute(select(Image.id, Image.path).filter_by(study_id=study.id, conflict=None))
     image_ids = {PurePath(path).name: image_id for image_id, path in images}
     earlier = session.get(Conclusion, study.id)
@@ -120,10 +117,8 @@ def count_agreement(conclusion: Conclusion, reviewed: Mapping[tuple[int, int], C
     conclusion.agreed = sum(comparisons)
 
 
-def _seconds_into_clip(still: "Still") -> float | None:
+def _seconds_into_clip(still: Still) -> float | None:
     """Return a frame's time by its clip's header (PS3.3 C.7.6.5), or None if that states none."""
-    from dicom_node.imaging.headers import number, texts
-
     if not still.frame_reference:
         return None
     with suppress(ValueError):  # A malformed time is no time.

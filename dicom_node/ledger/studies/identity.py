@@ -12,6 +12,8 @@ from dicom_node.imaging.identity import ISSUERS, Conflict, Identity
 from dicom_node.ledger import audit
 from dicom_node.ledger.studies.refusals import RefusedActionError
 from dicom_node.ledger.tables import Arrival, Image, Study, StudyIdentity
+lazy from dicom_node.imaging.headers import written_date
+lazy from dicom_node.results import character_sets, patient_study
 
 
 def register(session: Session, study: Study, values: Identity, encode: Callable[[], bytes]) -> StudyIdentity:
@@ -171,9 +173,6 @@ def make_patient(study: Study, patient: StudyIdentity, images: Sequence[Image]) 
 
 def make_current(study: Study, patient: StudyIdentity) -> None:
     """Make an identity the one under which the study is listed and reported."""
-    from dicom_node.imaging.headers import written_date  # Imports pydicom, which most commands do without.
-    from dicom_node.results import patient_study
-
     for each in study.identities:
         if each.status == "current":
             each.status = "other" if each.values.conflict_with(patient.values) else "former"
@@ -201,8 +200,6 @@ def _correct(session: Session, study: Study, patient: StudyIdentity, actor: str,
 
 def _completed(session: Session, study: Study, stated: StudyIdentity, whole: Identity) -> StudyIdentity:
     """Return the row of `whole`, which is `stated` with some values taken from the current identity."""
-    from dicom_node.results import patient_study  # Imports pydicom, which most commands do without.
-
     earlier = study.identity.patient_study
     return register(
         session,
@@ -214,8 +211,6 @@ def _completed(session: Session, study: Study, stated: StudyIdentity, whole: Ide
 
 def _restated(known: StudyIdentity, values: Identity) -> bytes:
     """Return a known identity's DICOM attributes with other values in them."""
-    from dicom_node.results import character_sets, patient_study  # These import pydicom.
-
     attributes = patient_study.as_keywords(known.patient_study)
     changed = values.differences(known.values)
     if not all(getattr(values, field).isascii() for field in changed):

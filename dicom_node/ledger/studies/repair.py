@@ -10,6 +10,7 @@ from dicom_node.ledger import audit
 from dicom_node.ledger.spool import Spool
 from dicom_node.ledger.studies import deliveries, lifecycle
 from dicom_node.ledger.tables import Delivery, Image, Result, Study
+lazy from dicom_node.ledger.studies import retraction
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +41,6 @@ def rebuild_result(session: Session, spool: Spool, result_id: int, path: str, ow
     )
     log.warning("A result of study %d is damaged or missing in the spool, and is written again.", study.id)
     if result.is_notice:
-        # This import comes late, since the receiver seldom needs the code that writes results.
-        from dicom_node.ledger.studies import retraction
-
         retraction.replace_notice(session, spool, result)
     else:
         deliveries.cancel(session, deliveries.of_findings(study))

@@ -44,7 +44,7 @@ class Account(Base):
     subject: Mapped[str | None]
     """The issuer and the subject identify a person who logs in by single sign-on."""
 
-    credentials: Mapped[list["Credential"]] = relationship(back_populates="account", cascade="all, delete")
+    credentials: Mapped[list[Credential]] = relationship(back_populates="account", cascade="all, delete")
 
     @property
     def actor(self) -> str:

@@ -29,20 +29,20 @@ class InstalledBundle(Base):
     """The node's settings name it, so it serves while nobody has activated another."""
     shadow: Mapped[bool] = mapped_column(default=False)
 
-    validations: Mapped[list["Validation"]] = relationship(order_by="Validation.id")
+    validations: Mapped[list[Validation]] = relationship(order_by="Validation.id")
 
     @cached_property
     def card(self) -> Card:
         return Card.model_validate_json(self.card_json)
 
     @property
-    def validation(self) -> "Validation | None":
+    def validation(self) -> Validation | None:
         """Return the validation that is in force, if any. A later failure ends it."""
         passed = self._last_passed
         return passed if passed and shows_minimum(self.card.outputs, passed.checks) else None
 
     @property
-    def _last_passed(self) -> "Validation | None":
+    def _last_passed(self) -> Validation | None:
         scored = [each for each in self.validations if each.state != "started"]
         return scored[-1] if scored and scored[-1].state == "passed" else None
 

@@ -89,16 +89,16 @@ class Study(Base):
     patient_updated_at: Mapped[datetime | None]
     """The hospital issued its latest HL7 message about the patient at this time."""
 
-    identities: Mapped[list["StudyIdentity"]] = relationship(order_by="StudyIdentity.id")
-    reports: Mapped[list["Report"]] = relationship(back_populates="study", order_by="Report.version")
+    identities: Mapped[list[StudyIdentity]] = relationship(order_by="StudyIdentity.id")
+    reports: Mapped[list[Report]] = relationship(back_populates="study", order_by="Report.version")
 
     @property
-    def identity(self) -> "StudyIdentity":
+    def identity(self) -> StudyIdentity:
         """Return the identity under which the study's next report is filed."""
         return next(each for each in self.identities if each.status == "current")
 
     @property
-    def announced(self) -> "StudyIdentity | None":
+    def announced(self) -> StudyIdentity | None:
         """Return the identity that the hospital has announced, and that nobody has confirmed yet."""
         return next((each for each in self.identities if each.announced), None)
 
@@ -108,7 +108,7 @@ class Study(Base):
         return self.reports[-1].retracted if self.state == State.RETRACTED else self.reason
 
     @property
-    def current_report(self) -> "Report | None":
+    def current_report(self) -> Report | None:
         """Return the newest report, unless that was withdrawn."""
         return self.reports[-1] if self.reports and not self.reports[-1].retraction else None
 
@@ -232,7 +232,7 @@ class Report(Base):
     study: Mapped[Study] = relationship(back_populates="reports")
     identity: Mapped[StudyIdentity] = relationship()
     retraction: Mapped[TypedReason | None] = relationship()
-    results: Mapped[list["Result"]] = relationship(back_populates="report", order_by="Result.id")
+    results: Mapped[list[Result]] = relationship(back_populates="report", order_by="Result.id")
 
     @property
     def retracted(self) -> str | None:

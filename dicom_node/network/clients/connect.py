@@ -4,6 +4,9 @@ from dicom_node.errors import UserError
 from dicom_node.network.clients.base import Client, UnavailableError
 from dicom_node.settings import Settings
 from dicom_node.settings.peers import Destination
+lazy from dicom_node.network.clients.dicomweb import DicomWebClient
+lazy from dicom_node.network.clients.dimse import DimseClient
+lazy from dicom_node.network.clients.mllp import Hl7Client
 
 
 def probe(settings: Settings, destination: Destination) -> str | None:
@@ -18,13 +21,7 @@ def probe(settings: Settings, destination: Destination) -> str | None:
 def client_for(settings: Settings, peer: Destination) -> Client:
     """Return the HL7, DICOMweb or DIMSE client. Only the library that it needs is imported."""
     if peer.hl7:
-        from dicom_node.network.clients.mllp import Hl7Client
-
         return Hl7Client(settings, peer)
     if peer.url:
-        from dicom_node.network.clients.dicomweb import DicomWebClient
-
         return DicomWebClient(settings, peer)
-    from dicom_node.network.clients.dimse import DimseClient
-
     return DimseClient(settings, peer)

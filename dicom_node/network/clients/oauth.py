@@ -19,7 +19,7 @@ class ClientCredentials(httpx2.Auth):
         self.connection_options = connection_options
         self.token: OAuth2Token | None = None
 
-    def auth_flow(self, request: httpx2.Request) -> Generator[httpx2.Request, httpx2.Response, None]:
+    def auth_flow(self, request: httpx2.Request) -> Generator[httpx2.Request, httpx2.Response]:
         token = self.token
         if token and not token.is_expired():
             request.headers["Authorization"] = f"Bearer {token['access_token']}"

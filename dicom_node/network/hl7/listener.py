@@ -140,7 +140,7 @@ class Listener:
             log.warning("Refused HL7 from %s: its TLS handshake fails (%s).", address, error.reason)
         except asyncio.LimitOverrunError:
             log.warning("Refused HL7 from %s: it sends no MLLP.", address)
-        except (OSError, asyncio.IncompleteReadError):  # The sender has hung up, or has been silent too long.
+        except OSError, asyncio.IncompleteReadError:  # The sender has hung up, or has been silent too long.
             pass
         except Exception as error:
             log_bug("An HL7 connection", error)

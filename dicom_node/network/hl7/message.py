@@ -72,7 +72,7 @@ class Segment:
     """A segment gives the text of its fields, which are numbered from 1 as in the standard."""
 
     parsed: hl7.Segment
-    message: "Message"
+    message: Message
 
     @property
     def name(self) -> str:

@@ -9,10 +9,9 @@ from urllib.parse import urlsplit
 import httpx
 import oidc_provider_mock
 import pytest
-from authlib.oauth2.rfc6749 import OAuth2Request
+from authlib.oauth2 import OAuth2Request
 from authlib.oauth2.rfc7636 import create_s256_code_challenge
 from flask import request
-from oidc_provider_mock._app import OpenIDCode
 from playwright.sync_api import expect
 from pydantic import ValidationError
 from werkzeug.serving import make_server
@@ -73,26 +72,14 @@ class Provider:
         return with_csrf_token(browser)
 
 
-def adapt_provider(patch):
-    """Fit the provider's last release for Python 3.11 to today's Authlib, on the server's side only."""
-    for name in "redirect_uri", "data":
-        patch.setattr(OAuth2Request, name, property(attrgetter(f"payload.{name}")), raising=False)
-
-    def setting(grant, name):
-        return grant.get_jwt_config(None)[name]
-
-    patch.setattr(OpenIDCode, "get_client_claims", lambda grant, _: {"iss": setting(grant, "iss")})
-    patch.setattr(OpenIDCode, "get_client_algorithm", lambda grant, _: setting(grant, "alg"))
-    patch.setattr(OpenIDCode, "resolve_client_private_key", lambda grant, _: setting(grant, "key"))
-
-
 @pytest.fixture(scope="module")
 def provider(tmp_path_factory):
     provider = Provider(tmp_path_factory.mktemp("provider"))
     thread = threading.Thread(target=provider.server.serve_forever, args=[0.05])
     thread.start()
     with provider.client, pytest.MonkeyPatch.context() as patch:
-        adapt_provider(patch)
+        for name in "redirect_uri", "data":  # The mock provider reads these where Authlib once had them.
+            patch.setattr(OAuth2Request, name, property(attrgetter(f"payload.{name}")), raising=False)
         yield provider
     provider.server.shutdown()
     thread.join()
