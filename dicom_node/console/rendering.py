@@ -12,7 +12,7 @@ lazy from jinja2 import Environment, PackageLoader, StrictUndefined
 from dicom_node import __version__
 from dicom_node.console.api.health import delivery_warnings
 from dicom_node.console.auth.access import Visitor
-from dicom_node.results import codes
+from dicom_node.results import terms
 from dicom_node.results.heading import person_name
 from models.findings import percent
 from models.plugins import SPECS
@@ -74,7 +74,7 @@ def _environment() -> Environment:
         "with_code": _with_code,
     }
     environment.globals |= {
-        "codes": codes,
+        "terms": terms,
         "specs": SPECS,
         "examinations": EXAMINATIONS,
         "version": __version__,

@@ -11,7 +11,7 @@ from pydicom import Dataset
 
 from dicom_node.clinical.alerts import alerts
 from dicom_node.imaging.headers import frame_count, number, text
-from dicom_node.results.codes import NOT_CERTIFIED, NOT_VALIDATED, NOT_VERIFIED, RESEARCH_USE
+from dicom_node.results.terms import NOT_CERTIFIED, NOT_VALIDATED, NOT_VERIFIED, RESEARCH_USE
 from dicom_node.results.verification import Verification
 from models.card import Bundle
 from models.findings import Clinical, Finding, NotAssessed, Outcome, Pixels, Summary, counted

@@ -1,22 +1,17 @@
-"""These codes and fixed sentences are shared by all results. Each pipeline's spec adds its own codes."""
+"""These codes are shared by all results. Each pipeline's spec adds its own codes."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from pydicom.sr.coding import Code
 
-from dicom_node.results.verification import DRAWN
-from models.codes import ABNORMAL_STRUCTURE, PRIVATE_SCHEME
+from dicom_node.results import terms
+from models.codes import PRIVATE_SCHEME
 from models.findings import Finding
 from models.plugins import SPECS
 from models.uc import codes as uc_codes
 
 SCHEME = PRIVATE_SCHEME
-
-RESEARCH_USE = "research use"
-NOT_VALIDATED = f"For {RESEARCH_USE}: this model has not been validated at this site."
-NOT_CERTIFIED = "ScopeNode is not a certified medical device."
-NOT_VERIFIED = "No clinician has verified this result."
 
 
 class Examination(NamedTuple):
@@ -36,23 +31,13 @@ class SegmentCodes(NamedTuple):
 EXAMINATIONS = {
     name: Examination(spec.title, spec.body_part, Code(*spec.anatomy)) for name, spec in SPECS.items()
 }
-MEASURES = {name: Code(*code) for spec in SPECS.values() for name, code in spec.measurements.items()}
-TRAITS = {name: Code(*code) for spec in SPECS.values() for name, code in spec.traits.items()}
-SITES = {kind: Code(*code) for spec in SPECS.values() for kind, code in spec.biopsy_sites.items()}
+MEASURES = {name: Code(*code) for name, code in terms.MEASURES.items()}
+TRAITS = {name: Code(*code) for name, code in terms.TRAITS.items()}
+SITES = {kind: Code(*code) for kind, code in terms.SITES.items()}
 SEGMENTS = {
     kind: SegmentCodes(each.label, Code(*each.category), Code(*each.type), each.colour, each.is_lesion)
-    for spec in SPECS.values()
-    for kind, each in spec.segments.items()
+    for kind, each in terms.SEGMENTS.items()
 }
-
-SITES[DRAWN] = Code("DRAWN-SITE", SCHEME, "Biopsy site chosen by the clinician")
-SEGMENTS[DRAWN] = SegmentCodes(
-    "Lesion outlined by the clinician",
-    Code(*ABNORMAL_STRUCTURE),
-    Code("52988006", "SCT", "Lesion"),
-    (255, 235, 60),
-    is_lesion=True,
-)
 
 ACTIVITY = Code(*uc_codes.ACTIVITY)
 ACTIVITIES = {activity: Code(*code) for activity, code in uc_codes.ACTIVITIES.items()}

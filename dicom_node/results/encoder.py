@@ -19,8 +19,8 @@ from dicom_node import IMPLEMENTATION_UID, IMPLEMENTATION_VERSION, __version__
 from dicom_node.imaging.headers import MANUFACTURER, dataset, text
 from dicom_node.results import character_sets, patient_study
 from dicom_node.results.assessment import Still, StudyAssessment
-from dicom_node.results.codes import RESEARCH_USE
 from dicom_node.results.prototypes import derived, merged, prototype
+from dicom_node.results.terms import RESEARCH_USE
 
 NAMESPACE = uuid.UUID("6f1d3c0e-5b7a-4c57-9d0b-2a8e4f61c9b3")
 

@@ -100,3 +100,10 @@ def test_no_command_imports_torch_before_it_needs_a_model(command):
     ).stderr
     assert "click" in imports
     assert "torch" not in imports
+
+
+def test_the_node_does_without_pydicoms_dictionaries_of_codes():
+    modules = "import dicom_node.server.node, dicom_node.console.server"
+    imports = run(sys.executable, "-X", "importtime", "-c", modules, check=True).stderr
+    assert "pydicom" in imports
+    assert "pydicom.sr" not in imports

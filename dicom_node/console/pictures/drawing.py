@@ -9,7 +9,7 @@ from PIL import Image
 
 from dicom_node.imaging.frames import decode, read_header
 from dicom_node.imaging.headers import number
-from dicom_node.results import codes
+from dicom_node.results import terms
 from dicom_node.results.overlay.sites import draw_sites
 from models.findings import Box, Finding, Mask, Region
 
@@ -63,7 +63,7 @@ def _outline(finding: Finding, size: tuple[int, int]) -> Image.Image:
     line = _dilated(_dilated(edge))
     # The palette's entries are the transparent ground, the line's dark border and the line.
     layer = Image.fromarray(line.astype(np.uint8) + _dilated(line))
-    layer.putpalette([0, 0, 0, 0, 0, 0, 0, 110, *codes.SEGMENTS[finding.region.kind].colour, 255], "RGBA")
+    layer.putpalette([0, 0, 0, 0, 0, 0, 0, 110, *terms.SEGMENTS[finding.region.kind].colour, 255], "RGBA")
     return layer
 
 

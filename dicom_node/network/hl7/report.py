@@ -11,6 +11,7 @@ from pydicom.sr.coding import Code
 from dicom_node.imaging.headers import identity_of, items, text
 from dicom_node.network.hl7.message import standard
 from dicom_node.results import codes
+from dicom_node.results.terms import RESEARCH_USE
 
 Status = Literal["preliminary", "final", "corrected", "withdrawn"]
 # Each status has a code for the order and one for its observations, from HL7 tables 0123 and 0085.
@@ -23,7 +24,7 @@ STATUSES: dict[Status, tuple[str, str]] = {
 REPORT = Code("AI-REPORT", codes.SCHEME, "ScopeNode report")
 STUDY_UID = Code("113014", "DCM", "Study")
 USE = Code("USE", codes.SCHEME, "Permitted use")
-RESEARCH = Code("RESEARCH", codes.SCHEME, codes.RESEARCH_USE)
+RESEARCH = Code("RESEARCH", codes.SCHEME, RESEARCH_USE)
 PDF = Code("18748-4", "LN", "Diagnostic imaging study")
 AUTHORS = {codes.CLINICIANS_RESULT.value: "Clinician", codes.MODEL_RESULT.value: "Model"}
 

@@ -16,6 +16,7 @@ from dicom_node.results.heading import Heading
 from dicom_node.results.overlay.page import AMBER, BLUE, GAP, INK, INNER_WIDTH, MUTED, PANEL, Page
 from dicom_node.results.overlay.tiles import Tile, tiles_of
 from dicom_node.results.prototypes import derived, prototype
+from dicom_node.results.terms import RESEARCH_USE
 from dicom_node.results.verification import DRAWN
 from models.findings import Finding, percent
 from models.plugins import PipelineName
@@ -126,7 +127,7 @@ def _new_page(study: StudyAssessment, heading: Heading) -> Page:
     if study.is_withdrawal:
         badge = "WITHDRAWN"
     elif not study.validated:
-        badge = codes.RESEARCH_USE.upper()
+        badge = RESEARCH_USE.upper()
     else:
         badge = "VERIFIED" if study.verification else "UNVERIFIED"
     subject = "signed report" if study.verification else "AI findings"
