@@ -85,7 +85,9 @@ def _blurred(planes: Tensor, sigma: float) -> Tensor:
 
 
 def _filtered(planes: Tensor, down: Filter, across: Filter) -> Tensor:
-    return across.apply(down.apply(planes).transpose(0, 1)).transpose(0, 1)
+    """Filter rows x columns x channels. The rows move last, since torch transposes a matrix fastest."""
+    rows_last = down.apply(planes).flatten(1).T.contiguous().view(*planes.shape[1:], -1)
+    return across.apply(rows_last).permute(2, 0, 1)
 
 
 @lru_cache(maxsize=512)
