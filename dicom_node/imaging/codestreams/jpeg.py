@@ -37,6 +37,7 @@ HUFFMAN_TABLES = 0xC4
 START_OF_SCAN = 0xDA
 RESTART_INTERVAL = 0xDD
 JFIF = 0xE0
+EXIF = 0xE1
 ICC = 0xE2
 ADOBE = 0xEE
 
@@ -81,7 +82,9 @@ class Jpeg(Codestream):
 
         is_plain = (self.process, self.bits, self.photometric, scans) == (BASELINE, 8, "YBR_FULL", 1)
         if is_plain and self.hardware_decoder and self.rows * self.columns <= MAX_HARDWARE_PIXELS:
-            pixels = self.hardware_decoder(closed, continued(), factor)
+            pixels = self.hardware_decoder(
+                self._without_exif(closed), self._without_exif(continued()), factor
+            )
             if pixels is not None:
                 return Samples(pixels, "RGB", 8, 1)
 
@@ -94,6 +97,14 @@ class Jpeg(Codestream):
         if not np.array_equal(samples.values, decode(continued(), photometric, factor).values):
             raise DecodeError(CUT_SHORT)
         return samples
+
+    def _without_exif(self, content: bytes) -> bytes:
+        """Remove the Exif data. A hardware decoder would turn the picture by them, and DICOM does not."""
+        for marker, body, end in reversed(self.header):
+            if marker == EXIF:
+                start = end - len(body) - 4  # The marker and the length come before the body.
+                content = content[:start] + content[end:]
+        return content
 
     def _decode_8_bit_lossy(self, content: bytes, photometric: str, factor: int) -> Samples:
         if factor == 1 and self.components == 3 and photometric.startswith("YBR_FULL"):

@@ -3,10 +3,12 @@
 import threading
 from dataclasses import replace
 from functools import cache
+from io import BytesIO
 
 import numpy as np
 import pytest
 import torch
+from PIL import ExifTags, Image
 from pydicom.encaps import encapsulate, get_frame
 
 from dicom_node.imaging.frames import open_frames
@@ -130,8 +132,16 @@ def large_still():
 
 
 @needs_torchcodec
-@pytest.mark.parametrize("shorter_side", [480, 1000])
-def test_the_hardware_decoder_gives_the_pixels_of_the_usual_one(large_still, shorter_side, tmp_path):
+@pytest.mark.parametrize(("shorter_side", "orientation"), [(480, 1), (1000, 1), (480, 3), (480, 6)])
+def test_the_hardware_decoder_gives_the_pixels_of_the_usual_one(
+    large_still, shorter_side, orientation, tmp_path
+):
+    """A camera's Exif orientation must not turn them, or an outline would lie on the wrong tissue."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    with Image.open(BytesIO(get_frame(large_still.PixelData, 0, number_of_frames=1))) as image:
+        image.save(stream := BytesIO(), "JPEG", quality="keep", exif=exif)
+    large_still.PixelData = encapsulate([stream.getvalue()])
     [path] = save([large_still], tmp_path)
     decoder = NvJpegDecoder(Runtime.create())
     answers = []
