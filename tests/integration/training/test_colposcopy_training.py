@@ -38,7 +38,7 @@ def data(scopenode, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cases")
     assert (
         scopenode(
-            "dataset", "generate", "colposcopy", "--out", folder, "--patients", 250, "--rows", 112
+            "dataset", "generate", "colposcopy", "--out", folder, "--patients", 500, "--rows", 112
         ).exit_code
         == 0
     )
