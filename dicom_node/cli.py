@@ -3,7 +3,6 @@
 It imports a subcommand only to run it, so that start-up stays quick.
 """
 
-import atexit
 import gc
 import pkgutil
 from typing import Any
@@ -74,6 +73,5 @@ class LazyGroup(click.Group):
 def main() -> None:
     """An AI node for hospital PACS: colonoscopy and colposcopy studies in, DICOM SR and SEG out."""
     protect_patient_data()
-    # Collecting garbage among the libraries' own objects would add a second to a command that loads torch.
+    # Collecting garbage among the libraries' own objects would slow a command that loads torch.
     gc.set_threshold(20_000)
-    atexit.register(gc.freeze)

@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 from tests.support.programs import BIN, ROOT, run
-from tests.support.studies import picture
+from tests.support.studies import picture, save, study
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +107,11 @@ def test_the_node_does_without_pydicoms_dictionaries_of_codes():
     imports = run(sys.executable, "-X", "importtime", "-c", modules, check=True).stderr
     assert "pydicom" in imports
     assert "pydicom.sr" not in imports
+
+
+def test_a_command_that_loads_torch_ends_without_a_librarys_complaints(tmp_path):
+    save(study(positives=[True]), tmp_path / "study")
+    analysed = run(
+        BIN / "scopenode", "analyze", tmp_path / "study", "--out", tmp_path / "results", check=True
+    )
+    assert analysed.stderr == ""
