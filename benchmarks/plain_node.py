@@ -16,12 +16,13 @@ import numpy as np
 from celery import Celery, signals
 from pydicom import dcmread
 from pydicom.sr.codedict import codes as standard
+from pydicom.sr.coding import Code
 from pydicom.uid import ComprehensiveSRStorage, SegmentationStorage
 from pynetdicom import ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts, build_context, evt
 from pynetdicom.status import Status
 
 from dicom_node.network.clients.association import CONNECTION_HANDLER, application_entity
-from dicom_node.results import codes
+from dicom_node.results import codes, terms
 from models.card import Bundle
 from models.findings import Clinical, Finding, Picture
 
@@ -96,7 +97,7 @@ def new_series():
 
 
 def segmentation(image, region):
-    segment = codes.SEGMENTS[region.kind]
+    segment = terms.SEGMENTS[region.kind]
     algorithm = hd.AlgorithmIdentificationSequence("model", codes.ARTIFICIAL_INTELLIGENCE, "1")
     return hd.seg.Segmentation(
         source_images=[image],
@@ -104,7 +105,7 @@ def segmentation(image, region):
         segmentation_type="BINARY",
         segment_descriptions=[
             hd.seg.SegmentDescription(
-                1, segment.label, segment.category, segment.type, "AUTOMATIC", algorithm
+                1, segment.label, Code(*segment.category), Code(*segment.type), "AUTOMATIC", algorithm
             )
         ],
         manufacturer_model_name="Plain",

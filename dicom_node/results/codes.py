@@ -20,24 +20,12 @@ class Examination(NamedTuple):
     site: Code
 
 
-class SegmentCodes(NamedTuple):
-    label: str
-    category: Code
-    type: Code
-    colour: tuple[int, int, int]
-    is_lesion: bool
-
-
 EXAMINATIONS = {
     name: Examination(spec.title, spec.body_part, Code(*spec.anatomy)) for name, spec in SPECS.items()
 }
 MEASURES = {name: Code(*code) for name, code in terms.MEASURES.items()}
 TRAITS = {name: Code(*code) for name, code in terms.TRAITS.items()}
 SITES = {kind: Code(*code) for kind, code in terms.SITES.items()}
-SEGMENTS = {
-    kind: SegmentCodes(each.label, Code(*each.category), Code(*each.type), each.colour, each.is_lesion)
-    for kind, each in terms.SEGMENTS.items()
-}
 
 ACTIVITY = Code(*uc_codes.ACTIVITY)
 ACTIVITIES = {activity: Code(*code) for activity, code in uc_codes.ACTIVITIES.items()}
@@ -87,5 +75,5 @@ SUMMARY = Code("121111", "DCM", "Summary")
 
 def outline_legend(findings: Iterable[Finding]) -> str:
     """Say what the outlines of some findings show, or nothing if they have none."""
-    labels = {SEGMENTS[finding.region.kind].label for finding in findings if finding.region}
+    labels = {terms.SEGMENTS[finding.region.kind].label for finding in findings if finding.region}
     return f"Outlined: {'; '.join(sorted(labels))}." if labels else ""

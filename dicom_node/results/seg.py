@@ -11,11 +11,12 @@ import imagecodecs
 import numpy as np
 from pydicom import Dataset
 from pydicom.encaps import encapsulate
+from pydicom.sr.coding import Code
 from pydicom.tag import Tag
 
 from dicom_node import __version__
 from dicom_node.imaging.headers import dataset, number, text
-from dicom_node.results import codes
+from dicom_node.results import codes, terms
 from dicom_node.results.assessment import Still
 from dicom_node.results.encoder import (
     FORMATS,
@@ -57,7 +58,7 @@ def segmentations(encoder: ResultEncoder) -> Iterator[ResultFile]:
     with_evidence = [
         still.position
         for still, finding in encoder.study.most_affected
-        if finding.region and not codes.SEGMENTS[finding.region.kind].is_lesion
+        if finding.region and not terms.SEGMENTS[finding.region.kind].is_lesion
     ]
     left_out = set(with_evidence[MAX_EVIDENCE_IMAGES:])
     outlined = defaultdict(list)
@@ -94,13 +95,13 @@ def _empty_segmentation(kind: RegionKind, pipeline: PipelineName, model: tuple[s
     image = anonymous_instance(PLACEHOLDER_UID, PLACEHOLDER_UID, sop_class, PLACEHOLDER_UID)
     image.Rows = 1
     image.Columns = 1
-    segment = codes.SEGMENTS[kind]
+    segment = terms.SEGMENTS[kind]
     algorithm = hd.AlgorithmIdentificationSequence(name, codes.ARTIFICIAL_INTELLIGENCE, version)
     description = hd.seg.SegmentDescription(
         segment_number=1,
         segment_label=segment.label,
-        segmented_property_category=segment.category,
-        segmented_property_type=segment.type,
+        segmented_property_category=Code(*segment.category),
+        segmented_property_type=Code(*segment.type),
         algorithm_type="MANUAL" if kind == DRAWN else "AUTOMATIC",
         algorithm_identification=None if kind == DRAWN else algorithm,
         anatomic_regions=[codes.EXAMINATIONS[pipeline].site],
@@ -173,7 +174,7 @@ def _segmentation(encoder: ResultEncoder, frames: list[tuple[Still, Region]]) ->
     )
     masks = [encoded_mask(region, rows, columns) for _, region in frames]
     seg.add_new("PixelData", "OB", encapsulate(masks))
-    purpose = "outline" if codes.SEGMENTS[first_region.kind].is_lesion else "evidence"
+    purpose = "outline" if terms.SEGMENTS[first_region.kind].is_lesion else "evidence"
     images = f"image {first.position}" if last is first else f"images {first.position} to {last.position}"
     return encoder.file(
         "SEG",

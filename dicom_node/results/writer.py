@@ -7,7 +7,7 @@ import highdicom as hd
 
 from dicom_node.imaging.frames import read_header
 from dicom_node.imaging.headers import number
-from dicom_node.results import codes, seg
+from dicom_node.results import seg, terms
 from dicom_node.results.assessment import FrameAssessment, StudyAssessment
 from dicom_node.results.encoder import FORMATS, PLACEHOLDER_UID, PLACEHOLDERS, ResultEncoder, ResultFile
 from dicom_node.results.overlay.captures import overlays
@@ -32,7 +32,7 @@ def lesions(frames: Sequence[FrameAssessment]) -> list[Region]:
     """Return the regions that are sure to get a SEG. Mere evidence gets one only in the worst images."""
     outcomes = [frame.outcome for frame in frames]
     found = [outcome.region for outcome in outcomes if isinstance(outcome, Finding) and outcome.region]
-    return [region for region in found if codes.SEGMENTS[region.kind].is_lesion]
+    return [region for region in found if terms.SEGMENTS[region.kind].is_lesion]
 
 
 def prepare_image(path: Path, frames: Sequence[FrameAssessment]) -> None:

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from dicom_node.results import codes
+from dicom_node.results import terms
 from dicom_node.results.overlay.page import Colour
 from dicom_node.results.overlay.sites import draw_sites
 from models.findings import Finding, Mask, Pixels
@@ -15,7 +15,7 @@ def annotated(original: Image.Image | Pixels, finding: Finding) -> Image.Image:
     pixels = np.asarray(original)
     height, width = pixels.shape[:2]
     if region := finding.region:
-        picture = draw_outline(pixels, region.mask(height, width), codes.SEGMENTS[region.kind].colour)
+        picture = draw_outline(pixels, region.mask(height, width), terms.SEGMENTS[region.kind].colour)
     else:
         picture = Image.fromarray(pixels)
     draw_sites(picture, finding.sites)

@@ -9,14 +9,13 @@ from PIL import Image
 from pydicom import Dataset
 from pydicom.encaps import encapsulate
 
-from dicom_node.results import codes
+from dicom_node.results import codes, terms
 from dicom_node.results.assessment import Still, StudyAssessment
 from dicom_node.results.encoder import FORMATS, PLACEHOLDER_UID, PLACEHOLDERS, ResultEncoder, ResultFile
 from dicom_node.results.heading import Heading
 from dicom_node.results.overlay.page import AMBER, BLUE, GAP, INK, INNER_WIDTH, MUTED, PANEL, Page
 from dicom_node.results.overlay.tiles import Tile, tiles_of
 from dicom_node.results.prototypes import derived, prototype
-from dicom_node.results.terms import RESEARCH_USE
 from dicom_node.results.verification import DRAWN
 from models.findings import Finding, percent
 from models.plugins import PipelineName
@@ -64,7 +63,7 @@ def _has_page(still: Still, finding: Finding, most_affected: Container[int]) -> 
 
     A clip shows one lesion in frame after frame, so an outline alone does not earn each of them a page.
     """
-    outlined = finding.region is not None and codes.SEGMENTS[finding.region.kind].is_lesion
+    outlined = finding.region is not None and terms.SEGMENTS[finding.region.kind].is_lesion
     return bool(finding.sites) or (
         outlined and (not still.frame_reference or still.position in most_affected)
     )
@@ -127,7 +126,7 @@ def _new_page(study: StudyAssessment, heading: Heading) -> Page:
     if study.is_withdrawal:
         badge = "WITHDRAWN"
     elif not study.validated:
-        badge = RESEARCH_USE.upper()
+        badge = terms.RESEARCH_USE.upper()
     else:
         badge = "VERIFIED" if study.verification else "UNVERIFIED"
     subject = "signed report" if study.verification else "AI findings"
